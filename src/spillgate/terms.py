@@ -1,0 +1,67 @@
+"""The words that every other package shares."""
+
+from dataclasses import dataclass
+from enum import IntEnum, StrEnum
+
+
+class Criticality(IntEnum):
+    """How much a request matters. Under overload the lowest tier is refused first."""
+
+    SHEDDABLE = 0
+    SHEDDABLE_PLUS = 1
+    CRITICAL = 2
+    CRITICAL_PLUS = 3
+
+    @classmethod
+    def parse(cls, name: str) -> "Criticality":
+        """Read a tier's name in any letter case, with `-` or `_`."""
+        try:
+            return cls[name.strip().upper().replace("-", "_")]
+        except KeyError:
+            allowed = ", ".join(tier.label for tier in reversed(cls))
+            raise ValueError(f"criticality must be one of {allowed}, got {name!r}") from None
+
+    @property
+    def label(self) -> str:
+        """The name used in headers, logs and reports."""
+        return self.name.lower()
+
+
+class Reason(StrEnum):
+    """Why a request was refused."""
+
+    OVERLOAD = "overload"  # no room, and no prospect of any
+    STALE = "stale"  # waited too long, in our queue or in front of it
+    PRESSURE = "pressure"  # the user's pressure function is past this tier's threshold
+    EXPIRED = "expired"  # cannot finish before its deadline
+
+
+class Outcome(StrEnum):
+    """How admitted work ended."""
+
+    SERVED = "served"
+    DECLINED = "declined"  # the request itself was at fault, as with HTTP's 4xx
+    FAILED = "failed"
+    ABANDONED = "abandoned"  # cut short because the caller left
+    UPSTREAM_OVERLOADED = "upstream_overloaded"
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """The answer to a request that will not run."""
+
+    reason: Reason
+    retry_after: float | None = None  # seconds; None when a retry cannot help
+
+
+class Refused(Exception):
+    """Raised in place of work that was refused. None of the work began."""
+
+    def __init__(self, reason: Reason, retry_after: float | None = None) -> None:
+        super().__init__(reason, retry_after)
+        self.reason = reason
+        self.retry_after = retry_after
+
+    def __str__(self) -> str:
+        hint = "" if self.retry_after is None else f"; retry after {self.retry_after:.3g} s"
+        return f"refused: {self.reason}{hint}"
