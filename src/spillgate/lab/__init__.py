@@ -1,0 +1,1 @@
+"""Tools for measuring a service: the load generator, the demo and their reports."""

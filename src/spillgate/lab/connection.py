@@ -1,0 +1,115 @@
+"""One HTTP/1.1 connection of the load generator, carrying one request at a time."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Protocol, cast
+
+from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
+
+from spillgate.terms import Criticality
+
+
+@dataclass(slots=True)
+class Call:
+    """A request that has fallen due."""
+
+    at: float
+    tier: Criticality | None
+    settled: bool = False
+    carrier: "Connection | asyncio.Task[None] | None" = None  # a task while it waits to connect
+
+
+class Owner(Protocol):
+    """Hears what happens on a connection."""
+
+    def answered(self, call: Call, status: int, marked: bool) -> None: ...
+    def failed(self, call: Call, cause: str) -> None: ...
+    def resend(self, call: Call) -> None: ...
+    def freed(self, connection: "Connection") -> None: ...
+    def closed(self, connection: "Connection") -> None: ...
+
+
+class Connection(asyncio.Protocol):
+    """The `on_*` methods are httptools' callbacks. With no `on_body`, a body never reaches Python."""
+
+    _transport: asyncio.Transport
+
+    def __init__(self, owner: Owner, *, head: bool) -> None:
+        self._owner = owner
+        self._head = head
+        self._parser: HttpResponseParser | None = None
+        self._call: Call | None = None
+        self._status = 0
+        self._was_idle = self._heard = self._marked = self._framed = False
+        self._complete = self._reusable = False
+        self.open = False
+
+    def send(self, call: Call, request: bytes, *, was_idle: bool) -> None:
+        call.carrier = self
+        self._call, self._was_idle, self._status = call, was_idle, 0
+        self._heard = self._marked = self._framed = self._complete = False
+        if self._parser is None or self._head:  # after HEAD, a parser still waits for the body
+            self._parser = HttpResponseParser(self)
+        self._transport.write(request)
+
+    def close(self) -> None:
+        self._call = self._parser = None
+        if self.open:
+            self.open = False
+            self._transport.abort()
+            self._owner.closed(self)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self.open = True
+
+    def data_received(self, data: bytes) -> None:
+        call, parser = self._call, self._parser
+        if call is None or parser is None:  # such as a 408 on an idle connection
+            self.close()
+            return
+        self._heard = True
+        try:
+            parser.feed_data(data)
+        except (HttpParserError, HttpParserUpgrade):
+            self._reusable = False
+            if not self._complete:
+                self.close()
+                self._owner.failed(call, "the answer was not HTTP/1.1")
+                return
+        if self._complete:
+            self._call = None
+            self._owner.answered(call, self._status, self._marked)
+            if self._reusable:
+                self._owner.freed(self)
+            else:
+                self.close()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        call = self._call
+        self.close()
+        if call is None:
+            return
+        if self._status >= 200 and not self._framed and exc is None:  # the close ends such a body
+            self._owner.answered(call, self._status, self._marked)
+        elif self._was_idle and not self._heard:  # the server's idle timeout crossed our request
+            self._owner.resend(call)
+        else:
+            self._owner.failed(call, "connection closed before a whole answer")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        name = name.lower()
+        if name == b"spillgate-refused":
+            self._marked = True
+        elif name in (b"content-length", b"transfer-encoding"):
+            self._framed = True
+
+    def on_headers_complete(self) -> None:
+        if self._parser is not None and not self._complete:
+            self._status = self._parser.get_status_code()
+            self._reusable = self._parser.should_keep_alive()
+            if self._head:
+                self.on_message_complete()
+
+    def on_message_complete(self) -> None:
+        self._complete = self._status >= 200  # a 1xx is followed by the real answer
