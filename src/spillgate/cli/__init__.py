@@ -1,0 +1,15 @@
+"""The `spillgate` command. This module imports without the `cli` extra, so that it can ask for it."""
+
+import sys
+from importlib.util import find_spec
+
+_NEEDED = ("fastapi", "httptools", "jinja2", "matplotlib", "numpy", "rich", "typer", "uvicorn")
+_NEEDED_ON_UNIX = () if sys.platform == "win32" else ("uvloop",)
+
+
+def main() -> None:
+    if not all(map(find_spec, _NEEDED + _NEEDED_ON_UNIX)):
+        sys.exit("The spillgate command needs its extra: pip install 'spillgate[cli]'")
+    from spillgate.cli.app import app
+
+    app(prog_name="spillgate")

@@ -1,0 +1,34 @@
+"""The list of commands."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from spillgate.cli.demo import demo
+from spillgate.cli.load import load
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(demo)
+app.command()(load)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"spillgate {version('spillgate')}")
+        raise typer.Exit
+
+
+@app.callback()
+def spillgate(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """See what overload does to a service, and what shedding does about it."""

@@ -1,0 +1,82 @@
+"""`spillgate load`."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from spillgate.cli.load_options import read_body, read_headers, read_steps, read_tiers
+from spillgate.cli.output import INTERRUPTED, check_writable, fail, live_progress, save, show_table, warn
+from spillgate.lab.findings import Findings
+from spillgate.lab.load import run_load
+from spillgate.lab.plan import LoadError, Stream
+
+
+def load(
+    url: Annotated[str, Argument(metavar="URL", help="Where to send. With no scheme, http.")],
+    rate: Annotated[
+        str,
+        Option(
+            "--rate",
+            "-r",
+            metavar="STEPS",
+            help="Requests per second, in steps: `100,200,400`. `400:30` lasts 30 s.",
+        ),
+    ] = "10",
+    duration: Annotated[float, Option(metavar="SECONDS", help="The length of each step.")] = 10,
+    method: Annotated[
+        str | None, Option("--request", "-X", metavar="METHOD", help="GET, or POST with a body.")
+    ] = None,
+    header: Annotated[
+        list[str] | None, Option("--header", "-H", metavar="LINE", help="`'Name: value'`. Repeat for more.")
+    ] = None,
+    data: Annotated[
+        list[str] | None, Option("--data", "-d", metavar="BODY", help="The body, or `@file` to read it.")
+    ] = None,
+    tier: Annotated[
+        list[str] | None, Option(metavar="MIX", help="A criticality, or a mix: `critical=1,sheddable=4`.")
+    ] = None,
+    timeout: Annotated[float, Option(metavar="SECONDS", help="When a caller hangs up.")] = 2,
+    connections: Annotated[
+        int, Option("--connections", "-c", metavar="N", help="Connections to open first and use in turn.")
+    ] = 0,
+    no_keepalive: Annotated[bool, Option("--no-keepalive", help="Connect anew for every request.")] = False,
+    insecure: Annotated[bool, Option("--insecure", "-k", help="Accept any TLS certificate.")] = False,
+    seed: Annotated[int, Option(metavar="N", help="Fixes the arrival times and tiers.")] = 0,
+    as_json: Annotated[bool, Option("--json", help="Print JSON in place of tables.")] = False,
+    report: Annotated[Path, Option(metavar="FILE", help="The HTML report.")] = Path("spillgate-load.html"),
+) -> None:
+    """Offer a URL load at set rates, however slowly it answers, and report its goodput."""
+    check_writable(report)
+    try:
+        stream = Stream(
+            steps=read_steps(rate, duration),
+            method=method or ("POST" if data else "GET"),
+            headers=read_headers(header or []),
+            body=read_body(data or []),
+            tier=read_tiers(",".join(tier)) if tier else None,
+            keep_alive=not no_keepalive,
+            connections=connections,
+        )
+        with live_progress(stream.seconds) as update:
+            show = partial(update, "load")
+            run = run_load(url, [stream], timeout=timeout, seed=seed, verify=not insecure, on_progress=show)
+    except LoadError as error:
+        fail(error)
+
+    findings = Findings.of(run, url, stream, timeout=timeout, seed=seed)
+    if as_json:
+        typer.echo(json.dumps(findings.as_json(), indent=2))
+    else:
+        for table in findings.tables():
+            show_table(table)
+    warn(run.warnings)
+
+    from spillgate.lab.load_report import load_report  # matplotlib is slow to import
+
+    save("Report", report, load_report(findings))
+    if run.interrupted:
+        raise typer.Exit(INTERRUPTED)

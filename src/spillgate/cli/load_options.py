@@ -1,0 +1,68 @@
+"""Reads the text of `spillgate load`'s options."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from spillgate.lab.plan import MAX_BODY, LoadError, Step
+from spillgate.terms import Criticality
+
+
+def read_steps(rates: str, duration: float) -> list[Step]:
+    """`100,200:5` is 100/s for `duration`, and then 200/s for 5 s."""
+    steps = []
+    for item in rates.split(","):
+        rate, colon, seconds = item.partition(":")
+        try:
+            steps.append(Step(float(rate), float(seconds) if colon else duration))
+        except ValueError:
+            raise LoadError(f"--rate takes RATE or RATE:SECONDS, as in 100,400:5; got {item!r}") from None
+    return steps
+
+
+def read_tiers(tiers: str) -> dict[Criticality, float]:
+    """`critical,sheddable=4` is one of the first to four of the second."""
+    mix: dict[Criticality, float] = {}
+    for item in tiers.split(","):
+        name, equals, weight = item.partition("=")
+        try:
+            tier = Criticality.parse(name)
+        except ValueError as error:
+            raise LoadError(f"--tier: {error}") from None
+        if tier in mix:
+            raise LoadError(f"--tier names {tier.label} twice")
+        try:
+            mix[tier] = float(weight) if equals else 1.0
+        except ValueError:
+            raise LoadError(f"--tier takes NAME or NAME=WEIGHT, as in sheddable=4; got {item!r}") from None
+    return mix
+
+
+def read_headers(lines: Sequence[str]) -> list[tuple[str, str]]:
+    headers = []
+    for line in lines:
+        name, colon, value = line.partition(":")
+        if not colon:
+            raise LoadError("-H takes 'Name: value', and one was given with no colon")
+        headers.append((name, value.strip(" \t")))
+    return headers
+
+
+def read_body(parts: Sequence[str]) -> bytes:
+    """As in curl, several are joined by `&`, `@name` reads a file and `@-` reads stdin."""
+    return b"&".join(_read_file(part[1:]) if part.startswith("@") else os.fsencode(part) for part in parts)
+
+
+def _read_file(name: str) -> bytes:
+    try:
+        if name == "-":
+            body = sys.stdin.buffer.read(MAX_BODY + 1)
+        else:
+            with Path(name).open("rb") as file:
+                body = file.read(MAX_BODY + 1)
+    except OSError as error:
+        raise LoadError(f"-d cannot read {name!r}: {error.strerror}") from None
+    if len(body) > MAX_BODY:
+        raise LoadError(f"-d takes at most {MAX_BODY:,} bytes, and {name!r} has more")
+    return body

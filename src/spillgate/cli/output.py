@@ -1,0 +1,97 @@
+"""What the commands share: results go to stdout, and everything else to stderr."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NoReturn
+
+import typer
+from rich import box, progress, table
+from rich.console import Console
+from rich.text import Text
+
+from spillgate.lab.load import Progress
+from spillgate.lab.page import Table
+from spillgate.lab.records import Fate
+
+INTERRUPTED = 130  # the shell's status for Ctrl-C
+
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+def fail(message: object) -> NoReturn:
+    err.print(Text.assemble(("error: ", "bold red"), str(message)), soft_wrap=True)
+    raise typer.Exit(2)
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        err.print(Text.assemble(("warning: ", "bold yellow"), warning), soft_wrap=True)
+
+
+def show_table(source: Table) -> None:
+    """Headings fold to fit a narrow terminal; figures never do."""
+    shown = table.Table(
+        title=source.title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, padding=0
+    )
+    for index, heading in enumerate(source.columns):
+        width = max(map(len, [*heading.split(), *(row[index] for row in source.rows)]))
+        shown.add_column(heading, justify="right" if index else "left", min_width=width)
+    for row in source.rows:
+        shown.add_row(*row)
+    out.print(shown, crop=False)
+
+
+def check_writable(path: Path) -> None:
+    """Fail now, rather than after the run."""
+    try:
+        if path.is_dir():
+            fail(f"cannot write {path}: it is a directory")
+        if not path.parent.is_dir():
+            fail(f"cannot write {path}: there is no directory {path.parent}")
+        if not os.access(path if path.exists() else path.parent, os.W_OK):
+            fail(f"cannot write {path}: permission denied")
+    except OSError as error:
+        fail(f"cannot write {path}: {error.strerror}")
+
+
+def save(what: str, path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        fail(f"cannot write {path}: {error.strerror}")
+    err.print(f"{what}: {path}", soft_wrap=True)
+
+
+@contextmanager
+def live_progress(seconds: float) -> Iterator[Callable[[str, Progress], None]]:
+    """A bar for each named run, shown only on a terminal. It has no thread to compete with the load."""
+    bars = progress.Progress(
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(bar_width=12),
+        progress.TextColumn("{task.fields[figures]}"),
+        console=err,
+        auto_refresh=False,
+        transient=True,
+    )
+    if not err.file.isatty():
+        yield lambda name, now: None
+        return
+    tasks: dict[str, progress.TaskID] = {}
+
+    def update(name: str, now: Progress) -> None:
+        count = Counter(record.fate for record in now.recent)
+        rate = {fate: count[fate] / now.interval for fate in Fate}
+        figures = (
+            f"{min(now.elapsed, seconds):.0f}/{seconds:.0f} s  served {rate[Fate.SERVED]:,.0f}/s  "
+            f"refused {rate[Fate.REFUSED]:,.0f}/s  failed {rate[Fate.ERROR] + rate[Fate.NO_ANSWER]:,.0f}/s"
+        )
+        if name not in tasks:
+            tasks[name] = bars.add_task(name, total=seconds, figures=figures)
+        bars.update(tasks[name], completed=now.elapsed, figures=figures, refresh=True)
+
+    with bars:
+        yield update

@@ -1,0 +1,76 @@
+"""The demo's experiment: the same rising load on one service, first bare and then guarded."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from spillgate.lab.load import Progress, run_load
+from spillgate.lab.plan import Step, Stream
+from spillgate.lab.process import serve_asgi
+from spillgate.lab.records import Run, Summary
+from spillgate.lab.tables import percent
+
+POOL = 10
+HOLD = 0.05
+TIMEOUT = 1.0
+LOADS = (0.5, 0.7, 0.9, 1.5, 2.5, 4.0, 0.5)  # as multiples of POOL / HOLD; the last shows recovery
+SERVICE = (
+    f"A FastAPI route holds one of {POOL} pooled connections for {HOLD * 1000:.0f} ms. "
+    f"Its callers give up after {TIMEOUT:g} s."
+)
+METHOD = "Figures are from the second half of each step, once the change of load has taken effect."
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """One service under the demo's load."""
+
+    name: str
+    run: Run
+    steps: list[Summary]  # those that were reached
+
+    @classmethod
+    def of(cls, name: str, run: Run, stream: Stream) -> "Trial":
+        reached = [
+            (start, min(end, run.seconds)) for _, start, end in stream.windows() if start < run.seconds
+        ]
+        return cls(name, run, [run.summary((start + end) / 2, end) for start, end in reached])
+
+    @property
+    def rising(self) -> list[Summary]:
+        return self.steps[: len(LOADS) - 1]
+
+    @property
+    def peak(self) -> Summary:
+        return self.rising[-1]
+
+    @property
+    def afterwards(self) -> Summary:
+        return self.steps[-1]
+
+
+def step_names() -> list[str]:
+    *rising, last = (f"{load * POOL / HOLD:.0f}/s" for load in LOADS)
+    return [*rising, f"back to {last}"]
+
+
+def run_demo(step_seconds: float, on_progress: Callable[[str, Progress], None]) -> list[Trial]:
+    """The bare trial and then the guarded one. Ctrl-C ends the list early."""
+    stream = Stream(path="/orders", steps=[Step(load * POOL / HOLD, step_seconds) for load in LOADS])
+    settings = {"SPILLGATE_MODE": "enforce"}
+    trials = []
+    for name in ("bare", "guarded"):
+        with serve_asgi(f"spillgate.lab.demo_service:{name}", "--factory", env=settings) as server:
+            run = run_load(server.url, [stream], timeout=TIMEOUT, on_progress=partial(on_progress, name))
+        trials.append(Trial.of(name, run, stream))
+        if run.interrupted:
+            break
+    return trials
+
+
+def verdict(bare: Trial, guarded: Trial) -> str:
+    return (
+        f"Offered {bare.peak.offered:,.0f} requests/s, the bare service served {bare.peak.goodput:,.0f}/s "
+        f"and the guarded one {guarded.peak.goodput:,.0f}/s. When the load fell again, they served "
+        f"{percent(bare.afterwards.served)} and {percent(guarded.afterwards.served)} of it."
+    )
