@@ -1,0 +1,211 @@
+"""The one entrance to the admission core: offer a request, release its permit.
+
+A call may answer other waiters, or raise events. Those are left in `outbox` for the driver to deliver.
+The driver also calls `expire` for each ticket when it is due.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from math import inf
+
+from spillgate.admission.lane import BRIEF, Lane, Route
+from spillgate.admission.learning.learner import Learner
+from spillgate.admission.limit import HARD_CAP, Basis, Limit
+from spillgate.admission.request import DEFAULT_LANE, IDLE_LANES, Permit, Request, Ticket
+from spillgate.admission.scheduler import Scheduler
+from spillgate.admission.shadow import Shadow
+from spillgate.terms import Outcome, Reason, Refusal
+
+MAX_QUEUE = 20_000
+MAX_LANES = 64  # further names share the default lane
+MAX_ROUTES = 1024  # further routes of a lane count as one
+OTHER_ROUTES = "(other)"
+EVENT_LOOP = "event loop"
+AT_ONCE = 0.25  # seconds: a caller that hangs up sooner was not timing out
+
+# The pressure, from 0 to 1, at which each tier is refused, from SHEDDABLE up.
+PRESSURE_THRESHOLDS = (0.8, 0.85, 0.9, 0.95)
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    limit: int | None = None  # None: learn it
+    lanes: Mapping[str, int] = field(default_factory=dict)
+    max_wait: float | None = None
+    max_queue: int = MAX_QUEUE
+    shadow: bool = False
+
+
+class Gate:
+    def __init__(self, policy: Policy, chance: Callable[[], float]) -> None:
+        self.pressure = 0.0  # the driver keeps this up to date
+        self._policy = policy
+        self._scheduler = Scheduler(policy.max_queue, chance)
+        self.tally = self._scheduler.tally
+        self.outbox = self._scheduler.outbox
+        self._shadow = Shadow(self._scheduler) if policy.shadow else None
+        self._routes: dict[tuple[str, str], Route] = {}
+        self._groups: dict[str, Lane | Learner] = {
+            name: Lane(name, Limit(policy.lanes.get(name, HARD_CAP)), max_wait=0) for name in IDLE_LANES
+        }
+        # Requests that wait for the event loop to catch up, before they are offered to their own lane.
+        self.parking = Route("", Lane(EVENT_LOOP, Limit(1, Basis.PROVEN), policy.max_wait))
+        self.parking.lane.service_time = BRIEF
+
+    def offer(self, request: Request, now: float, park: bool = False) -> Permit | Ticket | Refusal:
+        route = self._routes.get((request.lane, request.route)) or self._route(request.lane, request.route)
+        if now >= self.tally.spell_ends:
+            self.tick(now)
+        if route.watch is not None and now >= route.watch.next_review:
+            route.watch.learner.review(route.watch, now)
+        reason = None
+        if request.deadline != inf or request.age or self.pressure:
+            reason = self._objection(request, route, now)
+        if self._shadow is not None:
+            return self._shadow.admit(request, route, reason, now)
+        if reason is not None:
+            return self._scheduler.refuse(request, route.lane, reason, now)
+        if park:
+            self._scheduler.review_mood(self.parking.lane, now)
+            return self._scheduler.enqueue(Ticket(request, None, now), self.parking, now)
+        return self._scheduler.place(request, route, now)
+
+    def _objection(self, request: Request, route: Route, now: float) -> Reason | None:
+        if route.too_late(request.deadline, now):
+            return Reason.EXPIRED
+        if request.deadline == inf and request.age > route.lane.base_patience:
+            return Reason.STALE
+        if self.pressure >= PRESSURE_THRESHOLDS[request.criticality]:
+            return Reason.PRESSURE
+        return None
+
+    def unpark(self, count: int, cost: float, now: float) -> int:
+        """Offer up to `count` parked requests to their lanes; each start takes the loop `cost` seconds.
+
+        Returns how many were started.
+        """
+        lane, scheduler = self.parking.lane, self._scheduler
+        lane.service_time = max(BRIEF, cost)
+        lane.limit.value = max(1, round(lane.service_time / cost))
+        started = 0
+        while started < count and lane.queue.size:
+            ticket = lane.next_up(now)
+            if scheduler.expire(ticket, now):
+                continue
+            scheduler.remove(ticket)
+            route = self._route(ticket.request.lane, ticket.request.route)
+            answer: Permit | Ticket | Refusal
+            if route.too_late(ticket.request.deadline, now):
+                answer = scheduler.refuse(ticket.request, route.lane, Reason.EXPIRED, now)
+            else:
+                ticket.since = now
+                answer = scheduler.contend(ticket, route, now)
+            if not isinstance(answer, Ticket):
+                scheduler.answer(ticket, answer)
+            elif ticket.brief:
+                self.outbox.append(ticket)  # it is due sooner than its holder thinks
+            started += isinstance(answer, Permit)
+        return started
+
+    def release(self, permit: Permit, now: float) -> None:
+        """Give back the slot, ending with `permit.outcome`. A second release does nothing."""
+        if permit.route is not None:
+            self._leave(permit, permit.route, permit.outcome, now)
+
+    def _leave(self, permit: Permit, route: Route, outcome: Outcome | None, now: float) -> None:
+        if self._shadow is not None:
+            self._shadow.leave(permit, route.lane, now)
+        self._scheduler.unseat(permit, route)
+        if outcome is Outcome.SERVED:
+            route.note_served(now - permit.started, now)
+            route.lane.note_release(permit.request.criticality, now - permit.started)
+        if route.watch is not None:
+            route.watch.end(permit, outcome, now)
+        if route.lane.queue.size:
+            self._scheduler.dispatch(route.lane, now)
+
+    def move(self, permit: Permit, lane: str, now: float) -> bool:
+        """Carry running work over to another lane, if that has room. The time so far is no latency sample."""
+        route = self._route(lane, permit.request.route)
+        if permit.route is None or route.lane.in_flight >= route.lane.limit.value:
+            return False
+        self._leave(permit, permit.route, None, now)
+        self._scheduler.seat(permit, route, now)
+        return True
+
+    def resume(self, permit: Permit, now: float) -> Permit | Ticket:
+        """Bring moved work back to its own lane. It goes before all other waiters, and is never refused."""
+        if permit.route is None:
+            return permit
+        route = self._route(permit.request.lane, permit.request.route)
+        if self._shadow is None and route.lane.in_flight >= route.lane.limit.value:
+            ticket = Ticket(permit.request, route, now, resumes=permit)
+            route.lane.queue.add(ticket)
+            return ticket
+        self._leave(permit, permit.route, None, now)
+        self._scheduler.seat(permit, route, now)
+        return permit
+
+    def due(self, ticket: Ticket) -> float:
+        """When to call `expire`. The time may move while the ticket waits."""
+        assert ticket.route is not None
+        return ticket.route.lane.due(ticket)
+
+    def expire(self, ticket: Ticket, now: float) -> None:
+        route = ticket.route
+        if route is not None and route.watch is not None and now >= route.watch.next_review:
+            route.watch.learner.review(route.watch, now)
+        if ticket.route is not None:
+            lane = ticket.route.lane
+            if self._scheduler.expire(ticket, now):
+                self._scheduler.dispatch(lane, now)
+
+    def withdraw(self, ticket: Ticket, now: float) -> None:
+        """The waiter has gone. If it had just been given a slot, that is passed on."""
+        if ticket.route is not None:
+            lane = ticket.route.lane
+            self._scheduler.remove(ticket)
+            self._scheduler.note_gave_up(ticket, lane, now)
+        elif isinstance(permit := ticket.answer, Permit) and permit.route and ticket.resumes is None:
+            self._leave(permit, permit.route, None, now)
+
+    def hung_up(self, permit: Permit, now: float) -> None:
+        """The caller of running work has gone. The work goes on, and keeps its slot."""
+        if permit.sample is not None and now - permit.started >= AT_ONCE:
+            permit.sample.hung_up = True
+
+    def tick(self, now: float) -> None:
+        """Notice that shedding has stopped, without waiting for another request."""
+        if now >= self.tally.spell_ends:
+            self.outbox.append(self.tally.end_spell())
+
+    def under_pressure(self, permit: Permit, now: float) -> bool:
+        lanes = [self.parking.lane] if permit.route is None else [self.parking.lane, permit.route.lane]
+        return self.pressure >= PRESSURE_THRESHOLDS[0] or any(lane.under_pressure(now) for lane in lanes)
+
+    def lanes(self) -> dict[Lane, list[str]]:
+        """Every lane in use, with the names of its routes."""
+        lanes: dict[Lane, list[str]] = {}
+        for route in self._routes.values():
+            lanes.setdefault(route.lane, []).append(route.name)
+        return lanes
+
+    def _route(self, lane: str, name: str) -> Route:
+        if route := self._routes.get((lane, name)):
+            return route
+        if lane not in self._groups:
+            if len(self._groups) >= MAX_LANES and lane != DEFAULT_LANE and lane not in self._policy.lanes:
+                return self._route(DEFAULT_LANE, name)
+            self._groups[lane] = self._new_group(lane)
+        if len(self._routes) >= MAX_ROUTES and name != OTHER_ROUTES:
+            return self._route(lane, OTHER_ROUTES)
+        group = self._groups[lane]
+        route = Route(name, group) if isinstance(group, Lane) else group.new_route(name)
+        self._routes[lane, name] = route
+        return route
+
+    def _new_group(self, name: str) -> Lane | Learner:
+        policy = self._policy
+        if limit := policy.lanes.get(name, policy.limit):
+            return Lane(name, Limit(limit), policy.max_wait)
+        return Learner(name, self._scheduler, policy.max_wait, experiments=not policy.shadow)

@@ -1,0 +1,165 @@
+"""Work that shares one limit and one queue: who has room, who goes next and how long each may wait."""
+
+from __future__ import annotations
+
+from math import inf
+from typing import TYPE_CHECKING
+
+from spillgate.admission.headroom import Headroom
+from spillgate.admission.limit import Basis, Limit
+from spillgate.admission.mood import Mood
+from spillgate.admission.queue import Queue
+from spillgate.admission.request import Ticket
+from spillgate.terms import Criticality
+
+if TYPE_CHECKING:
+    from spillgate.admission.learning.watch import Watch
+
+PATIENCE = 1.0  # seconds, or two service times if that is longer
+BRIEF = 0.04  # seconds that a strict queue keeps a waiter, where slots turn over faster than that
+CROWD = 50  # waiters that chance alone can gather in front of a small, healthy service
+UNPROVEN_PATIENCE = 60  # service times
+SMOOTHING = 1 / 16
+ENOUGH_SAMPLES = 5
+
+# The share of a caller's time left that it may spend waiting.
+DEADLINE_SHARE = {Basis.FIXED: 0.5, Basis.PROVEN: 0.75, Basis.TESTING: 0.9, Basis.RAMP: 0.25}
+
+
+class Route:
+    """One kind of request. The learner moves it, with its slots, between lanes."""
+
+    __slots__ = ("fastest", "lane", "last_served", "name", "running", "served", "watch")
+
+    def __init__(self, name: str, lane: Lane) -> None:
+        self.name = name
+        self.lane = lane
+        self.running = [0] * len(Criticality)
+        self.fastest = inf  # tracks the low end of its latencies
+        self.served = 0
+        self.last_served = -inf
+        self.watch: Watch | None = None
+
+    def note_served(self, latency: float, now: float) -> None:
+        gap = latency - self.fastest
+        self.fastest = latency if gap < 0 else self.fastest + gap * SMOOTHING
+        self.served += 1
+        self.last_served = now
+
+    def too_late(self, deadline: float, now: float) -> bool:
+        """Whether even a fast request would miss this deadline."""
+        if deadline - now >= self.fastest:
+            return False
+        # Old knowledge lapses, or a route that refused everything could never learn that it is fast again.
+        known = self.served >= ENOUGH_SAMPLES and now - self.last_served < 10 * self.fastest
+        return known or deadline <= now
+
+
+class Lane:
+    __slots__ = (
+        "headroom",
+        "in_flight",
+        "limit",
+        "max_wait",
+        "mood",
+        "name",
+        "queue",
+        "running",
+        "service_time",
+    )
+
+    def __init__(self, name: str, limit: Limit, max_wait: float | None) -> None:
+        self.name = name
+        self.limit = limit
+        self.max_wait = max_wait
+        self.in_flight = 0
+        self.running = [0] * len(Criticality)
+        self.service_time = 0.0  # how long a slot is held; 0 until known
+        self.queue = Queue()
+        self.mood = Mood()
+        self.headroom = Headroom()
+
+    def note_release(self, tier: int, held: float) -> None:
+        if self.limit.basis is Basis.FIXED:  # under a learned limit, the learner knows better
+            known = self.service_time
+            self.service_time = known + (held - known) * SMOOTHING if known else held
+        if self.mood.strict_below or self.queue.size:
+            self.headroom.note_release(tier, held)
+
+    @property
+    def base_patience(self) -> float:
+        return self.max_wait or max(PATIENCE, 2 * self.service_time)
+
+    @property
+    def patience(self) -> float:
+        """How long a waiter without a deadline is kept while its tier is patient."""
+        if self.max_wait is not None:
+            return self.max_wait
+        if self.limit.basis is Basis.FIXED:
+            return self.base_patience
+        if self.limit.basis is Basis.PROVEN:
+            crowd_time = self.service_time * CROWD / self.limit.value
+            return self.base_patience if self.queue.size > CROWD else max(self.base_patience, crowd_time)
+        return max(PATIENCE, self.service_time * UNPROVEN_PATIENCE)
+
+    @property
+    def brief(self) -> float:
+        """How long a waiter is kept while its tier is strict: time enough for a slot or two to free up."""
+        if not self.service_time:
+            return BRIEF
+        return min(self.service_time, max(BRIEF, 2 * self.service_time / self.limit.value))
+
+    @property
+    def prospects(self) -> int:
+        """How many waiters can expect a slot within a brief wait."""
+        if not self.service_time:
+            return 1
+        return max(1, round(self.limit.value * self.brief / self.service_time))
+
+    @property
+    def memory(self) -> float:
+        """How long after an overload a new one counts as the same."""
+        return max(PATIENCE, 10 * self.service_time)
+
+    @property
+    def backlog(self) -> float:
+        """Seconds of work in hand."""
+        return self.service_time * (self.in_flight + self.queue.size) / self.limit.value
+
+    def has_room(self, tier: int, now: float) -> bool:
+        free = self.limit.value - self.in_flight
+        if free > 0 and tier < self.mood.strict_below:
+            free -= self.headroom.slots(tier, self.limit.value, self.running, self.base_patience, now)
+        return free > 0
+
+    def under_pressure(self, now: float) -> bool:
+        """Whether work is being refused, or is queueing for more than a moment."""
+        if now - max(self.mood.last_loss) < self.memory:
+            return True
+        return bool(self.queue.size) and (self.in_flight > 0 or now - self.queue.worst()[0].since > BRIEF)
+
+    def due(self, ticket: Ticket) -> float:
+        """When this waiter's time is up."""
+        if ticket.resumes is not None:
+            return ticket.since + self.base_patience
+        request = ticket.request
+        if request.deadline == inf:
+            wait = self.patience
+        else:
+            wait = (request.deadline - ticket.since) * DEADLINE_SHARE[self.limit.basis]
+            if self.max_wait is not None:
+                wait = min(wait, self.max_wait)
+        return ticket.since + (min(wait, self.brief) if ticket.brief else wait)
+
+    def newest_first(self, tier: int, now: float) -> bool:
+        return tier < self.mood.strict_below or now < self.mood.rushed_until
+
+    def next_up(self, now: float) -> Ticket:
+        oldest, newest = self.queue.best()
+        if oldest.resumes is None and self.newest_first(oldest.request.criticality, now):
+            return newest
+        return oldest
+
+    def least_valuable(self, now: float) -> Ticket:
+        oldest, newest = self.queue.worst()
+        return oldest if self.newest_first(oldest.request.criticality, now) else newest

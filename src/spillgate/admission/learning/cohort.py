@@ -1,0 +1,96 @@
+"""Latency, read from requests in the order that they were admitted.
+
+The first requests to finish are the fast ones, and under overload none may finish at all. A cohort is
+chosen at admission and read at any time: a request that is still running counts with its age.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import sqrt
+
+from spillgate.admission.learning.estimate import Estimate
+from spillgate.terms import Outcome
+
+MATURE = 0.9  # the share of a cohort that must have ended before its mean can be trusted
+TINY = 1e-6  # the shortest latency that counts
+
+
+@dataclass(slots=True, eq=False)
+class Sample:
+    baseline: Estimate  # its route's
+    started: float
+    took: float | None = None  # None while it runs
+    outcome: Outcome | None = None  # stays None for work that moved away, which tells nothing
+    hung_up: bool = False
+
+
+@dataclass(slots=True)
+class Reading:
+    count: int = 0
+    running: int = 0
+    lost: int = 0  # failed slowly, or the caller left
+    spent: float = 0.0  # seconds so far
+    to_come: float = 0.0  # a guess: whatever has not finished needs as long again
+    squares: float = 0.0
+    expected: float = 0.0  # seconds, by the baselines
+
+    def add(self, sample: Sample, now: float, instant: float) -> None:
+        """Errors quicker than `instant` are left out: they are no measure of the service."""
+        took = sample.took
+        if took is None:
+            took = now - sample.started
+            self.running += 1
+            self.to_come += took
+            self.lost += sample.hung_up
+        elif sample.outcome is Outcome.SERVED:
+            self.lost += sample.hung_up
+        elif sample.outcome is None or took < instant:
+            return
+        elif sample.outcome is not Outcome.DECLINED:
+            self.lost += 1
+            self.to_come += took
+        self.count += 1
+        self.spent += took
+        self.squares += took * took
+        self.expected += sample.baseline.mean
+
+    @property
+    def mature(self) -> bool:
+        return self.running <= (1 - MATURE) * self.count
+
+    @property
+    def lossy(self) -> bool:
+        return self.lost > self.count / 2
+
+    @property
+    def latency(self) -> float:
+        return max(TINY, (self.spent + self.to_come) / self.count)
+
+    @property
+    def least_latency(self) -> float:
+        return max(TINY, self.spent / self.count)
+
+    @property
+    def baseline(self) -> float:
+        return max(TINY, self.expected / self.count)
+
+    @property
+    def slowdown(self) -> float:
+        return self.latency / self.baseline
+
+    @property
+    def least_slowdown(self) -> float:
+        return self.least_latency / self.baseline
+
+    @property
+    def spread(self) -> float:
+        return sqrt(max(0.0, self.squares / self.count / self.least_latency**2 - 1))
+
+
+def read(samples: Iterable[Sample], now: float, instant: float | None = None) -> Reading:
+    reading = Reading()
+    for sample in samples:
+        reading.add(sample, now, sample.baseline.mean / 2 if instant is None else instant)
+    return reading

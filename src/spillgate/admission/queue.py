@@ -1,0 +1,62 @@
+"""The order in which waiters go. Every operation takes constant time."""
+
+from collections import OrderedDict
+
+from spillgate.admission.request import Ticket
+from spillgate.terms import Criticality
+
+RESUMED = 2 * len(Criticality)
+
+
+def rank(ticket: Ticket) -> int:
+    """Higher goes first: work already begun, then by tier, with first attempts before retries."""
+    if ticket.resumes is not None:
+        return RESUMED
+    return 2 * ticket.request.criticality + (ticket.request.attempt <= 1)
+
+
+class Queue:
+    """Waiters by rank, and within a rank by arrival."""
+
+    __slots__ = ("_ranks", "size")
+
+    def __init__(self) -> None:
+        self._ranks: dict[int, OrderedDict[Ticket, None]] = {}  # holds no empty rank
+        self.size = 0
+
+    def add(self, ticket: Ticket) -> None:
+        key = rank(ticket)
+        if key not in self._ranks:
+            self._ranks[key] = OrderedDict()
+        self._ranks[key][ticket] = None
+        self.size += 1
+
+    def remove(self, ticket: Ticket) -> None:
+        key = rank(ticket)
+        peers = self._ranks[key]
+        del peers[ticket]
+        if not peers:
+            del self._ranks[key]
+        self.size -= 1
+
+    def best(self) -> tuple[Ticket, Ticket]:
+        """The oldest and the newest waiter of the highest rank."""
+        peers = self._ranks[max(self._ranks)]
+        return next(iter(peers)), next(reversed(peers))
+
+    def worst(self) -> tuple[Ticket, Ticket]:
+        """The oldest and the newest waiter of the lowest rank."""
+        peers = self._ranks[min(self._ranks)]
+        return next(iter(peers)), next(reversed(peers))
+
+    def ahead_of(self, ticket: Ticket) -> int:
+        """How many waiters rank at least as high as this one."""
+        floor = rank(ticket)
+        count = 0
+        for key, peers in self._ranks.items():
+            if key >= floor:
+                count += len(peers)
+        return count
+
+    def tickets(self) -> list[Ticket]:
+        return [ticket for peers in self._ranks.values() for ticket in peers]

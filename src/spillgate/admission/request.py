@@ -1,0 +1,59 @@
+"""A request, and the two things that it can hold: a place in a queue and the right to run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import inf
+from typing import TYPE_CHECKING
+
+from spillgate.terms import Criticality, Outcome, Refusal
+
+if TYPE_CHECKING:
+    from spillgate.admission.lane import Route
+    from spillgate.admission.learning.cohort import Sample
+
+DEFAULT_LANE = "default"
+SUBSCRIPTIONS = "subscriptions"  # open streams that mostly idle
+STALLED = "stalled"  # admitted work that is waiting on its caller
+IDLE_LANES = (SUBSCRIPTIONS, STALLED)
+
+
+@dataclass(slots=True)
+class Request:
+    """What is known about a piece of work before it runs."""
+
+    route: str = ""
+    criticality: Criticality = Criticality.CRITICAL
+    lane: str = DEFAULT_LANE
+    deadline: float = inf  # on the same clock as `now`
+    attempt: int = 1
+    age: float = 0.0  # how long it waited before it reached this process
+    tenant: str | None = None
+    job: str | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Permit:
+    """The right to run. `route` is where it holds a slot, and None once it is released."""
+
+    request: Request
+    route: Route | None
+    started: float
+    sample: Sample | None = None  # set when the learner is timing this request
+    watched: bool = False  # the learner asks to hear if the caller hangs up
+    excused: bool = False  # in shadow mode: it would have been refused
+    outcome: Outcome = Outcome.SERVED  # the holder may change this before the release
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    """A place in a queue. It gets exactly one answer, unless its holder withdraws it."""
+
+    request: Request
+    route: Route | None  # where it waits; None once it has left
+    since: float
+    resumes: Permit | None = None  # work that has begun and needs its slot back
+    brief: bool = False  # it joined a strict queue
+    answer: Permit | Refusal | None = None
+    wake: Callable[[], None] | None = None  # for whoever waits; the core never calls it

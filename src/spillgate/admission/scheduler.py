@@ -1,0 +1,202 @@
+"""Hands out slots and places in queues.
+
+What must stay true:
+
+- A lane's `in_flight` is the number of unreleased permits whose route is in that lane.
+- A ticket leaves its queue exactly once, with one answer or none if it was withdrawn.
+- No waiter is left in a queue while there is room for it. A freed slot is handed over before the waiter wakes.
+"""
+
+from collections.abc import Callable
+from math import inf
+
+from spillgate.admission.events import Event, SheddingStarted
+from spillgate.admission.hint import retry_hint
+from spillgate.admission.lane import CROWD, Lane, Route
+from spillgate.admission.limit import Basis
+from spillgate.admission.queue import rank
+from spillgate.admission.request import Permit, Request, Ticket
+from spillgate.admission.tally import Tally
+from spillgate.terms import Reason, Refusal
+
+EXPIRED = Refusal(Reason.EXPIRED)
+
+
+class Scheduler:
+    def __init__(self, max_queue: int, chance: Callable[[], float]) -> None:
+        self.max_queue = max_queue
+        self.tally = Tally()
+        self.outbox: list[Ticket | Event] = []  # answered tickets and events, for the driver to deliver
+        self._chance = chance
+
+    def place(self, request: Request, route: Route, now: float) -> Permit | Ticket | Refusal:
+        lane = route.lane
+        if lane.queue.size or lane.mood.strict_below or lane.in_flight >= lane.limit.value:
+            return self.contend(Ticket(request, None, now), route, now)
+        return self.grant(request, route, now)
+
+    def contend(self, ticket: Ticket, route: Route, now: float) -> Permit | Ticket | Refusal:
+        """Decide on a newcomer to a lane that may be busy."""
+        lane, request = route.lane, ticket.request
+        tier = request.criticality
+        self.review_mood(lane, now)
+        lane.headroom.note_arrival(tier, lane.running[tier] + lane.queue.ahead_of(ticket) + 1, now)
+        if lane.has_room(tier, now) and not lane.queue.ahead_of(ticket):
+            return self.grant(request, route, now)
+        if lane.max_wait == 0 and lane.limit.gives_way(lane.in_flight):
+            return self.grant(request, route, now)
+        return self.enqueue(ticket, route, now)
+
+    def enqueue(self, ticket: Ticket, route: Route, now: float) -> Ticket | Refusal:
+        lane, tier = route.lane, ticket.request.criticality
+        ticket.brief = tier < lane.mood.strict_below
+        if lane.max_wait == 0 or (ticket.brief and lane.queue.ahead_of(ticket) >= lane.prospects):
+            return self.refuse(ticket.request, lane, Reason.OVERLOAD, now)
+        if lane.queue.size >= self.max_queue:
+            victim = lane.least_valuable(now)
+            if rank(victim) >= rank(ticket):
+                return self.refuse(ticket.request, lane, Reason.OVERLOAD, now)
+            self.answer(victim, self.refuse(victim.request, lane, Reason.OVERLOAD, now))
+        if lane.limit.basis is not Basis.FIXED:
+            waited = now - lane.queue.worst()[0].since if lane.queue.size else 0
+            lane.mood.note_backlog(lane.in_flight + lane.queue.size, waited, now, lane.service_time)
+        ticket.route = route
+        lane.queue.add(ticket)
+        return ticket
+
+    def review_mood(self, lane: Lane, now: float) -> None:
+        if lane.queue.size:
+            oldest = lane.queue.worst()[0]
+            tier = oldest.request.criticality
+            relapse = (
+                lane.queue.size > CROWD + lane.limit.value
+                and tier >= lane.mood.strict_below
+                and now - lane.mood.last_loss[tier] < lane.memory
+            )
+            if relapse:
+                self._tighten(lane, tier, now)
+            else:
+                self.expire(oldest, now)
+        if lane.mood.strict_below:
+            lane.mood.relax(now, 2 * (lane.service_time or lane.base_patience))
+
+    def grant(self, request: Request, route: Route, now: float) -> Permit:
+        self.tally.admitted[request.criticality] += 1
+        permit = Permit(request, None, now)
+        self.seat(permit, route, now)
+        return permit
+
+    def seat(self, permit: Permit, route: Route, now: float) -> None:
+        tier = permit.request.criticality
+        permit.route = route
+        permit.started = now
+        route.running[tier] += 1
+        route.lane.running[tier] += 1
+        route.lane.in_flight += 1
+        if route.watch is not None:
+            route.watch.begin(permit, now)
+
+    def unseat(self, permit: Permit, route: Route) -> None:
+        tier = permit.request.criticality
+        permit.route = None
+        route.running[tier] -= 1
+        route.lane.running[tier] -= 1
+        route.lane.in_flight -= 1
+
+    def dispatch(self, lane: Lane, now: float) -> None:
+        """Start waiters for as long as there is room."""
+        while lane.queue.size:
+            ticket = lane.next_up(now)
+            if ticket.resumes is not None:
+                if lane.in_flight >= lane.limit.value:
+                    return
+            elif not lane.has_room(ticket.request.criticality, now):
+                return
+            if not self.expire(ticket, now):
+                self._start(ticket, now)
+
+    def _start(self, ticket: Ticket, now: float) -> None:
+        route, permit = ticket.route, ticket.resumes
+        assert route is not None
+        if permit is not None:
+            if permit.route is not None:  # else it was released while it waited
+                self.unseat(permit, permit.route)
+                self.seat(permit, route, now)
+            self.answer(ticket, permit)
+        elif route.too_late(ticket.request.deadline, now):
+            self.answer(ticket, self.refuse(ticket.request, route.lane, Reason.EXPIRED, now))
+        else:
+            self.answer(ticket, self.grant(ticket.request, route, now))
+
+    def expire(self, ticket: Ticket, now: float) -> bool:
+        """Answer a waiter whose time is up; false if it has time left."""
+        assert ticket.route is not None
+        lane, request = ticket.route.lane, ticket.request
+        if now < lane.due(ticket):
+            return False
+        if ticket.resumes is not None or lane.limit.gives_way(lane.in_flight):
+            self._start(ticket, now)
+            return True
+        reason = Reason.EXPIRED if request.deadline <= now else Reason.STALE
+        self.answer(ticket, self.refuse(request, lane, reason, now))
+        # A caller's own short deadline says nothing about the queue, and must not harden it for others.
+        outlasted = now >= ticket.since + lane.patience
+        if outlasted and request.criticality >= lane.mood.strict_below:
+            self._tighten(lane, request.criticality, now)
+        elif not ticket.brief:
+            self.note_gave_up(ticket, lane, now)
+        return True
+
+    def note_gave_up(self, ticket: Ticket, lane: Lane, now: float) -> None:
+        waited = now - ticket.since
+        if not 0 < lane.service_time <= waited:
+            return
+        tier = ticket.request.criticality
+        crowd = lane.mood.note_hang_up(waited, now) > CROWD + lane.limit.value
+        if crowd and lane.limit.basis in (Basis.FIXED, Basis.PROVEN) and tier >= lane.mood.strict_below:
+            self._tighten(lane, tier, now)
+
+    def _tighten(self, lane: Lane, tier: int, now: float) -> None:
+        """Turn strict, and refuse the backlog, which newer work would now overtake for ever."""
+        lane.mood.tighten(tier, now, lane.memory)
+        for ticket in lane.queue.tickets():
+            request = ticket.request
+            if request.criticality <= tier and request.deadline == inf and ticket.resumes is None:
+                self.answer(ticket, self.refuse(request, lane, Reason.STALE, now))
+
+    def refuse(self, request: Request, lane: Lane, reason: Reason, now: float) -> Refusal:
+        tier, mood = request.criticality, lane.mood
+        if self.tally.refuse(tier, reason, now):
+            load = lane.limit.value, lane.in_flight, lane.queue.size
+            self.outbox.append(SheddingStarted(reason, lane.name, request.route, *load))
+        if reason is Reason.EXPIRED:
+            return EXPIRED
+        lasted = 0.0
+        if reason is Reason.OVERLOAD or tier < mood.strict_below:
+            mood.note_loss(tier, now, lane.memory)
+            lasted = now - mood.since
+        return Refusal(reason, retry_hint(tier, lane.backlog, lasted, self._chance()))
+
+    def answer(self, ticket: Ticket, answer: Permit | Refusal) -> None:
+        self.remove(ticket)
+        ticket.answer = answer
+        self.outbox.append(ticket)
+
+    def remove(self, ticket: Ticket) -> None:
+        if ticket.route is not None:
+            ticket.route.lane.queue.remove(ticket)
+            ticket.route = None
+
+    def transfer(self, route: Route, lane: Lane) -> None:
+        """Move a route into another lane, with its slots and its waiters."""
+        old = route.lane
+        for tier, count in enumerate(route.running):
+            old.running[tier] -= count
+            old.in_flight -= count
+            lane.running[tier] += count
+            lane.in_flight += count
+        for ticket in old.queue.tickets():
+            if ticket.route is route:
+                old.queue.remove(ticket)
+                lane.queue.add(ticket)
+        route.lane = lane

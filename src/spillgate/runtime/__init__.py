@@ -1,0 +1,1 @@
+"""Drives the core with real clocks, locks, threads and event loops."""

@@ -1,0 +1,149 @@
+"""The gate, made safe to use from any thread or event loop: the clock, the lock and the waiting.
+
+Adapters call this. No loop is remembered, so a driver may be made before a fork.
+"""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from math import inf
+from typing import ClassVar, TypeVar
+
+from spillgate.admission.events import Event, SheddingStarted
+from spillgate.admission.gate import Gate, Policy
+from spillgate.admission.request import Permit, Request, Ticket
+from spillgate.runtime.chance import chance
+from spillgate.runtime.log import Hook
+from spillgate.terms import Refusal
+
+T = TypeVar("T")
+
+PRESSURE_INTERVAL = 0.1  # seconds between calls of the pressure function
+NAP = (0.001, 1.0)  # the least and most seconds that a waiter sleeps before it looks at its ticket again
+
+
+class Driver:
+    forced_everywhere: ClassVar[Refusal | None] = None
+
+    def __init__(
+        self,
+        policy: Policy,
+        clock: Callable[[], float],
+        pressure: Callable[[], float] | None,
+        sink: Callable[[Event], None],
+    ) -> None:
+        self.gate = Gate(policy, chance)
+        self.clock = clock
+        self.forced: Refusal | None = None
+        self.malformed_headers = 0
+        # Re-entrant, because the garbage collector may close a generator that holds a permit at any moment.
+        self.lock = threading.RLock()
+        self._sink = sink
+        self._pressure = pressure and Hook("pressure", lambda: float(pressure()), 0.0)
+        self._pressure_due = -inf
+
+    def offer(self, request: Request, now: float, park: bool = False) -> Permit | Ticket | Refusal:
+        if forced := self.forced or Driver.forced_everywhere:
+            return forced
+        gate = self.gate
+        if self._pressure is not None and now >= self._pressure_due:
+            self._pressure_due = now + PRESSURE_INTERVAL
+            gate.pressure = self._pressure()
+        with self.lock:
+            answer = gate.offer(request, self.clock(), park)
+        if gate.outbox:
+            self._deliver()
+        return answer
+
+    def release(self, permit: Permit) -> None:
+        with self.lock:
+            self.gate.release(permit, self.clock())
+        if self.gate.outbox:
+            self._deliver()
+
+    def call(self, step: Callable[..., T], *args: object) -> T:
+        """Run one of the gate's other steps, whose last argument is the time."""
+        with self.lock:
+            result = step(*args, self.clock())
+        self._deliver()
+        return result
+
+    def withdraw(self, ticket: Ticket) -> None:
+        self.call(self.gate.withdraw, ticket)
+        if ticket.wake is not None:
+            ticket.wake()
+
+    async def wait(self, ticket: Ticket) -> Permit | Refusal | None:
+        """The ticket's answer; None if it was withdrawn."""
+        loop = asyncio.get_running_loop()
+        thread = threading.get_ident()
+        try:
+            while True:
+                woken = loop.create_future()
+                ticket.wake = partial(_wake, woken, thread)
+                if (nap := self._nap(ticket)) is None:
+                    return ticket.answer
+                timer = loop.call_later(nap, ticket.wake)
+                try:
+                    await woken
+                finally:
+                    timer.cancel()
+                if ticket.answer is not None:
+                    return ticket.answer
+        except BaseException:
+            self.withdraw(ticket)
+            raise
+
+    def block(self, ticket: Ticket) -> Permit | Refusal | None:
+        """The same for a thread."""
+        woken = threading.Event()
+        ticket.wake = woken.set
+        try:
+            while (nap := self._nap(ticket)) is not None:
+                woken.wait(nap)
+                woken.clear()
+        except BaseException:
+            self.withdraw(ticket)
+            raise
+        return ticket.answer
+
+    def _nap(self, ticket: Ticket) -> float | None:
+        """How long to sleep; None when the ticket has left its queue."""
+        with self.lock:
+            now = self.clock()
+            self.gate.expire(ticket, now)
+            nap = None if ticket.route is None else min(max(self.gate.due(ticket) - now, NAP[0]), NAP[1])
+        self._deliver()
+        return nap
+
+    def _deliver(self) -> None:
+        outbox = self.gate.outbox
+        if not outbox:
+            return
+        with self.lock:
+            items = outbox.copy()
+            outbox.clear()
+        for item in items:
+            if not isinstance(item, Ticket):
+                self._sink(item)
+                if isinstance(item, SheddingStarted):
+                    self._watch_spell()
+            elif item.wake is not None:
+                item.wake()
+
+    def _watch_spell(self) -> None:
+        """Report the end of shedding even if no request follows. Without a loop, the next request does."""
+        self.call(self.gate.tick)
+        if (left := self.gate.tally.spell_ends - self.clock()) < inf:
+            with suppress(RuntimeError):
+                asyncio.get_running_loop().call_later(max(left, NAP[0]), self._watch_spell)
+
+
+def _wake(woken: asyncio.Future[None], thread: int) -> None:
+    with suppress(RuntimeError):  # its loop has closed
+        if threading.get_ident() != thread:
+            woken.get_loop().call_soon_threadsafe(_wake, woken, thread)
+        elif not woken.done():
+            woken.set_result(None)

@@ -1,0 +1,149 @@
+"""What `Shedder.admit()` returns: a context manager for tasks and for threads, and a decorator."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Token
+from dataclasses import dataclass, replace
+from functools import wraps
+from math import inf
+from types import TracebackType
+from typing import Any, TypeVar, cast
+
+from spillgate.admission.request import DEFAULT_LANE, Permit, Request, Ticket
+from spillgate.runtime.context import CURRENT, RequestContext, current
+from spillgate.runtime.driver import Driver
+from spillgate.terms import Criticality, Outcome, Refusal, Refused
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """The arguments of `admit()`."""
+
+    route: str | None
+    criticality: Criticality | None
+    lane: str | None
+    tenant: str | None
+    job: str | None
+    time_left: float | None
+    attempt: int
+
+
+def outcome_of(error: BaseException) -> Outcome:
+    if isinstance(error, Refused):
+        return Outcome.UPSTREAM_OVERLOADED
+    return Outcome.FAILED if isinstance(error, Exception) else Outcome.ABANDONED
+
+
+class Guard:
+    """May be kept and entered by many tasks and threads at once."""
+
+    __slots__ = ("_driver", "_enabled", "_entries", "_work")
+
+    def __init__(self, driver: Driver, work: Work, enabled: bool) -> None:
+        self._driver = driver
+        self._work = work
+        self._enabled = enabled
+        self._entries: dict[object, list[tuple[Permit | None, RequestContext, Token[RequestContext]]]] = {}
+
+    async def __aenter__(self) -> RequestContext:
+        owner = asyncio.current_task()
+        request, answer = self._offer(owner)
+        if isinstance(answer, Ticket):
+            return self._enter(owner, request, await self._driver.wait(answer))
+        return self._enter(owner, request, answer)
+
+    def __enter__(self) -> RequestContext:
+        if _on_a_loop():
+            raise RuntimeError(
+                "`with shedder.admit()` would freeze the event loop while it waits; use `async with`, "
+                "or run this code in a thread"
+            )
+        owner = threading.get_ident()
+        request, answer = self._offer(owner)
+        return self._enter(
+            owner, request, self._driver.block(answer) if isinstance(answer, Ticket) else answer
+        )
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._exit(asyncio.current_task() if _on_a_loop() else None, error)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._exit(threading.get_ident(), error)
+
+    def _offer(self, owner: object) -> tuple[Request, Permit | Ticket | Refusal | None]:
+        """The answer is None when no permit is needed."""
+        work, outer, now = self._work, current(), self._driver.clock()
+        time_left = min(inf if left is None else left for left in (work.time_left, outer.time_left))
+        request = Request(
+            work.route or "",
+            outer.criticality if work.criticality is None else work.criticality,
+            work.lane or DEFAULT_LANE,
+            now + time_left,
+            work.attempt,
+            tenant=work.tenant or outer.tenant,
+            job=work.job or outer.job,
+        )
+        if not self._enabled or outer.held_permit(self._driver, work.lane, owner):
+            return request, None
+        return request, self._driver.offer(request, now)
+
+    def _enter(self, owner: object, request: Request, answer: Permit | Refusal | None) -> RequestContext:
+        if isinstance(answer, Refusal):
+            raise Refused(answer.reason, answer.retry_after)
+        context = RequestContext(self._driver, request.criticality)
+        context.deadline, context.tenant, context.job = request.deadline, request.tenant, request.job
+        context.holding(answer or current().held_permit(self._driver, self._work.lane, owner), owner)
+        self._entries.setdefault(owner, []).append((answer, context, CURRENT.set(context)))
+        return context
+
+    def _exit(self, owner: object, error: BaseException | None) -> None:
+        if owner not in self._entries:  # a generator that is resumed or closed by another task or thread
+            owner = next(iter(self._entries))
+        permit, context, token = self._entries[owner].pop()
+        if not self._entries[owner]:
+            del self._entries[owner]
+        context.end()
+        with suppress(ValueError):  # the same: its context is not this one
+            CURRENT.reset(token)
+        if permit is not None:
+            if error is not None:
+                permit.outcome = outcome_of(error)
+            self._driver.release(permit)
+
+    def __call__(self, function: F) -> F:
+        """Guard each call of a function. Its name is the route, unless one was given."""
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError(
+                "admit() cannot decorate a generator; use it as a `with` block inside the generator"
+            )
+        name = getattr(function, "__qualname__", type(function).__qualname__)
+        work = self._work if self._work.route else replace(self._work, route=name)
+
+        @wraps(function)
+        async def guarded_async(*args: Any, **kwargs: Any) -> Any:
+            async with Guard(self._driver, work, self._enabled):
+                return await function(*args, **kwargs)
+
+        @wraps(function)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            with Guard(self._driver, work, self._enabled):
+                return function(*args, **kwargs)
+
+        return cast(F, guarded_async if inspect.iscoroutinefunction(function) else guarded)
+
+
+def _on_a_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

@@ -1,0 +1,60 @@
+"""The log: a line when shedding starts and one when it stops, never one for each refusal."""
+
+import logging
+from collections.abc import Callable
+from typing import Generic, ParamSpec, TypeVar
+
+from spillgate.admission.events import Event, LimitChanged, SheddingStarted, SheddingStopped
+from spillgate.admission.gate import EVENT_LOOP
+from spillgate.terms import Reason
+
+logger = logging.getLogger("spillgate")
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def log_event(event: Event, *, shadow: bool) -> None:
+    prefix = "shadow mode, nothing is refused: " if shadow else ""
+    match event:
+        case SheddingStarted():
+            logger.warning("%sshedding started (%s): %s", prefix, event.reason, _cause(event))
+        case SheddingStopped(refused, lasted):
+            verb = "would have refused" if shadow else "refused"
+            logger.warning("%sshedding stopped: %s %d requests in %.1f s", prefix, verb, refused, lasted)
+        case LimitChanged(routes, before, after, evidence):
+            logger.debug("limit of %r went from %d to %s: %s", routes, before, after, evidence)
+
+
+def _cause(event: SheddingStarted) -> str:
+    if event.reason is Reason.PRESSURE:
+        return f"the pressure function is past the threshold for a request to {event.route!r}"
+    if event.lane == EVENT_LOOP:
+        return f"the event loop cannot keep up, and {event.queued} requests are waiting for it"
+    if event.in_flight < event.limit and not event.queued:
+        return f"a request to {event.route!r} waited too long before it reached this process"
+    return (
+        f"no room for {event.route!r} in lane {event.lane!r}, which has a limit of {event.limit}, "
+        f"{event.in_flight} in flight and {event.queued} queued"
+    )
+
+
+class Hook(Generic[P, T]):
+    """A function of the user's. If it raises, requests go on with a fallback, and that is logged once."""
+
+    def __init__(self, name: str, function: Callable[P, T], fallback: T) -> None:
+        self._name = name
+        self._function = function
+        self._fallback = fallback
+        self._logged = False
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return self._function(*args, **kwargs)
+        except Exception:
+            if not self._logged:
+                self._logged = True
+                logger.exception(
+                    "the %s function failed; using %r whenever it does", self._name, self._fallback
+                )
+            return self._fallback

@@ -1,0 +1,65 @@
+"""A shedder's state and counters at one moment."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from spillgate.admission.gate import Gate
+from spillgate.admission.limit import Basis
+from spillgate.admission.request import IDLE_LANES, STALLED, SUBSCRIPTIONS
+from spillgate.runtime.options import Mode
+from spillgate.terms import Criticality, Reason
+
+
+@dataclass(frozen=True, slots=True)
+class LaneSnapshot:
+    name: str
+    routes: tuple[str, ...]
+    limit: int | None  # None while its routes are healthy, and nothing would be refused
+    in_flight: int
+    queued: int
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    mode: Mode
+    in_flight: int  # work that holds a slot
+    queued: int
+    subscriptions: int
+    stalled: int
+    admitted: int
+    refused: int
+    would_refuse: int  # in shadow mode, where `refused` stays 0
+    by_reason: dict[Reason, int]  # of whichever of those two the mode counts
+    by_criticality: dict[Criticality, int]
+    malformed_headers: int
+    lanes: tuple[LaneSnapshot, ...]
+
+
+def take_snapshot(gate: Gate, mode: Mode, malformed_headers: int) -> Snapshot:
+    lanes = []
+    idle: Counter[str] = Counter()
+    for lane, routes in gate.lanes().items():
+        if lane.name in IDLE_LANES:
+            idle[lane.name] = lane.in_flight
+        else:
+            limit = None if lane.limit.basis is Basis.RAMP else lane.limit.value
+            lanes.append(LaneSnapshot(lane.name, tuple(routes), limit, lane.in_flight, lane.queue.size))
+    by_reason: Counter[Reason] = Counter()
+    by_criticality: Counter[Criticality] = Counter()
+    for (tier, reason), count in gate.tally.refused.items():
+        by_reason[reason] += count
+        by_criticality[tier] += count
+    return Snapshot(
+        mode=mode,
+        in_flight=sum(lane.in_flight for lane in lanes),
+        queued=sum(lane.queued for lane in lanes) + gate.parking.lane.queue.size,
+        subscriptions=idle[SUBSCRIPTIONS],
+        stalled=idle[STALLED],
+        admitted=sum(gate.tally.admitted),
+        refused=0 if mode == "shadow" else by_reason.total(),
+        would_refuse=by_reason.total() if mode == "shadow" else 0,
+        by_reason=by_reason,
+        by_criticality=by_criticality,
+        malformed_headers=malformed_headers,
+        lanes=tuple(lanes),
+    )

@@ -1,0 +1,1 @@
+"""The adapter for ASGI apps. It imports no framework."""

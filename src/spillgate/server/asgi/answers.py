@@ -1,0 +1,27 @@
+"""The answers that the middleware gives in the app's place."""
+
+from spillgate.server.asgi.types import Receive, Scope, Send, expects_continue
+from spillgate.wire.refusals import Headers
+
+TRY_AGAIN_LATER = 1013  # a WebSocket close code
+
+
+async def send_answer(scope: Scope, send: Send, status: int, headers: Headers, body: bytes) -> None:
+    if scope["type"] == "http":
+        # The body was never asked for. On a kept connection, the next request would be read as that body.
+        if expects_continue(scope) and scope.get("http_version", "1.1").startswith("1"):
+            headers.append((b"connection", b"close"))
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+    elif "websocket.http.response" in (scope.get("extensions") or ()):
+        await send({"type": "websocket.http.response.start", "status": status, "headers": headers})
+        await send({"type": "websocket.http.response.body", "body": body})
+    else:
+        await send({"type": "websocket.close", "code": TRY_AGAIN_LATER})
+
+
+async def fail_startup(scope: Scope, receive: Receive, send: Send, mistake: Exception) -> None:
+    if scope["type"] == "lifespan":
+        await receive()
+        await send({"type": "lifespan.startup.failed", "message": f"Spillgate: {mistake}"})
+    raise mistake

@@ -1,0 +1,102 @@
+"""Sorts an ASGI request by its method and path and the operator's rules."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from spillgate.admission.request import DEFAULT_LANE, SUBSCRIPTIONS
+from spillgate.runtime.log import Hook
+from spillgate.runtime.options import require, tier
+from spillgate.server.asgi.templates import Template, template_finder
+from spillgate.server.asgi.types import App, Scope, has_body, header
+from spillgate.server.rules import (
+    HEALTH_PATHS,
+    METHODS,
+    NO_RULE,
+    ROOT_PATHS,
+    Rule,
+    RuleTable,
+    Ruling,
+    as_rule,
+)
+from spillgate.terms import Criticality
+
+CACHE = 4096  # paths
+LONGEST_CACHED = 256  # characters
+
+Rules = Mapping[str, Ruling] | Callable[[Scope], Ruling | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Kind:
+    route: str
+    criticality: Criticality
+    lane: str
+    exempt: Callable[[Scope], bool] | None  # a further test on the request's headers
+
+
+class Classifier:
+    def __init__(self, app: App, rules: Rules | None) -> None:
+        allowed = 'a mapping such as {"POST /orders": Rule(...)}, or a function of the ASGI scope'
+        require(rules is None or callable(rules) or isinstance(rules, Mapping), "rules", allowed, rules)
+        self._app = app
+        self._table = RuleTable(rules if isinstance(rules, Mapping) else {})
+        self._function = (
+            Hook("rules", lambda scope: as_rule(rules(scope)), NO_RULE) if callable(rules) else None
+        )
+        self._find: Callable[[str], Template] | None = None
+        self._cache: dict[tuple[str, str, str, Rule | None], Kind] = {}
+
+    def classify(self, scope: Scope) -> Kind:
+        rule = self._function(scope) if self._function else None
+        key = scope.get("method", "WEBSOCKET"), scope["path"], scope.get("root_path", ""), rule
+        kind = self._cache.get(key)
+        if kind is None:
+            kind = self._work_out(scope, *key)
+            if len(self._cache) >= CACHE:
+                self._cache.clear()
+            if len(key[0]) + len(key[1]) <= LONGEST_CACHED:
+                self._cache[key] = kind
+        return kind
+
+    def _work_out(self, scope: Scope, method: str, path: str, root: str, rule: Rule | None) -> Kind:
+        if root and (path + "/").startswith(root.rstrip("/") + "/"):
+            path = path[len(root.rstrip("/")) :] or "/"
+        if self._find is None:  # not before the first request, as routes may be added after the middleware
+            self._find = template_finder(self._app, scope.get("app"))
+        template = self._find(path)
+        rule = rule or self._table.find(method, path)
+        socket = scope["type"] == "websocket"
+        exempt: Callable[[Scope], bool] | None = None
+        if rule.exempt is not None:
+            exempt = _always if rule.exempt else None
+        elif method in ("GET", "HEAD") and _is_probe(path, template):
+            exempt = _is_bodiless
+        if method == "OPTIONS" and not rule.exempt:
+            exempt = _is_preflight
+        return Kind(
+            rule.route or f"{method if socket or method in METHODS else 'OTHER'} {template.path}",
+            Criticality.CRITICAL if rule.criticality is None else tier(rule.criticality),
+            SUBSCRIPTIONS if socket else rule.lane or DEFAULT_LANE,
+            exempt,
+        )
+
+
+def _is_probe(path: str, template: Template) -> bool:
+    path = path.removesuffix("/")
+    if path in ROOT_PATHS or (template.literal and path.endswith(HEALTH_PATHS)):
+        return True
+    mounted = template.literal or template.path == template.mount + "/*"
+    return mounted and path.removeprefix(template.mount) in ROOT_PATHS
+
+
+def _always(scope: Scope) -> bool:
+    return True
+
+
+def _is_bodiless(scope: Scope) -> bool:
+    return not has_body(scope)
+
+
+def _is_preflight(scope: Scope) -> bool:
+    asks = header(scope, b"origin") and header(scope, b"access-control-request-method")
+    return bool(asks) and not has_body(scope)

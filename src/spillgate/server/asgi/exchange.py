@@ -1,0 +1,126 @@
+"""An admitted HTTP request's `receive` and `send`, which tell whether it is working or only waiting."""
+
+from spillgate.admission.request import STALLED, SUBSCRIPTIONS, Permit, Ticket
+from spillgate.runtime.context import RequestContext
+from spillgate.runtime.driver import Driver
+from spillgate.server.asgi.stalls import Stalls
+from spillgate.server.asgi.types import Message, Receive, Send
+from spillgate.terms import Outcome
+from spillgate.wire.refusals import REFUSED
+
+GRACE = 2  # sweeps that may find a request waiting before it gives up its slot; a body often lags its headers
+
+
+def without_promise(message: Message) -> Message:
+    """The app has run, so a relayed `Spillgate-Refused` would be a false promise."""
+    headers = [pair for pair in message.get("headers", ()) if pair[0].lower() != REFUSED]
+    return {**message, "headers": headers}
+
+
+class Exchange:
+    __slots__ = (
+        "_body_read",
+        "_context",
+        "_driver",
+        "_is_get",
+        "_lane",
+        "_permit",
+        "_receive",
+        "_send",
+        "_stalls",
+        "_strikes",
+        "answered",
+        "answering",
+    )
+
+    def __init__(
+        self,
+        driver: Driver,
+        stalls: Stalls,
+        permit: Permit,
+        context: RequestContext,
+        is_get: bool,
+        receive: Receive,
+        send: Send,
+    ) -> None:
+        self.answering = self.answered = self._body_read = False
+        self._driver = driver
+        self._stalls = stalls
+        self._permit = permit
+        self._context = context
+        self._is_get = is_get
+        self._receive = receive
+        self._send = send
+        self._strikes = 0
+        self._lane: str | None = None  # the idle lane that it has moved to
+
+    async def receive(self) -> Message:
+        if self._body_read:  # this waits for a disconnect, beside the work
+            message = await self._receive()
+        else:
+            self._stalls.add(self)
+            try:
+                message = await self._receive()
+            except BaseException:
+                self._force_back()
+                raise
+            finally:
+                self._stalls.waiting.discard(self)
+            self._body_read = not message.get("more_body")
+            if self._lane is STALLED and message["type"] == "http.request":
+                await self._resume()
+        if message["type"] == "http.disconnect" and not self.answered:
+            self._permit.outcome = Outcome.ABANDONED
+        return message
+
+    async def send(self, message: Message) -> None:
+        kind = message["type"]
+        if kind == "http.response.start":
+            message = self._start(message)
+        elif not message.get("more_body") and kind in ("http.response.body", "http.response.pathsend"):
+            self.answered = True
+            self._context.end()
+        self._stalls.add(self)
+        try:
+            await self._send(message)
+        finally:
+            self._stalls.waiting.discard(self)
+        if self._lane is STALLED:
+            await self._resume()
+
+    def _start(self, message: Message) -> Message:
+        self.answering = True
+        if message["status"] >= 400:
+            self._permit.outcome = Outcome.FAILED if message["status"] >= 500 else Outcome.DECLINED
+        if type(message.get("headers")) is not list:  # any iterable is allowed, and we read it first
+            message = without_promise(message)
+        for name, value in message["headers"]:
+            name = name.lower()
+            if name == REFUSED:
+                message = without_promise(message)
+            elif name == b"content-type" and self._is_get and value[:17].lower() == b"text/event-stream":
+                self._move(SUBSCRIPTIONS)
+        return message
+
+    def found_waiting(self) -> None:
+        if self._lane is None:
+            self._strikes += 1
+            if self._strikes < GRACE or not self._move(STALLED):
+                self._stalls.add(self)
+
+    def _move(self, lane: str) -> bool:
+        moved = self._driver.call(self._driver.gate.move, self._permit, lane)
+        if moved:
+            self._lane = lane
+        return moved
+
+    async def _resume(self) -> None:
+        self._lane = None
+        answer = self._driver.call(self._driver.gate.resume, self._permit)
+        if isinstance(answer, Ticket):
+            await self._driver.wait(answer)
+
+    def _force_back(self) -> None:
+        """The app stopped waiting and is at work again. There is no chance to queue for a slot."""
+        if self._lane is STALLED and self._move(self._permit.request.lane):
+            self._lane = None

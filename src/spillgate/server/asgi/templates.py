@@ -1,0 +1,83 @@
+"""Finds a path's route template, such as /orders/{id}, before the app has routed it."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+MAX_SHAPES = 64
+
+
+class Template(NamedTuple):
+    path: str
+    mount: str = ""  # the part of it at which a sub-app is mounted
+    literal: bool = False  # the app has a route for exactly this path
+
+
+UNMATCHED = Template("(unmatched)")
+
+
+def template_finder(*apps: object) -> Callable[[str], Template]:
+    """Looks for a router in these apps, and in the apps that they wrap."""
+    django = sys.modules.get("django.core.handlers.asgi")
+    for app in apps:
+        for _ in range(32):
+            if isinstance(routes := getattr(app, "routes", None), list):
+                return _Starlette(routes).find
+            if django is not None and isinstance(app, django.ASGIHandler):
+                return _django_template
+            app = getattr(app, "app", None) or getattr(app, "application", None)
+    return _Shapes().find
+
+
+class _Starlette:
+    """All of the app's routes as one regular expression."""
+
+    def __init__(self, routes: list[Any]) -> None:
+        found = list(self._walk(routes, "", ""))
+        self._templates = {f"r{index}": template for index, (template, _) in enumerate(found)}
+        self._regex = re.compile("|".join(f"(?P<r{index}>{regex})" for index, (_, regex) in enumerate(found)))
+
+    def _walk(self, routes: list[Any], mount: str, mount_regex: str) -> Iterator[tuple[Template, str]]:
+        # FastAPI keeps included routers folded up; this opens them, with their prefixes.
+        unfold = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
+        for route in unfold(routes):
+            inner = getattr(route, "routes", None)
+            if (compiled := getattr(route, "path_regex", None)) is None:
+                yield from self._walk(inner or [], mount, mount_regex)  # a Host
+                continue
+            path = mount + route.path
+            regex = mount_regex + re.sub(r"\(\?P<\w+>", "(?:", compiled.pattern)[1:-1]
+            if inner is None:
+                yield Template(path, mount, "{" not in path), regex
+            else:
+                prefix = regex.removesuffix("/(?:.*)")
+                yield from self._walk(inner, path, prefix)
+                yield Template(path + "/*", path), prefix + "(?:/.*)?"
+
+    def find(self, path: str) -> Template:
+        match = self._regex.fullmatch(path)
+        return self._templates[match.lastgroup] if match and match.lastgroup else UNMATCHED
+
+
+def _django_template(path: str) -> Template:
+    urls = sys.modules["django.urls"]
+    try:
+        template = "/" + urls.resolve(path).route
+    except urls.Resolver404:
+        return UNMATCHED
+    return Template(template, literal=template == path)
+
+
+class _Shapes:
+    """For an app with no router that we know: the first segments of the path, less those that look like ids."""
+
+    def __init__(self) -> None:
+        self._known: set[str] = set()
+
+    def find(self, path: str) -> Template:
+        segments = path.split("/", 4)[:4]
+        shape = "/".join(part if re.fullmatch(r"[a-zA-Z_.-]{0,32}|v\d", part) else "*" for part in segments)
+        if len(self._known) < MAX_SHAPES:
+            self._known.add(shape)
+        return Template(shape) if shape in self._known else UNMATCHED

@@ -1,0 +1,26 @@
+"""ASGI's shapes, spelled as Starlette spells them."""
+
+from collections.abc import Awaitable, Callable, MutableMapping
+from typing import Any
+
+Scope = MutableMapping[str, Any]
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+App = Callable[[Scope, Receive, Send], Awaitable[None]]
+
+
+def header(scope: Scope, name: bytes) -> bytes | None:
+    for key, value in scope["headers"]:
+        if key.lower() == name:
+            return bytes(value)
+    return None
+
+
+def expects_continue(scope: Scope) -> bool:
+    return (header(scope, b"expect") or b"").strip().lower() == b"100-continue"
+
+
+def has_body(scope: Scope) -> bool:
+    length = header(scope, b"content-length") or b"0"
+    return length.strip() != b"0" or header(scope, b"transfer-encoding") is not None

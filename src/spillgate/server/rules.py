@@ -1,0 +1,92 @@
+"""The operator's word on a request: its criticality, its lane, or that it is exempt."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from spillgate.runtime.options import require, tier
+from spillgate.terms import Criticality
+
+METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "QUERY", "TRACE", "CONNECT"})
+
+# Exempt under any fixed prefix, such as /api/v1.
+HEALTH_PATHS = (
+    "/health",
+    "/healthz",
+    "/healthcheck",
+    "/health-check",
+    "/health_check",
+    "/_health",
+    "/livez",
+    "/readyz",
+    "/startupz",
+    "/health/live",
+    "/health/ready",
+    "/health/liveness",
+    "/health/readiness",
+    "/health/startup",
+    "/.well-known/agent-card.json",
+    "/.well-known/agent.json",
+)
+# Exempt only at the root of an app, since /videos/live or /reports/metrics may well be real work.
+ROOT_PATHS = frozenset({"/live", "/ready", "/liveness", "/readiness", "/ping", "/metrics", *HEALTH_PATHS})
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Rule:
+    """How to treat a request. What is left as None keeps its default.
+
+    Args:
+        criticality: Its tier, unless a trusted caller names another.
+        lane: Work in one lane never takes the slots of another.
+        exempt: True lets it pass uncounted. False guards a path that is exempt by default.
+        route: The kind of work, in place of the framework's route template.
+    """
+
+    criticality: Criticality | str | None = None
+    lane: str | None = None
+    exempt: bool | None = None
+    route: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.criticality is not None:
+            tier(self.criticality)
+        require(isinstance(self.lane, str | None), "lane", "a string", self.lane)
+        require(isinstance(self.route, str | None), "route", "a string", self.route)
+        require(isinstance(self.exempt, bool | None), "exempt", "True or False", self.exempt)
+
+
+Ruling = Rule | Criticality | str
+NO_RULE = Rule()
+
+
+def as_rule(ruling: Ruling | None) -> Rule:
+    """A bare criticality is short for a rule that sets only that."""
+    if ruling is None:
+        return NO_RULE
+    return ruling if isinstance(ruling, Rule) else Rule(criticality=ruling)
+
+
+class RuleTable:
+    """Rules by patterns such as "/search", "POST /orders/{id}" and "GET,HEAD /reports/*". The first match wins."""
+
+    def __init__(self, rules: Mapping[str, Ruling]) -> None:
+        self._rows = [(*_compile(pattern), as_rule(ruling)) for pattern, ruling in rules.items()]
+
+    def find(self, method: str, path: str) -> Rule:
+        for methods, paths, rule in self._rows:
+            if (not methods or method in methods) and paths.fullmatch(path):
+                return rule
+        return NO_RULE
+
+
+def _compile(pattern: str) -> tuple[frozenset[str], re.Pattern[str]]:
+    allowed = 'a path with an optional method, such as "/search" or "POST /orders/*"'
+    require(isinstance(pattern, str) and "/" in pattern, "a pattern in rules", allowed, pattern)
+    names, _, path = pattern.strip().partition("/")
+    methods = frozenset(names.upper().replace(",", " ").split())
+    require(methods <= METHODS, "a pattern in rules", allowed, pattern)
+    parts = re.split(r"(\*+|\{[^}]*\})", "/" + path.rstrip("/"))
+    wild = (".*" if part[0] == "*" or part.endswith(":path}") else "[^/]+" for part in parts[1::2])
+    regex = "".join(re.escape(literal) + next(wild, "") for literal in parts[::2])
+    return methods, re.compile(regex + "/?", re.DOTALL)

@@ -1,0 +1,1 @@
+"""The grammar of the headers and bodies that servers and callers exchange."""

@@ -1,0 +1,109 @@
+"""What a request's headers say about it. A malformed value is ignored and counted, and never raises."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from math import inf
+
+from spillgate.terms import Criticality
+
+LONGEST_VALUE = 128  # bytes
+OLDEST_STAMP = 3600.0  # seconds: an older X-Request-Start comes from a wrong clock, not from a queue
+
+_NUMBER = re.compile(rb"[0-9]{1,19}(\.[0-9]{1,9})?")
+_COUNT = re.compile(rb"[0-9]{1,9}")
+_TOKEN = re.compile(rb"[A-Za-z0-9]{1,64}")
+_VISIBLE = re.compile(rb"[!-~]+")
+_GRPC_TIMEOUT = re.compile(rb"[0-9]{1,8}[HMSmun]")
+_GRPC_UNITS = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
+
+
+@dataclass(slots=True)
+class Claims:
+    criticality: Criticality | None = None
+    time_left: float = inf
+    attempt: int = 1
+    attempt_id: bytes | None = None
+    job: str | None = None
+    received: float | None = None  # Unix time
+    malformed: int = 0
+
+    def age(self, unix_time: float) -> float:
+        """How long ago a proxy received the request."""
+        age = 0.0 if self.received is None else unix_time - self.received
+        return age if 0 < age < OLDEST_STAMP else 0.0
+
+
+def _matching(pattern: re.Pattern[bytes], value: bytes) -> bytes:
+    if not pattern.fullmatch(value):
+        raise ValueError(value)
+    return value
+
+
+def _criticality(claims: Claims, value: bytes) -> None:
+    tier = Criticality.parse(value.decode("ascii"))
+    claims.criticality = tier if claims.criticality is None else min(tier, claims.criticality)
+
+
+def _timeout_ms(claims: Claims, value: bytes) -> None:
+    claims.time_left = min(claims.time_left, float(_matching(_NUMBER, value)) / 1000)
+
+
+def _grpc_timeout(claims: Claims, value: bytes) -> None:
+    amount = int(_matching(_GRPC_TIMEOUT, value)[:-1])
+    claims.time_left = min(claims.time_left, amount * _GRPC_UNITS[value[-1:]])
+
+
+def _attempt(claims: Claims, value: bytes) -> None:
+    claims.attempt = max(claims.attempt, int(_matching(_COUNT, value)))
+
+
+def _earlier_attempts(claims: Claims, value: bytes) -> None:
+    claims.attempt = max(claims.attempt, int(_matching(_COUNT, value)) + 1)
+
+
+def _attempt_id(claims: Claims, value: bytes) -> None:
+    claims.attempt_id = _matching(_TOKEN, value)
+
+
+def _job(claims: Claims, value: bytes) -> None:
+    claims.job = _matching(_VISIBLE, value).decode("ascii")
+
+
+def _request_start(claims: Claims, value: bytes) -> None:
+    stamp = float(_matching(_NUMBER, value.removeprefix(b"t=")))
+    while stamp > 1e11:  # too large for seconds, so milliseconds or microseconds
+        stamp /= 1000
+    claims.received = stamp
+
+
+_READERS: dict[bytes, Callable[[Claims, bytes], None]] = {
+    b"spillgate-criticality": _criticality,
+    b"spillgate-timeout-ms": _timeout_ms,
+    b"x-envoy-expected-rq-timeout-ms": _timeout_ms,
+    b"connect-timeout-ms": _timeout_ms,
+    b"grpc-timeout": _grpc_timeout,
+    b"spillgate-attempt": _attempt,
+    b"x-envoy-attempt-count": _attempt,
+    b"x-stainless-retry-count": _earlier_attempts,
+    b"grpc-previous-rpc-attempts": _earlier_attempts,
+    b"spillgate-attempt-id": _attempt_id,
+    b"spillgate-job": _job,
+    b"x-request-start": _request_start,
+}
+
+
+def read_claims(headers: Iterable[tuple[bytes, bytes]]) -> Claims | None:
+    """None when no header concerns us, which is the common case."""
+    claims = None
+    for name, value in headers:
+        if (reader := _READERS.get(name.lower())) is None:
+            continue
+        claims = claims or Claims()
+        try:
+            if len(value) > LONGEST_VALUE:
+                raise ValueError(name)
+            reader(claims, value.strip())
+        except ValueError:
+            claims.malformed += 1
+    return claims

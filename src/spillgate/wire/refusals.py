@@ -1,0 +1,54 @@
+"""A refusal, as an HTTP response."""
+
+import json
+from http import HTTPStatus
+from math import ceil
+
+from spillgate.terms import Reason, Refusal
+
+REFUSED = b"spillgate-refused"
+OVERLOAD_STATUSES = (503, 429)
+
+_DETAILS = {
+    Reason.OVERLOAD: "The service is overloaded.",
+    Reason.STALE: "The request waited too long for its turn.",
+    Reason.PRESSURE: "The service is short of resources.",
+    Reason.EXPIRED: "The request could not finish before its deadline.",
+}
+
+Headers = list[tuple[bytes, bytes]]
+
+
+class RefusalWriter:
+    """Refusing is the busiest path under overload, so all but the hint is worded ahead of time."""
+
+    def __init__(self, overload_status: int) -> None:
+        self._answers: dict[Reason, tuple[int, Headers, bytes]] = {}
+        for reason in Reason:
+            # A caller can miss its deadline at will, and proxies eject hosts for 5xx.
+            status = HTTPStatus(408 if reason is Reason.EXPIRED else overload_status)
+            problem = {"title": status.phrase, "status": status, "detail": _DETAILS[reason], "reason": reason}
+            body = json.dumps(problem).encode()
+            headers = [
+                (b"content-type", b"application/problem+json"),
+                (b"content-length", b"%d" % len(body)),
+                (b"cache-control", b"no-store"),
+            ]
+            self._answers[reason] = status.value, headers, body
+
+    def write(self, refusal: Refusal, attempt_id: bytes | None) -> tuple[int, Headers, bytes]:
+        """The answer to a request of which no work began."""
+        status, headers, body = self.write_unfinished(refusal)
+        headers.append((REFUSED, refusal.reason.encode()))
+        if attempt_id is not None:
+            headers.append((b"spillgate-attempt-id", attempt_id))
+        return status, headers, body
+
+    def write_unfinished(self, refusal: Refusal) -> tuple[int, Headers, bytes]:
+        """The same without the promise that no work began."""
+        status, fixed, body = self._answers[refusal.reason]
+        headers = fixed.copy()
+        if (wait := refusal.retry_after) is not None:
+            headers.append((b"retry-after", b"%d" % ceil(wait)))
+            headers.append((b"retry-after-ms", b"%d" % ceil(wait * 1000)))
+        return status, headers, body
