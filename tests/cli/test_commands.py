@@ -90,6 +90,7 @@ def test_the_demo_runs_both_services_and_saves_its_report_and_chart(tmp_path):
     result = spillgate("demo", "--duration", "0.1", "--svg", "chart.svg")
 
     assert result.exit_code == 0
+    assert "error" not in result.stderr
     assert "BARE" in result.stdout
     assert "GUARDED" in result.stdout
     assert "Guarded, over time" in (tmp_path / "spillgate-demo.html").read_text()

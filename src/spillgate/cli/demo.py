@@ -44,7 +44,7 @@ def demo(
         fail(error)
 
     out.print(side_by_side(trials))
-    warn(f"{trial.name}: {warning}" for trial in trials for warning in trial.run.warnings)
+    warn(warning for trial in trials for warning in trial.warnings)
     if trials[-1].run.interrupted:
         raise typer.Exit(INTERRUPTED)
     out.print(verdict(*trials))

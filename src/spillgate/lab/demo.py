@@ -37,6 +37,14 @@ class Trial:
         return cls(name, run, [run.summary((start + end) / 2, end) for start, end in reached])
 
     @property
+    def warnings(self) -> list[str]:
+        """Overload causes refusals and timeouts. An error means that something else is wrong."""
+        errors = [
+            f"{count:,} requests ended in an error: {cause}" for cause, count in self.run.errors.items()
+        ]
+        return [f"{self.name}: {warning}" for warning in (*errors, *self.run.warnings)]
+
+    @property
     def rising(self) -> list[Summary]:
         return self.steps[: len(LOADS) - 1]
 

@@ -37,7 +37,7 @@ def demo_report(bare: Trial, guarded: Trial) -> str:
             ("goodput then, guarded", f"{number(guarded.peak.goodput)}/s"),
             ("p99 served then, guarded", duration(guarded.peak.p99)),
         ],
-        warnings=[f"{trial.name.title()}: {warning}" for trial in trials for warning in trial.run.warnings],
+        warnings=[warning for trial in trials for warning in trial.warnings],
     )
 
 
