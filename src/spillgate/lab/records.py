@@ -9,8 +9,11 @@ from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from spillgate.terms import Criticality
+
+Latencies = Sequence[float] | NDArray[np.float64]
 
 
 class Fate(StrEnum):
@@ -66,6 +69,11 @@ def summarize(records: Iterable[Record], seconds: float) -> Summary:
     latencies: dict[Fate, list[float]] = {fate: [] for fate in Fate}
     for record in records:
         latencies[record.fate].append(record.latency)
+    return summarize_latencies(latencies, seconds)
+
+
+def summarize_latencies(latencies: Mapping[Fate, Latencies], seconds: float) -> Summary:
+    """The same, from the latencies of each of the four fates."""
     requests = sum(map(len, latencies.values()))
     share = {fate: len(latencies[fate]) / max(requests, 1) for fate in Fate}
     return Summary(
@@ -83,8 +91,8 @@ def summarize(records: Iterable[Record], seconds: float) -> Summary:
     )
 
 
-def _percentile(values: Sequence[float], percent: float) -> float | None:
-    return float(np.percentile(values, percent)) if values else None
+def _percentile(values: Latencies, percent: float) -> float | None:
+    return float(np.percentile(values, percent)) if len(values) else None
 
 
 @dataclass(frozen=True, slots=True)
