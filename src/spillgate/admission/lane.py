@@ -126,11 +126,24 @@ class Lane:
         """Seconds of work in hand."""
         return self.service_time * (self.in_flight + self.queue.size) / self.limit.value
 
-    def has_room(self, tier: int, now: float) -> bool:
+    def free_slots(self, tier: int, now: float) -> int:
         free = self.limit.value - self.in_flight
         if free > 0 and tier < self.mood.strict_below:
             free -= self.headroom.slots(tier, self.limit.value, self.running, self.base_patience, now)
-        return free > 0
+        return free
+
+    def relax(self, now: float) -> None:
+        """Credit the highest strict tier with the slots that it has left unused since the last arrival."""
+        mood = self.mood
+        elapsed, mood.reviewed = now - mood.reviewed, now
+        while mood.strict_below:
+            tier = mood.strict_below - 1
+            if self.queue.size and self.queue.best()[0].request.criticality >= tier:
+                return
+            unused = self.free_slots(tier, now) + sum(self.running[:tier])
+            mood.repay(tier, max(0, unused) * elapsed / (self.service_time or self.base_patience))
+            if mood.strict_below > tier:
+                return
 
     def under_pressure(self, now: float) -> bool:
         """Whether work is being refused, or is queueing for more than a moment."""
@@ -152,7 +165,11 @@ class Lane:
         return ticket.since + (min(wait, self.brief) if ticket.brief else wait)
 
     def newest_first(self, tier: int, now: float) -> bool:
-        return tier < self.mood.strict_below or now < self.mood.rushed_until
+        mood = self.mood
+        if tier < mood.strict_below or now < mood.rushed_until:
+            return True
+        basis = self.limit.basis
+        return basis is Basis.TESTING or (basis is Basis.PROVEN and now - mood.last_loss[tier] < self.memory)
 
     def next_up(self, now: float) -> Ticket:
         oldest, newest = self.queue.best()

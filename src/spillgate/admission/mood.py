@@ -2,8 +2,8 @@
 
 A *patient* tier waits out bursts, first in, first out. A *strict* tier waits only briefly, newest first,
 and is refused on arrival when it has no prospect of a slot. A tier turns strict, with every tier below it,
-when a waiter outlasts its patience or callers keep hanging up. It is patient again once it has gone a
-while without a refusal.
+when a waiter outlasts its patience or callers keep hanging up. It is patient again once unused slots
+have made up for its latest refusals.
 
 Between the two, a queue that keeps growing is *rushed*: it refuses nothing more, but serves the newest
 first, since their callers are the likeliest to be there still.
@@ -13,32 +13,41 @@ from math import inf
 
 from spillgate.terms import Criticality
 
+DEBT = 2  # refusals remembered, beyond one for each slot
+
 
 class Mood:
-    __slots__ = ("_hang_ups", "_high_water", "last_loss", "rushed_until", "since", "strict_below")
+    __slots__ = ("_debt", "_hang_ups", "_high_water", "last_loss", "reviewed", "rushed_until", "since", "strict_below")
 
     def __init__(self) -> None:
         self.strict_below = 0  # tiers under this one are strict
         self.since = 0.0  # when the present overload began
+        self.reviewed = 0.0
         self.last_loss = [-inf] * len(Criticality)
         self.rushed_until = -inf
+        self._debt = [0.0] * len(Criticality)  # refusals that no slack has made up for yet
         self._high_water = 0
         self._hang_ups = 0
 
-    def note_loss(self, tier: int, now: float, memory: float) -> None:
+    def note_loss(self, tier: int, now: float, memory: float, limit: int) -> None:
         if now - self.last_loss[tier] > memory and now - max(self.last_loss) > memory:
             self.since = now
         self.last_loss[tier] = now
+        self._debt[tier] = min(self._debt[tier] + 1, limit + DEBT)
 
-    def tighten(self, tier: int, now: float, memory: float) -> None:
-        self.note_loss(tier, now, memory)
+    def tighten(self, tier: int, now: float, memory: float, limit: int) -> None:
+        for lower in range(tier + 1):
+            self._debt[lower] = inf
+            self.note_loss(lower, now, memory, limit)
         self.strict_below = max(self.strict_below, tier + 1)
-        self.last_loss[: tier + 1] = [now] * (tier + 1)
+        self.reviewed = now
         self._hang_ups = 0
 
-    def relax(self, now: float, calm: float) -> None:
-        while self.strict_below and now - self.last_loss[self.strict_below - 1] > calm:
-            self.strict_below -= 1
+    def repay(self, tier: int, slack: float) -> None:
+        """`slack` is how many more of the highest strict tier's requests could have been served lately."""
+        self._debt[tier] -= slack
+        if self._debt[tier] <= 0:
+            self.strict_below = tier
 
     def note_backlog(self, backlog: int, waited: float, now: float, service_time: float) -> None:
         """A burst or a closed loop of callers sets its high-water mark early; only overload keeps raising it."""

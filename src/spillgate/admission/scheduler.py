@@ -41,7 +41,7 @@ class Scheduler:
         tier = request.criticality
         self.review_mood(lane, now)
         lane.headroom.note_arrival(tier, lane.running[tier] + lane.queue.ahead_of(ticket) + 1, now)
-        if lane.has_room(tier, now) and not lane.queue.ahead_of(ticket):
+        if lane.free_slots(tier, now) > 0 and not lane.queue.ahead_of(ticket):
             return self.grant(request, route, now)
         if lane.max_wait == 0 and lane.limit.gives_way(lane.in_flight):
             return self.grant(request, route, now)
@@ -78,7 +78,7 @@ class Scheduler:
             else:
                 self.expire(oldest, now)
         if lane.mood.strict_below:
-            lane.mood.relax(now, 2 * (lane.service_time or lane.base_patience))
+            lane.relax(now)
 
     def grant(self, request: Request, route: Route, now: float) -> Permit:
         self.tally.admitted[request.criticality] += 1
@@ -110,7 +110,7 @@ class Scheduler:
             if ticket.resumes is not None:
                 if lane.in_flight >= lane.limit.value:
                     return
-            elif not lane.has_room(ticket.request.criticality, now):
+            elif lane.free_slots(ticket.request.criticality, now) <= 0:
                 return
             if not self.expire(ticket, now):
                 self._start(ticket, now)
@@ -158,7 +158,7 @@ class Scheduler:
 
     def _tighten(self, lane: Lane, tier: int, now: float) -> None:
         """Turn strict, and refuse the backlog, which newer work would now overtake for ever."""
-        lane.mood.tighten(tier, now, lane.memory)
+        lane.mood.tighten(tier, now, lane.memory, lane.limit.value)
         for ticket in lane.queue.tickets():
             request = ticket.request
             if request.criticality <= tier and request.deadline == inf and ticket.resumes is None:
@@ -173,7 +173,7 @@ class Scheduler:
             return EXPIRED
         lasted = 0.0
         if reason is Reason.OVERLOAD or tier < mood.strict_below:
-            mood.note_loss(tier, now, lane.memory)
+            mood.note_loss(tier, now, lane.memory, lane.limit.value)
             lasted = now - mood.since
         return Refusal(reason, retry_hint(tier, lane.backlog, lasted, self._chance()))
 

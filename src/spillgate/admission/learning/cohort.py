@@ -2,6 +2,9 @@
 
 The first requests to finish are the fast ones, and under overload none may finish at all. A cohort is
 chosen at admission and read at any time: a request that is still running counts with its age.
+
+"Latency" here is the squared mean of square roots. A plain mean is too noisy under a long tail, and a
+median is blind to a congested minority, such as the cache misses of a route that mostly hits.
 """
 
 from __future__ import annotations
@@ -10,17 +13,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from math import sqrt
 
-from spillgate.admission.learning.estimate import Estimate
+from spillgate.admission.learning.estimate import Baseline
 from spillgate.terms import Outcome
 
 MATURE = 0.9  # the share of a cohort that must have ended before its mean can be trusted
+TWICE = sqrt(2) - 1  # what doubling a time adds to its root
 TINY = 1e-6  # the shortest latency that counts
 
 
 @dataclass(slots=True, eq=False)
 class Sample:
-    baseline: Estimate  # its route's
+    baseline: Baseline  # its route's
     started: float
+    crowd: int  # in flight in its lane, itself included
     took: float | None = None  # None while it runs
     outcome: Outcome | None = None  # stays None for work that moved away, which tells nothing
     hung_up: bool = False
@@ -31,10 +36,11 @@ class Reading:
     count: int = 0
     running: int = 0
     lost: int = 0  # failed slowly, or the caller left
-    spent: float = 0.0  # seconds so far
+    roots: float = 0.0  # of the seconds so far
     to_come: float = 0.0  # a guess: whatever has not finished needs as long again
-    squares: float = 0.0
-    expected: float = 0.0  # seconds, by the baselines
+    seconds: float = 0.0
+    crowds: int = 0
+    expected: float = 0.0  # the roots of the baselines
 
     def add(self, sample: Sample, now: float, instant: float) -> None:
         """Errors quicker than `instant` are left out: they are no measure of the service."""
@@ -42,7 +48,7 @@ class Reading:
         if took is None:
             took = now - sample.started
             self.running += 1
-            self.to_come += took
+            self.to_come += TWICE * sqrt(took)
             self.lost += sample.hung_up
         elif sample.outcome is Outcome.SERVED:
             self.lost += sample.hung_up
@@ -50,11 +56,12 @@ class Reading:
             return
         elif sample.outcome is not Outcome.DECLINED:
             self.lost += 1
-            self.to_come += took
+            self.to_come += TWICE * sqrt(took)
         self.count += 1
-        self.spent += took
-        self.squares += took * took
-        self.expected += sample.baseline.mean
+        self.roots += sqrt(took)
+        self.seconds += took
+        self.crowds += sample.crowd
+        self.expected += sqrt(sample.baseline.mean)
 
     @property
     def mature(self) -> bool:
@@ -66,15 +73,15 @@ class Reading:
 
     @property
     def latency(self) -> float:
-        return max(TINY, (self.spent + self.to_come) / self.count)
+        return max(TINY, ((self.roots + self.to_come) / self.count) ** 2)
 
     @property
     def least_latency(self) -> float:
-        return max(TINY, self.spent / self.count)
+        return max(TINY, (self.roots / self.count) ** 2)
 
     @property
     def baseline(self) -> float:
-        return max(TINY, self.expected / self.count)
+        return max(TINY, (self.expected / self.count) ** 2)
 
     @property
     def slowdown(self) -> float:
@@ -85,8 +92,15 @@ class Reading:
         return self.least_latency / self.baseline
 
     @property
-    def spread(self) -> float:
-        return sqrt(max(0.0, self.squares / self.count / self.least_latency**2 - 1))
+    def crowd(self) -> float:
+        return self.crowds / self.count
+
+    @property
+    def spread(self) -> float | None:
+        if self.count < 2:
+            return None
+        variance = max(0.0, self.seconds / self.count / self.least_latency - 1)
+        return 2 * sqrt(variance * self.count / (self.count - 1))
 
 
 def read(samples: Iterable[Sample], now: float, instant: float | None = None) -> Reading:

@@ -1,8 +1,7 @@
-"""The experiment: lower the concurrency below the supposed knee, and see whether latency comes back.
+"""The experiment: lower the concurrency, and see whether latency follows.
 
-By Little's law, throughput X at baseline latency R fills X * R slots. If the service is past its knee,
-that is the knee, draining to below it costs almost no throughput, and fresh requests then take R again.
-If the service is only slow, they take as long as before.
+If the service is past its knee, draining towards the knee costs no throughput, and fresh requests then
+take less time. If the service is only slow, they take as long as before.
 
 Below the knee, throughput falls along with the concurrency, and a full drain could take very long. So the
 drain gets only the time that a saturated service would need, which is known once a quarter has drained.
@@ -12,121 +11,114 @@ from enum import Enum, auto
 from math import inf
 
 from spillgate.admission.learning.cohort import Reading, Sample, read
-from spillgate.admission.learning.estimate import Estimate
+from spillgate.admission.learning.estimate import Baseline, surprise
 from spillgate.terms import Outcome
 
-PRECISION = 0.12  # the relative error to aim for
-SAMPLES = (6, 200)
-WINDOW = 8  # baselines: how long the cohort waits to fill
-SURE = 2.0  # standard errors
-SAME = 1.25  # latencies within this factor count as the same
-DEEPEST = 16  # one dip divides the concurrency by no more than this
-SILENCE = 12  # baselines without any request ending, after which the old work counts as stuck
-STUCK = 30  # baselines
+FEWEST = 4  # samples for any verdict
+WINDOW = 8  # service times: how long the cohort waits to fill
+SURE = 2.5  # standard errors
+SAME = 1.3  # latencies within this factor count as the same
+CUT = (2.5, 16)  # the least and the most that a first dip divides the concurrency by
+SILENCE = 12  # service times without any request ending, after which the old work counts as stuck
+STUCK = 30  # service times
 
 
 class Verdict(Enum):
-    RESTORED = auto()  # latency is back at the baseline
-    FASTER = auto()  # latency is below the baseline, so that was itself congested
-    FOLLOWED = auto()  # latency fell, but not to the baseline
-    FLAT = auto()  # latency did not fall
+    FOLLOWED = auto()  # latency fell, or is as low as the baseline allows at this concurrency
+    FLAT = auto()  # latency is high, and did not fall
     LOSSY = auto()  # most requests still fail or lose their caller
-    STUCK = auto()  # nothing ends
+    STUCK = auto()  # too little ends to tell
 
 
 class Dip:
     def __init__(
-        self, depth: float, busy: float, in_flight: int, before: list[Sample], unit: Estimate, now: float
+        self, aim: float, busy: float, crowd: int, before: list[Sample], unit: Baseline, now: float
     ) -> None:
-        """`unit` is the baseline of the routes taken together; `before` are the last requests admitted."""
-        self.began = now
-        self.crowd = in_flight
+        """Lower the limit to `aim` times the supposed knee, `busy`, from the `crowd` now in flight.
+
+        `before` are the last requests admitted, and `unit` is the baseline of the routes taken together.
+        """
+        self.crowd = crowd
         self.busy = busy
         self.cohort: list[Sample] = []
         self.reading = Reading()
-        self._depth = depth
+        self._began = now
+        self._aim = aim
         self._before = before
         self._unit = unit
-        self._old = in_flight  # admitted before the dip, and still running
+        self._old = crowd  # admitted before the dip, and still running
         self._work = 0.0
         self._last_end = now
         self._drained_by = inf
         self._probing = False
-        self._crowding = 0
-        self._seats = min(SAMPLES[1], max(SAMPLES[0], round((unit.spread / PRECISION) ** 2)))
+        self._seats = unit.samples_wanted
 
     @property
     def target(self) -> int:
-        return max(1, int(min(self.busy, self.crowd) * self._depth), self.crowd // DEEPEST)
+        wanted = self._aim * self.busy
+        if self._aim > 1:
+            wanted = min(max(wanted, self.crowd / CUT[1]), self.crowd / CUT[0])
+        return max(1, round(wanted))
 
     @property
     def limit(self) -> int:
-        if self._probing:
-            return max(self.target, self._old + (self.target + 1) // 2)
-        return self.target
+        target = self.target
+        return max(target, self._old + (target + 1) // 2) if self._probing else target
 
-    @property
-    def concurrency(self) -> float:
-        """How many were in flight as the cohort went in."""
-        return self._crowding / len(self.cohort)
-
-    def begin(self, sample: Sample, in_flight: int) -> None:
+    def begin(self, sample: Sample) -> None:
         if len(self.cohort) < self._seats:
             self.cohort.append(sample)
-            self._crowding += in_flight
 
     def end(self, sample: Sample, now: float) -> None:
         self._last_end = now
-        if sample.started > self.began:
+        if sample.started > self._began:
             return
         self._old = max(0, self._old - 1)
+        elapsed, time = now - self._began, self._unit.service_time
         if self._drained_by == inf and self._old <= 0.75 * self.crowd:
-            self._drained_by = now + 3 * max(now - self.began, self._unit.mean / 2)
-        if not self.cohort and sample.outcome is Outcome.SERVED:
-            self._work += sample.baseline.mean
-            if now - self.began > self._unit.mean:
-                self.busy = self._work / (now - self.began)
+            self._drained_by = now + 3 * max(elapsed, time / 2)
+        if self._aim > 1 and not self.cohort and sample.outcome is Outcome.SERVED:
+            # The drain measures the knee better than the trigger could.
+            self._work += sample.baseline.service_time
+            if elapsed > time and self._old > self.target:
+                self.busy = self._work / elapsed
 
     def review(self, now: float) -> Verdict | None:
-        unit, cohort = self._unit, self.cohort
-        if now > self._drained_by or now - self._last_end > SILENCE * unit.mean:
+        time, cohort = self._unit.service_time, self.cohort
+        if now > self._drained_by or now - self._last_end > SILENCE * time:
             self._probing = True
         if not cohort:
             return None
-        if len(cohort) >= SAMPLES[0] and now - cohort[0].started > WINDOW * unit.mean:
+        if len(cohort) >= 2 * FEWEST and now - cohort[0].started > WINDOW * time:
             self._seats = len(cohort)
         after = self.reading = read(cohort, now)
-        if not after.count:
-            self._seats += len(cohort) == self._seats  # all were instant errors
-            return None
-        if len(cohort) == self._seats and after.mature:
-            return self._judge(after, now)
-        if after.count >= SAMPLES[0] / 2 and self._slower(after.least_slowdown, after.count):
+        closed = len(cohort) == self._seats
+        if after.count < FEWEST:
+            self._seats += closed  # the rest were instant errors
+        elif closed and after.mature:
             if after.lossy:
                 return Verdict.LOSSY
-            if not self._followed(after.least_slowdown, now):
-                return self._flat()
-        if now - self._last_end > STUCK * unit.mean and now - cohort[0].started > STUCK * unit.mean:
+            return Verdict.FOLLOWED if self._followed(after.slowdown, now) else self._flat()
+        elif not self._explained(after.least_slowdown) and not self._fell(after.least_slowdown, now, sure=0):
+            return Verdict.LOSSY if after.lossy else self._flat()
+        if now - max(self._last_end, cohort[0].started) > STUCK * time:
             return Verdict.STUCK
         return None
 
-    def _judge(self, after: Reading, now: float) -> Verdict:
-        if after.lossy:
-            return Verdict.LOSSY
-        if self._slower(after.slowdown, after.count):
-            return Verdict.FOLLOWED if self._followed(after.slowdown, now) else self._flat()
-        if self._unit.surprise(after.slowdown * self._unit.mean, after.count) < -SURE:
-            return Verdict.FASTER
-        return Verdict.RESTORED
-
-    def _slower(self, slowdown: float, count: int) -> bool:
-        return slowdown > SAME and self._unit.surprise(slowdown * self._unit.mean, count) > SURE
-
     def _followed(self, slowdown: float, now: float) -> bool:
+        return self._explained(slowdown) or self._fell(slowdown, now, sure=SURE - 1)
+
+    def _explained(self, slowdown: float) -> bool:
+        """Whether a knee at `busy` accounts for this slowdown."""
+        ratio = slowdown / max(1.0, min(self.reading.crowd, self.target) / max(1.0, self.busy))
+        return ratio < SAME or self._unit.surprise(ratio, self.reading.count) < SURE
+
+    def _fell(self, slowdown: float, now: float, sure: float) -> bool:
         before = read(self._before, now)
-        return bool(before.count) and slowdown * SAME**2 < before.slowdown
+        if not before.count or (ratio := before.slowdown / slowdown) < SAME:
+            return False
+        return surprise(ratio, self._unit.spread, self.reading.count, before.count) > sure
 
     def _flat(self) -> Verdict:
         """Latency that did not fall acquits the service only if the concurrency really fell."""
-        fell = self.concurrency <= max(self.target, 0.7 * self.crowd)
-        return Verdict.FLAT if fell else Verdict.STUCK
+        return Verdict.FLAT if self.reading.crowd <= max(self.target, 0.7 * self.crowd) else Verdict.STUCK

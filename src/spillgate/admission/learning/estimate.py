@@ -1,28 +1,30 @@
-"""A running mean that tells noise from change."""
+"""Running means that tell noise from change."""
 
 from dataclasses import dataclass
-from math import log, sqrt
+from math import hypot, log, sqrt
 
-LEAST_SPREAD = 0.25  # even steady work drifts by this much, in ways that more samples do not average out
-LEAST_ERROR = 0.04
+LEAST_SPREAD = 0.25
+DRIFT = (0.04, 0.05)  # error that more samples do not average out: a constant, and a share of the spread
+SPREAD_MEMORY = 500  # samples
+PRECISION = 0.15  # the relative error that a reading aims for
+SAMPLES = (12, 150)  # the fewest and the most in a reading
 
 
 @dataclass(slots=True)
 class Estimate:
-    """`spread` is one sample's standard deviation over the mean; `weight` is how many samples stand behind it."""
+    """`spread` is one sample's relative error, and `weight` is how many samples stand behind the mean."""
 
     mean: float = 0.0
     weight: float = 0.0
     spread: float = 1.0
 
-    def error(self, count: float) -> float:
-        """The relative standard error of comparing the mean of `count` new samples with this one."""
-        spread = max(LEAST_SPREAD, self.spread)
-        return max(LEAST_ERROR, spread * sqrt(1 / count + 1 / max(1.0, self.weight)))
+    @property
+    def samples_wanted(self) -> int:
+        return min(SAMPLES[1], max(SAMPLES[0], round((self.spread / PRECISION) ** 2)))
 
-    def surprise(self, value: float, count: float) -> float:
-        """How many standard errors above this mean the new one lies."""
-        return log(value / self.mean) / self.error(count)
+    def surprise(self, ratio: float, count: float) -> float:
+        """How many standard errors above this one lies a mean of `count` samples that is `ratio` times it."""
+        return surprise(ratio, self.spread, count, self.weight)
 
     def blend(self, value: float, weight: float) -> None:
         self.weight += weight
@@ -31,3 +33,30 @@ class Estimate:
     def replace(self, value: float, weight: float) -> None:
         self.mean = value
         self.weight = weight
+
+
+def surprise(ratio: float, spread: float, count: float, other_count: float) -> float:
+    """How many standard errors apart two means are."""
+    spread = max(LEAST_SPREAD, spread)
+    noise = spread * sqrt(1 / count + 1 / max(1.0, other_count))
+    return log(ratio) / hypot(noise, DRIFT[0] + DRIFT[1] * spread)
+
+
+@dataclass(slots=True)
+class Baseline(Estimate):
+    """A route's typical latency when it is not congested."""
+
+    crowd: float = 0.0  # how many were in flight while it was measured
+    spread_weight: float = 4.0  # it starts as a weak belief that latency spreads as an exponential's does
+
+    @property
+    def service_time(self) -> float:
+        """The plain mean, which a long tail puts above the typical latency."""
+        return self.mean * (1 + self.spread**2 / 4)
+
+    def learn(self, latency: float, spread: float | None, crowd: float, weight: float) -> None:
+        self.blend(latency, weight)
+        self.crowd += (crowd - self.crowd) * weight / self.weight
+        if spread is not None:
+            self.spread_weight = min(self.spread_weight, SPREAD_MEMORY) + weight
+            self.spread = sqrt(self.spread**2 + (spread**2 - self.spread**2) * weight / self.spread_weight)

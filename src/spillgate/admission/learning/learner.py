@@ -10,7 +10,7 @@ from statistics import median
 from spillgate.admission.events import LimitChanged
 from spillgate.admission.lane import Lane, Route
 from spillgate.admission.learning.bottleneck import Bottleneck
-from spillgate.admission.learning.watch import SLOW, Watch
+from spillgate.admission.learning.watch import SLOW, Watch, usual_most
 from spillgate.admission.limit import HARD_CAP, Basis, Limit
 from spillgate.admission.scheduler import Scheduler
 
@@ -53,10 +53,16 @@ class Learner:
             self._scheduler.dispatch(watch.route.lane, now)
 
     def _congested(self, watch: Watch) -> bool:
-        if watch.suspect:
-            return sum(other.route.lane.in_flight for other in self._watches) >= FEWEST
-        # Beside a known bottleneck, a route needs less evidence.
-        return self._shared is not None and not watch.apart and watch.slowdown > SLOW and watch.surprise > 1.5
+        if watch.slowdown <= SLOW:
+            return watch.lossy and watch.route.lane.in_flight >= FEWEST
+        if self._shared is not None and not watch.apart and watch.surprise > 1.5:
+            return True  # beside a known bottleneck, a route needs less evidence
+        if not watch.suspect:
+            return False
+        # A cohort is a small sample. Real congestion also shows as more in flight than the throughput explains.
+        slow = [other for other in self._watches if other.slowdown > SLOW and other.bottleneck is None]
+        crowd = sum(other.route.lane.in_flight for other in slow)
+        return crowd >= max(FEWEST, usual_most(1.3 * sum(other.busy for other in slow)))
 
     def _join(self, watch: Watch, now: float) -> None:
         bottleneck = None if watch.apart else self._shared

@@ -8,12 +8,12 @@ from piling up work that would take long to drain.
 from __future__ import annotations
 
 from collections import deque
-from math import exp, expm1, inf
+from math import exp, expm1, inf, sqrt
 from typing import TYPE_CHECKING
 
 from spillgate.admission.lane import Lane, Route
 from spillgate.admission.learning.cohort import Reading, Sample, read
-from spillgate.admission.learning.estimate import Estimate
+from spillgate.admission.learning.estimate import Baseline, surprise
 from spillgate.admission.limit import HARD_CAP
 from spillgate.admission.request import Permit
 from spillgate.terms import Outcome
@@ -22,15 +22,14 @@ if TYPE_CHECKING:
     from spillgate.admission.learning.bottleneck import Bottleneck
     from spillgate.admission.learning.learner import Learner
 
-COHORT = 24
 SMALLEST_COHORT = 3
-COHORT_WINDOW = 3  # baselines: how long a cohort waits to fill
+COHORT_WINDOW = 3  # service times: how long a cohort waits to fill
+WELL_KNOWN = 20  # samples behind a baseline
 SLOW = 2.0  # times the baseline
 SURE = 3.0  # standard errors
 RAMP_FLOOR = 10
 RAMP_GROWTH = 5
-RAMP_MEMORY = 100  # baselines, and at least as many seconds
-PRIOR = 4  # samples' worth of belief that latency spreads as an exponential's does
+RAMP_MEMORY = 100  # service times, and at least as many seconds
 
 
 class Watch:
@@ -40,22 +39,24 @@ class Watch:
         self.own_lane: Lane = route.lane
         self.bottleneck: Bottleneck | None = None
         self.apart = False  # it has shown that it does not share the others' bottleneck
-        self.baseline = Estimate()
-        self.busy = 0.0  # slots that its throughput would fill at the baseline latency
+        self.baseline = Baseline()
+        self.throughput = 0.0
         self.slowdown = 1.0  # by the latest cohort that told
         self.surprise = 0.0
         self.lossy = False
         self.ignore_losses_until = -inf
         self.next_review = -inf
-        self.recent: deque[Sample] = deque(maxlen=COHORT)
+        self.recent: deque[Sample] = deque(maxlen=48)
         self._cohort: list[Sample] = []
         self._seats = SMALLEST_COHORT
-        self._crowding = 0  # in flight, summed over the cohort's admissions
-        self._usual_crowding = Estimate()
-        self._variance = Estimate(1.0, PRIOR)
         self._served = 0
         self._peak = 0.0
         self._reviewed = -inf
+
+    @property
+    def busy(self) -> float:
+        """The slots that its throughput would fill if it were not congested."""
+        return self.throughput * self.baseline.service_time
 
     @property
     def excess(self) -> float:
@@ -67,11 +68,10 @@ class Watch:
         return self.lossy or (self.slowdown > SLOW and self.surprise > SURE)
 
     def begin(self, permit: Permit, now: float) -> None:
-        sample = permit.sample = Sample(self.baseline, now)
+        sample = permit.sample = Sample(self.baseline, now, self.route.lane.in_flight)
         self.recent.append(sample)
         if len(self._cohort) < self._seats:
             self._cohort.append(sample)
-            self._crowding += self.route.lane.in_flight
         permit.watched = not self.baseline.weight
         if self.bottleneck is not None:
             self.bottleneck.begin(sample, now)
@@ -97,72 +97,73 @@ class Watch:
             self.next_review = now + self.baseline.mean / 4
 
     def _take_first_baseline(self, now: float) -> None:
-        ages = [now - sample.started if sample.took is None else sample.took for sample in self.recent]
-        reading = read(self._cohort, now, instant=max(ages) / 2)
-        if len(self._cohort) == self._seats and not reading.count:
+        oldest = max(now - sample.started if sample.took is None else sample.took for sample in self._cohort)
+        reading = read(self._cohort, now, instant=oldest / 2)
+        all_lost = reading.lost == SMALLEST_COHORT
+        if reading.count and (reading.mature or all_lost):
+            self.baseline.learn(reading.latency, reading.spread, reading.crowd, reading.count)
+            self.lossy = all_lost
+            self._peak = self.route.lane.in_flight / RAMP_GROWTH
+            self._reviewed = now - reading.latency
             self.restart()
-        elif (reading.count and reading.mature) or (len(self._cohort) == self._seats and reading.lost == reading.count):
-            self._adopt_first(reading, now)
-
-    def _adopt_first(self, reading: Reading, now: float) -> None:
-        self.baseline.replace(reading.latency, reading.count)
-        self.lossy = reading.lossy and reading.count >= SMALLEST_COHORT
-        self._usual_crowding.replace(self.route.lane.in_flight, reading.count)
-        self._peak = self.route.lane.in_flight / RAMP_GROWTH
-        self._reviewed = now - reading.latency
-        self.restart()
+        elif not reading.count and len(self._cohort) == self._seats:
+            self.restart()
 
     def _judge_cohort(self, now: float) -> None:
         cohort, baseline = self._cohort, self.baseline
         if len(cohort) < SMALLEST_COHORT:
             return
-        if now - cohort[0].started > COHORT_WINDOW * baseline.mean:
+        if now - cohort[0].started > COHORT_WINDOW * baseline.service_time:
             self._seats = len(cohort)
         reading = read(cohort, now)
         closed = len(cohort) == self._seats
         if reading.count:
             ripe = closed and reading.mature
-            latency = reading.latency if ripe else reading.least_latency
-            if ripe or latency > baseline.mean * max(1.0, self.slowdown):
-                self.slowdown = latency / baseline.mean
-                self.surprise = baseline.surprise(latency, reading.count)
+            slowdown = reading.slowdown if ripe else reading.least_slowdown
+            if ripe or slowdown > max(1.0, self.slowdown):
+                self.slowdown = slowdown
+                # A young baseline's spread is a guess, so the cohort's own stands in for it.
+                known = baseline.weight >= WELL_KNOWN or reading.count < 2 * SMALLEST_COHORT
+                spread = baseline.spread if known else reading.spread or 0.0
+                self.surprise = surprise(slowdown, spread, reading.count, baseline.weight)
             if not ripe:
                 return
             self.lossy = reading.lossy and reading.count >= SMALLEST_COHORT and now > self.ignore_losses_until
-            if not self.suspect:
-                self._learn(reading, self._crowding / len(cohort))
+            if not self.lossy:
+                self._learn(reading)
         if closed:
             self.restart()
 
-    def _learn(self, reading: Reading, crowding: float) -> None:
+    def _learn(self, reading: Reading) -> None:
         """Only an experiment may raise a baseline by much: latency under more load counts for little."""
-        baseline, usual = self.baseline, self._usual_crowding
-        if self.slowdown < 1 / SLOW and self.surprise < -SURE and reading.count >= COHORT / 2:
-            baseline.replace(reading.latency, reading.count)
-            usual.replace(crowding, reading.count)
-        elif self.bottleneck is None:
-            weight = reading.count * min(1.0, (usual.mean + 3) / (crowding + 3)) ** 2
-            deviation = reading.squares / reading.count - reading.least_latency**2
-            baseline.blend(reading.latency, weight)
-            usual.blend(crowding, weight)
-            self._variance.blend(max(0.0, deviation) / baseline.mean**2, weight)
-            baseline.spread = self._variance.mean**0.5
+        baseline, crowd = self.baseline, reading.crowd
+        weight = float(reading.count)
+        if self.slowdown < 1 / SLOW and self.surprise < -SURE - 1 and weight >= baseline.samples_wanted:
+            baseline.weight = 0
+        elif self.bottleneck is not None:
+            return
+        elif self.slowdown > 1:
+            if self.route.lane.in_flight + self.route.lane.queue.size > usual_most(crowd):
+                return
+            if baseline.weight >= WELL_KNOWN:
+                weight *= min(1.0, usual_most(baseline.crowd) / crowd) ** 4
+            elif self.surprise > SURE:
+                return
+        baseline.learn(reading.latency, reading.spread, crowd, weight)
 
     def _update_ramp(self, now: float) -> None:
-        mean, elapsed = self.baseline.mean, now - self._reviewed
+        time, elapsed = self.baseline.service_time, now - self._reviewed
         if elapsed > 0:
-            faded = -expm1(-elapsed / mean)
-            self.busy += (self._served * mean / elapsed - self.busy) * faded
-            self._peak = max(self.busy, self._peak * exp(-elapsed / (RAMP_MEMORY * max(1.0, mean))))
+            self.throughput += (self._served / elapsed - self.throughput) * -expm1(-elapsed / time)
+            self._peak = max(self.busy, self._peak * exp(-elapsed / (RAMP_MEMORY * max(1.0, time))))
             self._served = 0
             self._reviewed = now
-        self.own_lane.service_time = mean
+        self.own_lane.service_time = time
         self.own_lane.limit.value = min(HARD_CAP, int(RAMP_FLOOR + RAMP_GROWTH * self._peak))
 
     def restart(self) -> None:
         self._cohort = []
-        self._seats = COHORT if self.baseline.weight else SMALLEST_COHORT
-        self._crowding = 0
+        self._seats = self.baseline.samples_wanted if self.baseline.weight else SMALLEST_COHORT
 
     def acquit(self, allowance: float, now: float) -> None:
         """Start afresh, with room for at least `allowance` requests."""
@@ -170,3 +171,8 @@ class Watch:
         self._peak = max(self._peak, (allowance - RAMP_FLOOR) / RAMP_GROWTH)
         self.restart()
         self._update_ramp(now)
+
+
+def usual_most(mean: float) -> float:
+    """The most requests that chance commonly puts in flight, around this mean."""
+    return 1.1 * mean + 2 * sqrt(mean) + 1

@@ -3,9 +3,10 @@
 import asyncio
 import inspect
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from typing import TypedDict, Unpack
 
 from spillgate.admission.request import Permit, Request, Ticket
 from spillgate.runtime.context import CURRENT, RequestContext
@@ -28,6 +29,10 @@ from spillgate.wire.refusals import OVERLOAD_STATUSES, RefusalWriter
 LISTEN_AFTER = 0.05  # seconds parked before listening for a hang-up is worth a task
 
 
+class _NoMore(TypedDict):
+    """Unknown options are taken in only to be reported; type checkers still flag them."""
+
+
 class ShedMiddleware:
     """Sheds overload in front of an ASGI app: `app.add_middleware(ShedMiddleware)`.
 
@@ -48,7 +53,7 @@ class ShedMiddleware:
         trust: bool | Callable[[Scope], bool] = False,
         status: int = 503,
         cancel: bool = False,
-        **unknown: object,
+        **unknown: Unpack[_NoMore],
     ) -> None:
         self.app = app
         self._mistake: Exception | None = None
@@ -98,9 +103,8 @@ class ShedMiddleware:
                 answer = await self._queue(answer, inbox, scope)
                 receive = inbox.receive
             if isinstance(answer, Refusal):
-                return await send_answer(
-                    scope, send, *self._writer.write(answer, claims and claims.attempt_id)
-                )
+                attempt_id = claims.attempt_id if claims else None
+                return await send_answer(scope, send, *self._writer.write(answer, attempt_id))
             if answer is None:
                 return None
             permit = answer
@@ -195,7 +199,7 @@ class ShedMiddleware:
 
 
 def _check(
-    shedder: object, trust: object, status: object, cancel: object, unknown: dict[str, object]
+    shedder: object, trust: object, status: object, cancel: object, unknown: Mapping[str, object]
 ) -> None:
     for name, value in unknown.items():
         belongs = name in inspect.signature(Shedder).parameters

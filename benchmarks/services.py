@@ -1,0 +1,64 @@
+"""The services under test. `bare` and `guarded` differ by one line."""
+
+import asyncio
+import random
+import time
+
+from fastapi import FastAPI
+
+from spillgate import ShedMiddleware
+
+# Requests per second that each route could serve if the framework cost nothing.
+NOMINAL = {"cpu": 200, "await-cpu": 200, "pool": 200, "threads": 200}
+
+
+def burn(seconds):
+    until = time.thread_time() + seconds
+    while time.thread_time() < until:
+        pass
+
+
+def about(seconds):
+    return seconds * random.uniform(0.8, 1.2)
+
+
+def build():
+    app = FastAPI()
+    slots = asyncio.Semaphore(10)
+
+    @app.get("/healthz")
+    async def health():
+        return {"ok": True}
+
+    @app.get("/cheap")
+    async def cheap():
+        return {"ok": True}
+
+    @app.get("/cpu")
+    async def cpu():
+        burn(0.005)
+
+    @app.get("/await-cpu")
+    async def await_cpu():
+        await asyncio.sleep(0.02)
+        burn(0.005)
+
+    @app.get("/pool")
+    async def pool():
+        async with slots:
+            await asyncio.sleep(about(0.05))
+
+    @app.get("/threads")
+    def threads():
+        time.sleep(about(0.2))
+
+    @app.get("/wait")
+    async def wait():
+        await asyncio.sleep(0.4)
+
+    return app
+
+
+bare = build()
+guarded = build()
+guarded.add_middleware(ShedMiddleware)
