@@ -1,7 +1,7 @@
 """The one entrance to the admission core: offer a request, release its permit.
 
 A call may answer other waiters, or raise events. Those are left in `outbox` for the driver to deliver.
-The driver also calls `expire` for each ticket when it is due.
+The driver also calls `expire` for each ticket, at `next_look`.
 """
 
 from collections.abc import Callable, Mapping
@@ -21,7 +21,6 @@ MAX_LANES = 64  # further names share the default lane
 MAX_ROUTES = 1024  # further routes of a lane count as one
 OTHER_ROUTES = "(other)"
 EVENT_LOOP = "event loop"
-AT_ONCE = 0.25  # seconds: a caller that hangs up sooner was not timing out
 
 # The pressure, from 0 to 1, at which each tier is refused, from SHEDDABLE up.
 PRESSURE_THRESHOLDS = (0.8, 0.85, 0.9, 0.95)
@@ -146,10 +145,11 @@ class Gate:
         self._scheduler.seat(permit, route, now)
         return permit
 
-    def due(self, ticket: Ticket) -> float:
-        """When to call `expire`. The time may move while the ticket waits."""
+    def next_look(self, ticket: Ticket, now: float) -> float:
+        """When to call `expire`: when the ticket is due, or sooner, as its lane's patience may change."""
         assert ticket.route is not None
-        return ticket.route.lane.due(ticket)
+        lane = ticket.route.lane
+        return min(lane.due(ticket), now + 2 * lane.base_patience)
 
     def expire(self, ticket: Ticket, now: float) -> None:
         route = ticket.route
@@ -171,8 +171,8 @@ class Gate:
 
     def hung_up(self, permit: Permit, now: float) -> None:
         """The caller of running work has gone. The work goes on, and keeps its slot."""
-        if permit.sample is not None and now - permit.started >= AT_ONCE:
-            permit.sample.hung_up = True
+        if permit.sample is not None and permit.route is not None and permit.route.watch is not None:
+            permit.route.watch.hung_up(permit.sample, now)
 
     def tick(self, now: float) -> None:
         """Notice that shedding has stopped, without waiting for another request."""

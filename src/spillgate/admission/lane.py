@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 PATIENCE = 1.0  # seconds, or two service times if that is longer
 BRIEF = 0.04  # seconds that a strict queue keeps a waiter, where slots turn over faster than that
 CROWD = 50  # waiters that chance alone can gather in front of a small, healthy service
-UNPROVEN_PATIENCE = 60  # service times
+UNPROVEN_PATIENCE = 100  # service times
 SMOOTHING = 1 / 16
 ENOUGH_SAMPLES = 5
 

@@ -21,7 +21,7 @@ from spillgate.terms import Refusal
 T = TypeVar("T")
 
 PRESSURE_INTERVAL = 0.1  # seconds between calls of the pressure function
-NAP = (0.001, 1.0)  # the least and most seconds that a waiter sleeps before it looks at its ticket again
+SHORTEST_NAP = 0.001  # timers are no finer
 
 
 class Driver:
@@ -114,7 +114,7 @@ class Driver:
         with self.lock:
             now = self.clock()
             self.gate.expire(ticket, now)
-            nap = None if ticket.route is None else min(max(self.gate.due(ticket) - now, NAP[0]), NAP[1])
+            nap = None if ticket.route is None else max(self.gate.next_look(ticket, now) - now, SHORTEST_NAP)
         self._deliver()
         return nap
 
@@ -138,7 +138,7 @@ class Driver:
         self.call(self.gate.tick)
         if (left := self.gate.tally.spell_ends - self.clock()) < inf:
             with suppress(RuntimeError):
-                asyncio.get_running_loop().call_later(max(left, NAP[0]), self._watch_spell)
+                asyncio.get_running_loop().call_later(max(left, SHORTEST_NAP), self._watch_spell)
 
 
 def _wake(woken: asyncio.Future[None], thread: int) -> None:

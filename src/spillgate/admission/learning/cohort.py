@@ -25,7 +25,7 @@ TINY = 1e-6  # the shortest latency that counts
 class Sample:
     baseline: Baseline  # its route's
     started: float
-    crowd: int  # in flight in its lane, itself included
+    crowd: float  # in flight in its lane, itself included: the mean of when it began and ended
     took: float | None = None  # None while it runs
     outcome: Outcome | None = None  # stays None for work that moved away, which tells nothing
     hung_up: bool = False
@@ -33,35 +33,39 @@ class Sample:
 
 @dataclass(slots=True)
 class Reading:
+    """Each latency counts as a multiple of its route's baseline, so several routes can be read together."""
+
     count: int = 0
     running: int = 0
     lost: int = 0  # failed slowly, or the caller left
-    roots: float = 0.0  # of the seconds so far
-    to_come: float = 0.0  # a guess: whatever has not finished needs as long again
-    seconds: float = 0.0
-    crowds: int = 0
-    expected: float = 0.0  # the roots of the baselines
+    _roots: float = 0.0
+    _to_come: float = 0.0  # a guess: whatever has not finished needs as long again
+    _multiples: float = 0.0
+    _crowds: float = 0.0
+    _unit: float = 1.0
 
     def add(self, sample: Sample, now: float, instant: float) -> None:
         """Errors quicker than `instant` are left out: they are no measure of the service."""
-        took = sample.took
+        took, outcome = sample.took, sample.outcome
         if took is None:
             took = now - sample.started
             self.running += 1
-            self.to_come += TWICE * sqrt(took)
+            unfinished = True
             self.lost += sample.hung_up
-        elif sample.outcome is Outcome.SERVED:
-            self.lost += sample.hung_up
-        elif sample.outcome is None or took < instant:
+        elif outcome is Outcome.SERVED or (outcome is not None and took >= instant):
+            unfinished = outcome is not Outcome.SERVED and outcome is not Outcome.DECLINED
+            self.lost += sample.hung_up or unfinished
+        else:
             return
-        elif sample.outcome is not Outcome.DECLINED:
-            self.lost += 1
-            self.to_come += TWICE * sqrt(took)
+        self._unit = sample.baseline.mean or 1.0
+        multiple = max(took, TINY) / self._unit
+        root = sqrt(multiple)
         self.count += 1
-        self.roots += sqrt(took)
-        self.seconds += took
-        self.crowds += sample.crowd
-        self.expected += sqrt(sample.baseline.mean)
+        self._roots += root
+        self._multiples += multiple
+        self._crowds += sample.crowd
+        if unfinished:
+            self._to_come += TWICE * root
 
     @property
     def mature(self) -> bool:
@@ -72,34 +76,27 @@ class Reading:
         return self.lost > self.count / 2
 
     @property
-    def latency(self) -> float:
-        return max(TINY, ((self.roots + self.to_come) / self.count) ** 2)
-
-    @property
-    def least_latency(self) -> float:
-        return max(TINY, (self.roots / self.count) ** 2)
-
-    @property
-    def baseline(self) -> float:
-        return max(TINY, (self.expected / self.count) ** 2)
-
-    @property
     def slowdown(self) -> float:
-        return self.latency / self.baseline
+        return ((self._roots + self._to_come) / self.count) ** 2
 
     @property
     def least_slowdown(self) -> float:
-        return self.least_latency / self.baseline
+        return (self._roots / self.count) ** 2
+
+    @property
+    def latency(self) -> float:
+        """In seconds, for a reading of one route."""
+        return self.slowdown * self._unit
 
     @property
     def crowd(self) -> float:
-        return self.crowds / self.count
+        return self._crowds / self.count
 
     @property
     def spread(self) -> float | None:
         if self.count < 2:
             return None
-        variance = max(0.0, self.seconds / self.count / self.least_latency - 1)
+        variance = max(0.0, self._multiples / self.count / self.least_slowdown - 1)
         return 2 * sqrt(variance * self.count / (self.count - 1))
 
 

@@ -5,6 +5,7 @@ from math import hypot, log, sqrt
 
 LEAST_SPREAD = 0.25
 DRIFT = (0.04, 0.05)  # error that more samples do not average out: a constant, and a share of the spread
+WELL_KNOWN = 20  # samples behind a baseline
 SPREAD_MEMORY = 500  # samples
 PRECISION = 0.15  # the relative error that a reading aims for
 SAMPLES = (12, 150)  # the fewest and the most in a reading
@@ -24,7 +25,7 @@ class Estimate:
 
     def surprise(self, ratio: float, count: float) -> float:
         """How many standard errors above this one lies a mean of `count` samples that is `ratio` times it."""
-        return surprise(ratio, self.spread, count, self.weight)
+        return log(ratio) / error(self.spread, count, self.weight)
 
     def blend(self, value: float, weight: float) -> None:
         self.weight += weight
@@ -35,11 +36,11 @@ class Estimate:
         self.weight = weight
 
 
-def surprise(ratio: float, spread: float, count: float, other_count: float) -> float:
-    """How many standard errors apart two means are."""
+def error(spread: float, count: float, other_count: float, *, drift: bool = True) -> float:
+    """The standard error of the logarithm of the ratio of two means."""
     spread = max(LEAST_SPREAD, spread)
     noise = spread * sqrt(1 / count + 1 / max(1.0, other_count))
-    return log(ratio) / hypot(noise, DRIFT[0] + DRIFT[1] * spread)
+    return hypot(noise, DRIFT[0] + DRIFT[1] * spread) if drift else noise
 
 
 @dataclass(slots=True)
@@ -48,6 +49,10 @@ class Baseline(Estimate):
 
     crowd: float = 0.0  # how many were in flight while it was measured
     spread_weight: float = 4.0  # it starts as a weak belief that latency spreads as an exponential's does
+
+    @property
+    def known(self) -> bool:
+        return self.weight >= WELL_KNOWN
 
     @property
     def service_time(self) -> float:

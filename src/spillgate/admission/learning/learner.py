@@ -10,11 +10,13 @@ from statistics import median
 from spillgate.admission.events import LimitChanged
 from spillgate.admission.lane import Lane, Route
 from spillgate.admission.learning.bottleneck import Bottleneck
-from spillgate.admission.learning.watch import SLOW, Watch, usual_most
+from spillgate.admission.learning.watch import SLOW, SURE, Watch, usual_most
 from spillgate.admission.limit import HARD_CAP, Basis, Limit
 from spillgate.admission.scheduler import Scheduler
 
 FEWEST = 5  # in flight: below this there is nothing to limit
+SLOWISH = 1.3
+ALIKE = 3  # the factor within which two routes' delays suggest one cause
 APART = 5  # the factor between two routes' delays that shows separate causes
 
 
@@ -53,10 +55,14 @@ class Learner:
             self._scheduler.dispatch(watch.route.lane, now)
 
     def _congested(self, watch: Watch) -> bool:
-        if watch.slowdown <= SLOW:
-            return watch.lossy and watch.route.lane.in_flight >= FEWEST
-        if self._shared is not None and not watch.apart and watch.surprise > 1.5:
-            return True  # beside a known bottleneck, a route needs less evidence
+        if watch.swamped or (watch.lossy and watch.route.lane.in_flight >= FEWEST):
+            return True
+        if self._shared is not None and not watch.apart and watch.slowdown > SLOWISH:
+            # Beside a known bottleneck, it is enough to be delayed by about as long as its routes are.
+            delay = median(member.excess for member in self._shared.members)
+            visible = watch.baseline.mean < ALIKE * delay
+            if watch.excess > delay / ALIKE > 0 and watch.surprise > (1.5 if visible else SURE):
+                return True
         if not watch.suspect:
             return False
         # A cohort is a small sample. Real congestion also shows as more in flight than the throughput explains.
@@ -67,7 +73,7 @@ class Learner:
     def _join(self, watch: Watch, now: float) -> None:
         bottleneck = None if watch.apart else self._shared
         if bottleneck is None:
-            bottleneck = Bottleneck(self._new_lane(Basis.TESTING))
+            bottleneck = Bottleneck(self._new_lane(Basis.TESTING), self._recruit)
             if not watch.apart:
                 self._shared = bottleneck
         before = bottleneck.lane.limit.value if bottleneck.members else watch.route.lane.limit.value
@@ -76,16 +82,31 @@ class Learner:
         bottleneck.add(watch, now)
         self._report(bottleneck, before)
 
+    def _recruit(self, bottleneck: Bottleneck, now: float) -> bool:
+        """A cut did not help. Before its routes are acquitted, try it with any others that have grown crowded.
+
+        Long requests can fill a pool while only the short ones show the wait.
+        """
+        crowded = [watch for watch in self._watches if watch.bottleneck is None and watch.crowded]
+        if bottleneck is not self._shared:
+            return False
+        for watch in crowded:
+            watch.apart = False
+            self._join(watch, now)
+        return bool(crowded)
+
     def _review_member(self, watch: Watch, bottleneck: Bottleneck, now: float) -> None:
         if len(bottleneck.members) < 2:
             return
-        others = [other for other in bottleneck.members if other is not watch]
-        slowdown = max(1.0, median(other.slowdown for other in others))
-        excess = max(0.0, median(other.excess for other in others))
-        hung = watch.suspect and watch.slowdown > APART * slowdown and watch.excess > APART * excess
-        healthy = (
-            slowdown > SLOW and watch.slowdown < 1.2 and watch.excess < excess / APART and watch.surprise
-        )
+        others = [other for other in bottleneck.members if other is not watch and other.surprise]
+        if not others or not watch.surprise:
+            return
+        slowest = max(1.0, *(other.slowdown for other in others))
+        hung = watch.suspect and watch.slowdown > APART * slowest
+        hung = hung and watch.excess > APART * max(other.excess for other in others)
+        # A slow route hides a short wait, so only a quick one can show that it is not waiting with the others.
+        delay = median(other.excess for other in others)
+        healthy = watch.healthy_cohorts >= 3 and watch.baseline.mean < delay and slowest > SLOWISH
         if hung or healthy:
             self._leave(watch, bottleneck, now)
             watch.apart = True

@@ -8,12 +8,12 @@ from piling up work that would take long to drain.
 from __future__ import annotations
 
 from collections import deque
-from math import exp, expm1, inf, sqrt
+from math import exp, expm1, inf, log, sqrt
 from typing import TYPE_CHECKING
 
 from spillgate.admission.lane import Lane, Route
 from spillgate.admission.learning.cohort import Reading, Sample, read
-from spillgate.admission.learning.estimate import Baseline, surprise
+from spillgate.admission.learning.estimate import SAMPLES, Baseline, error
 from spillgate.admission.limit import HARD_CAP
 from spillgate.admission.request import Permit
 from spillgate.terms import Outcome
@@ -23,12 +23,14 @@ if TYPE_CHECKING:
     from spillgate.admission.learning.learner import Learner
 
 SMALLEST_COHORT = 3
+FIRST_COHORT = 12
 COHORT_WINDOW = 3  # service times: how long a cohort waits to fill
-WELL_KNOWN = 20  # samples behind a baseline
+AT_ONCE = 0.25  # seconds, for want of a baseline
 SLOW = 2.0  # times the baseline
 SURE = 3.0  # standard errors
 RAMP_FLOOR = 10
 RAMP_GROWTH = 5
+YOUNG_GROWTH = 2.5  # while the baseline is not well known, and may be congested
 RAMP_MEMORY = 100  # service times, and at least as many seconds
 
 
@@ -39,16 +41,18 @@ class Watch:
         self.own_lane: Lane = route.lane
         self.bottleneck: Bottleneck | None = None
         self.apart = False  # it has shown that it does not share the others' bottleneck
+        self.tried = False  # it has been through an experiment
         self.baseline = Baseline()
         self.throughput = 0.0
         self.slowdown = 1.0  # by the latest cohort that told
         self.surprise = 0.0
         self.lossy = False
+        self.healthy_cohorts = 0  # in a row, while in a bottleneck
         self.ignore_losses_until = -inf
         self.next_review = -inf
-        self.recent: deque[Sample] = deque(maxlen=48)
+        self.recent: deque[Sample] = deque(maxlen=SAMPLES[1])
         self._cohort: list[Sample] = []
-        self._seats = SMALLEST_COHORT
+        self._seats = FIRST_COHORT
         self._served = 0
         self._peak = 0.0
         self._reviewed = -inf
@@ -67,12 +71,27 @@ class Watch:
     def suspect(self) -> bool:
         return self.lossy or (self.slowdown > SLOW and self.surprise > SURE)
 
+    @property
+    def swamped(self) -> bool:
+        """A route that starts into overload never shows a healthy latency to compare with, only a backlog."""
+        lane = self.route.lane
+        young = self.baseline.weight and not self.baseline.known and not self.tried
+        return bool(young) and lane.queue.size > lane.in_flight / 2
+
+    @property
+    def crowded(self) -> bool:
+        return bool(self.baseline.weight) and self.route.lane.in_flight > usual_most(1.3 * self.baseline.crowd)
+
+    def hung_up(self, sample: Sample, now: float) -> None:
+        """A caller that leaves before a healthy request would have ended was not timing out."""
+        sample.hung_up = now - sample.started >= (self.baseline.service_time or AT_ONCE)
+
     def begin(self, permit: Permit, now: float) -> None:
         sample = permit.sample = Sample(self.baseline, now, self.route.lane.in_flight)
         self.recent.append(sample)
         if len(self._cohort) < self._seats:
             self._cohort.append(sample)
-        permit.watched = not self.baseline.weight
+        permit.watched = not self.baseline.weight or self.bottleneck is not None
         if self.bottleneck is not None:
             self.bottleneck.begin(sample, now)
 
@@ -81,6 +100,7 @@ class Watch:
         assert sample is not None
         sample.took = now - sample.started
         sample.outcome = outcome
+        sample.crowd = (sample.crowd + self.route.lane.in_flight + 1) / 2
         self._served += outcome is Outcome.SERVED
         if self.bottleneck is not None:
             self.bottleneck.end(sample, now)
@@ -97,17 +117,27 @@ class Watch:
             self.next_review = now + self.baseline.mean / 4
 
     def _take_first_baseline(self, now: float) -> None:
-        oldest = max(now - sample.started if sample.took is None else sample.took for sample in self._cohort)
-        reading = read(self._cohort, now, instant=oldest / 2)
-        all_lost = reading.lost == SMALLEST_COHORT
-        if reading.count and (reading.mature or all_lost):
-            self.baseline.learn(reading.latency, reading.spread, reading.crowd, reading.count)
-            self.lossy = all_lost
-            self._peak = self.route.lane.in_flight / RAMP_GROWTH
-            self._reviewed = now - reading.latency
+        """Take it from the very first requests, as soon as most of them have ended: later ones may be congested."""
+        cohort, lane = self._cohort, self.own_lane
+        oldest = max(now - sample.started if sample.took is None else sample.took for sample in cohort)
+        reading = Reading()
+        for seen, sample in enumerate(cohort, 1):
+            reading.add(sample, now, instant=oldest / 2)
+            self.lossy = reading.count >= SMALLEST_COHORT and reading.lossy
+            enough = reading.count >= SMALLEST_COHORT or (reading.count and seen == len(cohort))
+            if self.lossy or (enough and reading.running <= reading.count / 3):
+                self.baseline.learn(reading.latency, reading.spread, reading.crowd, reading.count)
+                self._peak = lane.in_flight
+                self.throughput = self._served / oldest if oldest else 0.0
+                self._reviewed = now - reading.latency
+                self.restart()
+                return
+        if not reading.count and len(cohort) == self._seats:
             self.restart()
-        elif not reading.count and len(self._cohort) == self._seats:
-            self.restart()
+        elif self._served:
+            self._peak = self._peak or lane.in_flight
+            lane.limit.value = min(HARD_CAP, int(RAMP_FLOOR + self._peak + RAMP_GROWTH * self._served))
+            lane.service_time = oldest
 
     def _judge_cohort(self, now: float) -> None:
         cohort, baseline = self._cohort, self.baseline
@@ -123,12 +153,13 @@ class Watch:
             if ripe or slowdown > max(1.0, self.slowdown):
                 self.slowdown = slowdown
                 # A young baseline's spread is a guess, so the cohort's own stands in for it.
-                known = baseline.weight >= WELL_KNOWN or reading.count < 2 * SMALLEST_COHORT
+                known = baseline.known or reading.count < 2 * SMALLEST_COHORT
                 spread = baseline.spread if known else reading.spread or 0.0
-                self.surprise = surprise(slowdown, spread, reading.count, baseline.weight)
+                self.surprise = log(slowdown) / error(spread, reading.count, baseline.weight)
             if not ripe:
                 return
             self.lossy = reading.lossy and reading.count >= SMALLEST_COHORT and now > self.ignore_losses_until
+            self.healthy_cohorts = self.healthy_cohorts + 1 if slowdown < 1.2 and self.bottleneck else 0
             if not self.lossy:
                 self._learn(reading)
         if closed:
@@ -145,7 +176,7 @@ class Watch:
         elif self.slowdown > 1:
             if self.route.lane.in_flight + self.route.lane.queue.size > usual_most(crowd):
                 return
-            if baseline.weight >= WELL_KNOWN:
+            if baseline.known:
                 weight *= min(1.0, usual_most(baseline.crowd) / crowd) ** 4
             elif self.surprise > SURE:
                 return
@@ -154,21 +185,23 @@ class Watch:
     def _update_ramp(self, now: float) -> None:
         time, elapsed = self.baseline.service_time, now - self._reviewed
         if elapsed > 0:
-            self.throughput += (self._served / elapsed - self.throughput) * -expm1(-elapsed / time)
-            self._peak = max(self.busy, self._peak * exp(-elapsed / (RAMP_MEMORY * max(1.0, time))))
+            window = time * min(4.0, 1 + 6 / (1 + self.busy))  # longer where requests are few
+            self.throughput += (self._served / elapsed - self.throughput) * -expm1(-elapsed / window)
+            earned = self.busy * (RAMP_GROWTH if self.baseline.known else YOUNG_GROWTH)
+            self._peak = max(earned, self._peak * exp(-elapsed / (RAMP_MEMORY * max(1.0, time))))
             self._served = 0
             self._reviewed = now
         self.own_lane.service_time = time
-        self.own_lane.limit.value = min(HARD_CAP, int(RAMP_FLOOR + RAMP_GROWTH * self._peak))
+        self.own_lane.limit.value = min(HARD_CAP, int(RAMP_FLOOR + self._peak))
 
     def restart(self) -> None:
         self._cohort = []
-        self._seats = self.baseline.samples_wanted if self.baseline.weight else SMALLEST_COHORT
+        self._seats = self.baseline.samples_wanted if self.baseline.weight else FIRST_COHORT
 
     def acquit(self, allowance: float, now: float) -> None:
         """Start afresh, with room for at least `allowance` requests."""
-        self.slowdown, self.surprise, self.lossy = 1.0, 0.0, False
-        self._peak = max(self._peak, (allowance - RAMP_FLOOR) / RAMP_GROWTH)
+        self.slowdown, self.surprise, self.lossy, self.tried = 1.0, 0.0, False, True
+        self._peak = max(self._peak, allowance - RAMP_FLOOR)
         self.restart()
         self._update_ramp(now)
 
