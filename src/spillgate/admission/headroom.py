@@ -5,39 +5,46 @@ work is long, it would collect every slot that the upper tier lets go of for a m
 recent use is set aside, to the degree that waiting for a lower tier's slot would try its patience.
 """
 
-from math import inf, sqrt
+from math import exp, inf, sqrt
 
 from spillgate.terms import Criticality
 
 SPARE = 0.1  # of the limit: kept from sheddable work even when no critical work has been seen
 SMOOTHING = 1 / 16
-MEMORY = 10  # in patiences: how long a tier's use is remembered after its last request
+MEMORY = 5  # in the longest time that a tier holds a slot: how long a peak of use is remembered
 
 
 class Headroom:
-    __slots__ = ("_hold", "_seen", "_use")
+    __slots__ = ("_hold", "_peak", "_seen", "_use")
 
     def __init__(self) -> None:
         self._use = [0.0] * len(Criticality)  # slots that each tier wants, as its arrivals find it
+        self._peak = [0.0] * len(Criticality)
         self._seen = [-inf] * len(Criticality)
         self._hold = [0.0] * len(Criticality)  # how long each tier keeps a slot
 
     def note_arrival(self, tier: int, wanted: int, now: float) -> None:
         self._use[tier] += (wanted - self._use[tier]) * SMOOTHING
+        self._peak[tier] = max(self._use[tier], self._recent_peak(tier, now))
         self._seen[tier] = now
 
     def note_release(self, tier: int, held: float) -> None:
         known = self._hold[tier]
         self._hold[tier] = known + (held - known) * SMOOTHING if known else held
 
+    def use_from(self, tier: int) -> float:
+        return sum(self._use[tier:])
+
+    def _recent_peak(self, tier: int, now: float) -> float:
+        return self._peak[tier] * exp((self._seen[tier] - now) / (MEMORY * max(1.0, *self._hold)))
+
     def slots(self, tier: int, limit: int, running: list[int], patience: float, now: float) -> int:
-        hold = self._hold[tier] or inf
-        weight = min(1.0, hold / patience)
         kept = 0.0
         for upper in range(tier + 1, len(Criticality)):
-            if now - self._seen[upper] < MEMORY * patience:
-                use = self._use[upper]
-                kept += max(0.0, use + weight * 2 * sqrt(use) - running[upper])
+            if self._peak[upper]:
+                peak = self._recent_peak(upper, now)
+                kept += max(0.0, peak + sqrt(peak) - running[upper])
         if tier < Criticality.CRITICAL:
             kept = max(kept, SPARE * limit, 1)
+        weight = min(1.0, (self._hold[tier] or inf) / patience)
         return min(int(weight * kept + 0.5), limit - 1)

@@ -22,6 +22,8 @@ UNPROVEN_PATIENCE = 100  # service times
 SMOOTHING = 1 / 16
 ENOUGH_SAMPLES = 5
 
+_BOTTLENECK = (Basis.TESTING, Basis.PROVEN)
+
 # The share of a caller's time left that it may spend waiting.
 DEADLINE_SHARE = {Basis.FIXED: 0.5, Basis.PROVEN: 0.75, Basis.TESTING: 0.9, Basis.RAMP: 0.25}
 
@@ -98,7 +100,7 @@ class Lane:
         if self.limit.basis is Basis.FIXED:
             return self.base_patience
         if self.limit.basis is Basis.PROVEN:
-            crowd_time = self.service_time * CROWD / self.limit.value
+            crowd_time = 2 * self.service_time * CROWD / self.limit.value
             return self.base_patience if self.queue.size > CROWD else max(self.base_patience, crowd_time)
         return max(PATIENCE, self.service_time * UNPROVEN_PATIENCE)
 
@@ -128,9 +130,18 @@ class Lane:
 
     def free_slots(self, tier: int, now: float) -> int:
         free = self.limit.value - self.in_flight
-        if free > 0 and tier < self.mood.strict_below:
+        if self.limit.overdraft:
+            free += min(self.limit.overdraft, sum(self.running[:tier]))
+        if free > 0 and (
+            tier < self.mood.strict_below or (self.queue.size and self.limit.basis in _BOTTLENECK)
+        ):
             free -= self.headroom.slots(tier, self.limit.value, self.running, self.base_patience, now)
         return free
+
+    @property
+    def patient_use(self) -> float:
+        """The slots wanted by the tiers that are not being refused, while others are."""
+        return self.headroom.use_from(self.mood.strict_below) if self.mood.strict_below else 0.0
 
     def relax(self, now: float) -> None:
         """Credit the highest strict tier with the slots that it has left unused since the last arrival."""
@@ -168,8 +179,7 @@ class Lane:
         mood = self.mood
         if tier < mood.strict_below or now < mood.rushed_until:
             return True
-        basis = self.limit.basis
-        return basis is Basis.TESTING or (basis is Basis.PROVEN and now - mood.last_loss[tier] < self.memory)
+        return self.limit.basis in _BOTTLENECK and now - mood.last_loss[tier] < self.memory
 
     def next_up(self, now: float) -> Ticket:
         oldest, newest = self.queue.best()

@@ -19,6 +19,7 @@ class Basis(Enum):
 class Limit:
     value: int
     basis: Basis = Basis.FIXED
+    overdraft: int = 0  # further slots for a tier while lower ones hold some: they pay for an experiment
 
     def gives_way(self, in_flight: int) -> bool:
         """Whether a waiter whose time is up is started rather than refused."""

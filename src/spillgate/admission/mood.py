@@ -17,7 +17,16 @@ DEBT = 2  # refusals remembered, beyond one for each slot
 
 
 class Mood:
-    __slots__ = ("_debt", "_hang_ups", "_high_water", "last_loss", "reviewed", "rushed_until", "since", "strict_below")
+    __slots__ = (
+        "_debt",
+        "_hang_ups",
+        "_high_water",
+        "last_loss",
+        "reviewed",
+        "rushed_until",
+        "since",
+        "strict_below",
+    )
 
     def __init__(self) -> None:
         self.strict_below = 0  # tiers under this one are strict
@@ -55,7 +64,7 @@ class Mood:
             self._high_water = self._hang_ups = 0
         if backlog > self._high_water:
             self._high_water = backlog
-            if waited > service_time:
+            if waited > service_time / 2:
                 self.rushed_until = now + 2 * waited
 
     def note_hang_up(self, waited: float, now: float) -> int:

@@ -40,7 +40,8 @@ class Scheduler:
         lane, request = route.lane, ticket.request
         tier = request.criticality
         self.review_mood(lane, now)
-        lane.headroom.note_arrival(tier, lane.running[tier] + lane.queue.ahead_of(ticket) + 1, now)
+        wanted = min(lane.limit.value, lane.running[tier] + lane.queue.ahead_of(ticket) + 1)
+        lane.headroom.note_arrival(tier, wanted, now)
         if lane.free_slots(tier, now) > 0 and not lane.queue.ahead_of(ticket):
             return self.grant(request, route, now)
         if lane.max_wait == 0 and lane.limit.gives_way(lane.in_flight):

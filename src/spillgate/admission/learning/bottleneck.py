@@ -77,7 +77,9 @@ class Bottleneck:
 
     def _review_hold(self, hold: Hold, now: float) -> None:
         hold.note_in_flight(self.lane.in_flight, now)
-        hold.review(now)
+        hold.last_full = now if self.lane.queue.size else max(hold.last_full, *self.lane.mood.last_loss)
+        if hold.review(now):
+            self._weigh()
         self.evidence = f"latency is {hold.slowdown:.1f}x its baseline"
         knee = self._knee = hold.knee.mean
         if hold.saturated >= (1 if knee > self._calm_crowd else 3):
@@ -90,11 +92,15 @@ class Bottleneck:
             self.evidence += "; measuring the baseline again"
             if hold.doubtful:
                 self.lane.limit.basis = Basis.TESTING
-            self._dip(self.lane.in_flight / CUT if hold.doubtful else knee * (DEEP if unclean else SHALLOW), now)
+                self._dip(self.lane.in_flight / CUT, now)
+            else:
+                self._dip(max(knee * (DEEP if unclean else SHALLOW), min(knee, self.lane.patient_use)), now)
 
     def _apply(self) -> None:
         assert self._phase is not None
-        self.lane.limit.value = min(HARD_CAP, self._phase.limit)
+        limit = self.lane.limit
+        limit.value = min(HARD_CAP, self._phase.limit)
+        limit.overdraft = max(0, self._first_crowd - limit.value) if isinstance(self._phase, Dip) else 0
 
     def _weigh(self) -> None:
         """Take the members' baselines together, each by the share of the slots that it uses."""
@@ -125,6 +131,8 @@ class Bottleneck:
         if verdict is Verdict.STUCK:
             self.lane.limit.basis = Basis.PROVEN
             self._hold(self.lane.in_flight / 2, now)
+        elif verdict is not Verdict.FOLLOWED and reading.slowdown > GAIN and self._recruit(self, now):
+            pass
         elif verdict is Verdict.LOSSY and dip.target > 1:
             self._dip(dip.target * PLUNGE, now)
         elif verdict is Verdict.LOSSY:  # a cut that does not help is undone
@@ -132,8 +140,6 @@ class Bottleneck:
             self.allowance = self._first_crowd
             for watch in self.members:
                 watch.ignore_losses_until = now + CALM * self._unit.service_time
-        elif verdict is not Verdict.FOLLOWED and reading.slowdown > GAIN and self._recruit(self, now):
-            pass
         elif verdict is Verdict.FOLLOWED or self._knee is not None:
             self._find_knee(dip, verdict, now)
         elif verdict is Verdict.UNCLEAR and dip.target > 1 and not self._tries:
@@ -170,7 +176,9 @@ class Bottleneck:
             own = read([sample for sample in dip.cohort if sample.baseline is baseline], now)
             if own.count:
                 crowd = 1 + (pooled.crowd - 1) / len(self.members)
-                baseline.weight = min(baseline.weight, (pooled.count > own.count) if changed else 10 * own.count)
+                baseline.weight = min(
+                    baseline.weight, (pooled.count > own.count) if changed else 10 * own.count
+                )
                 baseline.learn(own.latency, own.spread if own.mature else None, crowd, own.count)
             baseline.crowd = min(baseline.crowd, 1 + (pooled.crowd - 1) / len(self.members))
         self._weigh()

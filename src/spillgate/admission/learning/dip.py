@@ -47,7 +47,7 @@ class Dip:
         return self.target + self._stuck
 
     def begin(self, sample: Sample) -> None:
-        if len(self.cohort) < self._seats:
+        if len(self.cohort) < self._seats and sample.crowd <= self.limit:
             self.cohort.append(sample)
 
     def end(self, sample: Sample, now: float) -> None:

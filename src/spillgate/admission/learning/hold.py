@@ -35,6 +35,7 @@ class Hold:
         self.doubtful = False
         self.last_full = self._last_round = now
         self._gain = GAIN
+        self._low = 0
         self._unit = unit
         self._proven = self.knee.mean
         self._round = Round(now + unit.service_time)
@@ -58,22 +59,24 @@ class Hold:
     def end(self, sample: Sample, now: float) -> None:
         self._round.end(sample, now)
 
-    def review(self, now: float) -> None:
+    def review(self, now: float) -> bool:
+        """True when a round has ended."""
         if now - self._last_round > 4 * ROUND[1] * self._unit.service_time:  # old work will not drain
             self.doubtful = True
         done, time = self._round, self._unit.service_time * max(1.0, self._gain / GAIN)
         count, overdue = done.reading.count, done.length > ROUND[1] * time
         if done.length < ROUND[0] * time or (count < self._unit.samples_wanted and not overdue):
-            return
+            return False
         if self._lifting and count:
             if not self._judge_lift(done, overdue):
-                return
+                return False
         else:
             self._learn(done)
         self._last_round = now
         # Let a changed limit take effect before measuring it.
         settling = self.slowdown * time if abs(self.limit - done.crowd) > 0.2 * self.limit else 0
         self._round = Round(now + min(settling, ROUND[0] * time))
+        return True
 
     def _learn(self, done: Round) -> None:
         knee, reading, full = self.knee, done.reading, self.last_full > done.began
@@ -83,12 +86,25 @@ class Hold:
         if reading.count:
             self.slowdown = reading.slowdown
             # With latency low, less work only means less demand, which says nothing about the knee.
-            if done.useful > knee.mean or (full and self.slowdown > self._gain and done.useful > 0):
+            if done.useful > knee.mean or (
+                done.crowd > 0.8 * limit and self.slowdown > self._gain and done.useful > 0
+            ):
                 _follow(knee, done.useful, reading.count)
         if self.rounds <= FIRST_LIFT:
             self._proven = max(self._proven, knee.mean)
-        self.doubtful = full and (not reading.count or (reading.lossy and self._gain == LEAST_GAIN) or knee.mean < COLLAPSE * self._proven)
-        self.saturated = self.saturated + 1 if full and (self.limit <= limit or self.slowdown > 1.3) and not self.doubtful else 0
+        self._low = (
+            self._low + 1 + (knee.mean < COLLAPSE**2 * self._proven)
+            if knee.mean < COLLAPSE * self._proven
+            else 0
+        )
+        self.doubtful = full and (
+            not reading.count or (reading.lossy and self._gain == LEAST_GAIN) or self._low >= 2
+        )
+        self.saturated = (
+            self.saturated + 1
+            if full and (self.limit <= limit or self.slowdown > 1.3) and not self.doubtful
+            else 0
+        )
         late = full and reading.lost > max(1, LATE * reading.count)
         if late:  # callers will not wait as long as this gain makes them
             self._gain = max(LEAST_GAIN, self._gain * 0.85)
@@ -98,7 +114,9 @@ class Hold:
                 self._steady.weight = 0
             self._steady.blend(done.busy, reading.count)
             self._steady_crowd += (done.crowd - self._steady_crowd) * reading.count / self._steady.weight
-            self._steady_slowdown += (self.slowdown - self._steady_slowdown) * reading.count / self._steady.weight
+            self._steady_slowdown += (
+                (self.slowdown - self._steady_slowdown) * reading.count / self._steady.weight
+            )
             self._lifting = self.rounds >= self._next_lift and done.crowd > 0.9 * self.limit
 
     def _judge_lift(self, done: Round, overdue: bool) -> bool:

@@ -87,7 +87,9 @@ class Learner:
 
         Long requests can fill a pool while only the short ones show the wait.
         """
-        crowded = [watch for watch in self._watches if watch.bottleneck is None and watch.crowded]
+        top = max((tier for tier, count in enumerate(bottleneck.lane.running) if count), default=0)
+        outside = [watch for watch in self._watches if watch.bottleneck is None and watch.baseline.weight]
+        crowded = [watch for watch in outside if watch.crowded or any(watch.route.running[:top])]
         if bottleneck is not self._shared:
             return False
         for watch in crowded:
@@ -98,12 +100,13 @@ class Learner:
     def _review_member(self, watch: Watch, bottleneck: Bottleneck, now: float) -> None:
         if len(bottleneck.members) < 2:
             return
-        others = [other for other in bottleneck.members if other is not watch and other.surprise]
+        fellows = [other for other in bottleneck.members if other is not watch]
+        others = [other for other in fellows if other.surprise]
         if not others or not watch.surprise:
             return
         slowest = max(1.0, *(other.slowdown for other in others))
         hung = watch.suspect and watch.slowdown > APART * slowest
-        hung = hung and watch.excess > APART * max(other.excess for other in others)
+        hung = hung and watch.excess > APART * max(other.excess + other.baseline.mean for other in fellows)
         # A slow route hides a short wait, so only a quick one can show that it is not waiting with the others.
         delay = median(other.excess for other in others)
         healthy = watch.healthy_cohorts >= 3 and watch.baseline.mean < delay and slowest > SLOWISH

@@ -80,7 +80,9 @@ class Watch:
 
     @property
     def crowded(self) -> bool:
-        return bool(self.baseline.weight) and self.route.lane.in_flight > usual_most(1.3 * self.baseline.crowd)
+        return bool(self.baseline.weight) and self.route.lane.in_flight > usual_most(
+            1.3 * self.baseline.crowd
+        )
 
     def hung_up(self, sample: Sample, now: float) -> None:
         """A caller that leaves before a healthy request would have ended was not timing out."""

@@ -47,7 +47,9 @@ class _Starlette:
                 yield from self._walk(inner or [], mount, mount_regex)  # a Host
                 continue
             path = mount + route.path
-            regex = mount_regex + re.sub(r"\(\?P<\w+>", "(?:", compiled.pattern)[1:].removesuffix("$").removesuffix(r"\Z")
+            regex = mount_regex + re.sub(r"\(\?P<\w+>", "(?:", compiled.pattern)[1:].removesuffix(
+                "$"
+            ).removesuffix(r"\Z")
             if inner is None:
                 yield Template(path, mount, "{" not in path), regex
             else:

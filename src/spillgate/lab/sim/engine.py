@@ -1,0 +1,195 @@
+"""Runs a workload against one contender: Spillgate's own gate, a counter with a fixed cap, or nothing.
+
+The gate is told what a server would be told: arrivals with their route and tier, a deadline only where the
+scenario sends one, ends of work, and callers that hang up.
+"""
+
+from collections.abc import Callable
+from heapq import heappop, heappush
+from itertools import count
+from math import inf
+from operator import attrgetter
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from spillgate.admission.events import LimitChanged
+from spillgate.admission.gate import Gate, Policy
+from spillgate.admission.request import Permit, Request, Ticket
+from spillgate.lab.sim.result import NO_ANSWER, REFUSED, SERVED, Result
+from spillgate.lab.sim.station import Job, Station
+from spillgate.lab.sim.trace import ScenarioError
+from spillgate.lab.sim.workload import MAX_REQUESTS, Curve, Workload, lognormal
+from spillgate.terms import Outcome, Refusal
+
+ROUND_TRIP = 0.001  # the least time between a closed-loop caller's requests
+
+_next_end = attrgetter("next_end")
+
+
+def run(workload: Workload, cap: float | None = None) -> Result:
+    """`cap` is a counter's, or infinity for no shedder at all. None runs Spillgate with no settings."""
+    return _Engine(workload, cap).run()
+
+
+class _Engine:
+    def __init__(self, workload: Workload, cap: float | None) -> None:
+        scenario = workload.scenario
+        self._workload = workload
+        self._routes = scenario.routes
+        self._cap = cap
+        self._gate = Gate(Policy(), Random(workload.seed).random) if cap is None else None
+        self._random = np.random.default_rng(workload.seed)
+        self._events: list[tuple[float, int, Callable[[Any, float], None], Any]] = []
+        self._order = count()
+        self._waiting: dict[Ticket, Job] = {}
+        self._in_flight = 0
+        self._paused_until = 0.0
+        total = len(workload.times)
+        self._sent, self._streams = workload.times.copy(), workload.streams.copy()
+        self._fates = bytearray([NO_ANSWER]) * total
+        self._latencies = [0.0] * total
+        self._limits: list[tuple[float, LimitChanged]] = []
+        stations = {name: Station(spec) for name, spec in scenario.bottlenecks.items()}
+        free = Station(None)
+        self._station_of = [stations[r.bottleneck] if r.bottleneck else free for r in self._routes]
+        self._stations = list(dict.fromkeys(self._station_of))
+        for name, spec in scenario.bottlenecks.items():
+            sizes = Curve.of(
+                spec.size, [(c, c.size) for c in scenario.changes if c.size and c.bottleneck == name]
+            )
+            for at, size in zip(sizes.times[1:], sizes.values[1:], strict=True):
+                self._at(float(at), stations[name].resize, round(size))
+        for change in scenario.changes:
+            if change.pause:
+                self._at(change.at, self._pause, change.pause)
+        for stream, route in enumerate(self._routes):
+            for _ in range(route.callers or 0):
+                self._at(route.start, self._call, stream)
+
+    def run(self) -> Result:
+        workload, events, stations, gate = self._workload, self._events, self._stations, self._gate
+        end = workload.scenario.duration + max(route.timeout for route in self._routes)
+        times, index, station = [*workload.times, inf], 0, stations[0]
+        while True:
+            if len(stations) > 1:
+                station = min(stations, key=_next_end)
+            due = min(station.next_end, events[0][0] if events else inf, times[index])
+            if due > end:
+                break
+            now = due if due > self._paused_until else self._paused_until
+            if due == station.next_end:
+                self._finish(station.finish(now), now)
+            elif due == times[index]:
+                self._arrive(index, workload.streams[index], due, workload.works[index], now)
+                index += 1
+            else:
+                _, _, action, argument = heappop(events)
+                action(argument, now)
+            if gate is not None and gate.outbox:
+                self._deliver(gate, now)
+        return Result(
+            workload.scenario, self._sent, self._streams, self._fates, self._latencies, self._limits
+        )
+
+    def _at(self, time: float, action: Callable[[Any, float], None], argument: Any) -> None:
+        heappush(self._events, (time, next(self._order), action, argument))
+
+    def _pause(self, seconds: float, now: float) -> None:
+        """The process stands still, as for garbage collection. What falls due meanwhile happens at the end."""
+        self._paused_until = now + seconds
+
+    def _call(self, stream: int, now: float) -> None:
+        if now >= self._workload.scenario.duration:
+            return
+        if len(self._sent) > MAX_REQUESTS:
+            raise ScenarioError(f"the callers send more than {MAX_REQUESTS:,} requests, which is the limit")
+        factor = lognormal(self._routes[stream].spread, 1, self._random)[0]
+        work = float(self._workload.service_times[stream].at(now) * factor)
+        self._sent.append(now)
+        self._streams.append(stream)
+        self._fates.append(NO_ANSWER)
+        self._latencies.append(0.0)
+        self._arrive(len(self._sent) - 1, stream, now, work, now)
+
+    def _arrive(self, index: int, stream: int, sent: float, work: float, now: float) -> None:
+        route, gate = self._routes[stream], self._gate
+        answer: Permit | Ticket | Refusal | None = None
+        if gate is not None:
+            deadline = sent + route.timeout if route.send_deadline else inf
+            answer = gate.offer(Request(route.name, route.criticality, deadline=deadline), now)
+        if type(answer) is Refusal or (self._cap is not None and self._in_flight >= self._cap):
+            self._settle(index, stream, REFUSED, now)
+            return
+        job = Job(index, stream, sent, work)
+        if isinstance(answer, Ticket):
+            job.ticket = answer
+            self._waiting[answer] = job
+            self._at(sent + route.timeout, self._give_up, job)
+            self._nap(job, now)
+            return
+        assert not isinstance(answer, Refusal)
+        if route.callers or route.on_timeout == "cancel" or (answer is not None and answer.watched):
+            self._at(sent + route.timeout, self._give_up, job)
+        self._start(job, answer, now)
+
+    def _start(self, job: Job, permit: Permit | None, now: float) -> None:
+        job.permit, job.admitted = permit, True
+        self._in_flight += 1
+        self._station_of[job.stream].add(job, now)
+
+    def _nap(self, job: Job, now: float) -> None:
+        if self._gate is not None and job.ticket is not None and job.ticket.route is not None:
+            self._at(max(self._gate.next_look(job.ticket, now), now), self._wake, job)
+
+    def _wake(self, job: Job, now: float) -> None:
+        if self._gate is not None and job.ticket is not None and job.ticket.route is not None:
+            self._gate.expire(job.ticket, now)
+            self._nap(job, now)
+
+    def _deliver(self, gate: Gate, now: float) -> None:
+        for item in gate.outbox:
+            if isinstance(item, Ticket):
+                job = self._waiting.pop(item)
+                if isinstance(item.answer, Permit):
+                    self._start(job, item.answer, now)
+                elif not job.settled:
+                    job.settled = True
+                    self._settle(job.index, job.stream, REFUSED, now)
+            elif isinstance(item, LimitChanged):
+                self._limits.append((now, item))
+        gate.outbox.clear()
+
+    def _finish(self, job: Job, now: float) -> None:
+        self._in_flight -= 1
+        if not job.settled and now - job.sent <= self._routes[job.stream].timeout:
+            job.settled = True
+            self._settle(job.index, job.stream, SERVED, now)
+        if self._gate is not None and job.permit is not None:
+            self._gate.release(job.permit, now)
+
+    def _give_up(self, job: Job, now: float) -> None:
+        if job.settled:
+            return
+        job.settled = True
+        self._settle(job.index, job.stream, NO_ANSWER, now)
+        gate, manner = self._gate, self._routes[job.stream].on_timeout
+        if manner == "unseen" or job.over:
+            return
+        if gate is not None and job.ticket is not None and not job.admitted:
+            del self._waiting[job.ticket]
+            gate.withdraw(job.ticket, now)
+        elif manner == "cancel":
+            self._station_of[job.stream].remove(job, now)
+            if job.permit is not None:
+                job.permit.outcome = Outcome.ABANDONED
+            self._finish(job, now)
+        elif gate is not None and job.permit is not None and job.permit.watched:
+            gate.hung_up(job.permit, now)
+
+    def _settle(self, index: int, stream: int, fate: int, now: float) -> None:
+        self._fates[index] = fate
+        self._latencies[index] = now - self._sent[index]
+        if (route := self._routes[stream]).callers:
+            self._at(now + max(route.think, ROUND_TRIP), self._call, stream)

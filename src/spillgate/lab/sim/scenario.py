@@ -1,0 +1,134 @@
+"""What to simulate. These models are also the format of a scenario file."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from spillgate.terms import Criticality
+
+MAX_ROUTES = 200
+MAX_CHANGES = 1000
+
+Seconds = Annotated[float, Field(gt=0, le=1e7)]
+Moment = Annotated[float, Field(ge=0, le=1e7)]
+Rate = Annotated[float, Field(ge=0, le=1e7)]
+Size = Annotated[int, Field(ge=1, le=100_000)]
+
+
+def _word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _tier(value: Any) -> Any:
+    return Criticality.parse(value) if isinstance(value, str) else value
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Bottleneck(Model):
+    """What routes compete for. Work takes its service time while no more than `size` run."""
+
+    kind: Annotated[Literal["pool", "cpu", "batch"], BeforeValidator(_word)]
+    size: Size
+    thrash: float = Field(default=0.0, ge=0, le=10)  # cpu: overhead added for each further `size` at work
+    slowdown: float = Field(default=2.0, ge=1, le=100)  # batch: of a full batch, against one request alone
+
+    @model_validator(mode="after")
+    def _keys_fit_the_kind(self) -> Self:
+        for key, kind in (("thrash", "cpu"), ("slowdown", "batch")):
+            if key in self.model_fields_set and self.kind != kind:
+                raise ValueError(f"{key} applies only to kind = {kind!r}")
+        return self
+
+
+class Trace(Model):
+    """Arrivals from a CSV file. A request takes the route's service time plus `work` times `work_scale`."""
+
+    file: Path
+    time: str | None = None  # the column of times; by default the first
+    work: str | None = None
+    work_scale: float = Field(default=1.0, gt=0)
+
+
+class Route(Model):
+    """One stream of requests. Streams with the same name are one route to the shedder."""
+
+    name: str = Field(min_length=1, max_length=100)
+    service_time: Moment
+    spread: float = Field(default=0.5, ge=0, le=10)  # standard deviation over mean, of a lognormal
+    bottleneck: str | None = None
+    criticality: Annotated[Criticality, BeforeValidator(_tier)] = Criticality.CRITICAL
+    timeout: Seconds
+    send_deadline: bool = False
+    on_timeout: Annotated[Literal["hang_up", "cancel", "unseen"], BeforeValidator(_word)] = "hang_up"
+    rate: Rate | None = None
+    burst: Size = 1  # requests that arrive together
+    callers: Size | None = None  # a closed loop: each sends again once it has its answer
+    think: Moment = 0.0
+    at_once: Size | None = None
+    start: Moment = 0.0
+    trace: Trace | None = None
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        sources = [key for key in ("rate", "callers", "at_once", "trace") if getattr(self, key) is not None]
+        if len(sources) != 1:
+            raise ValueError(f"give exactly one of rate, callers, at_once and trace, not {sources or 'none'}")
+        if self.service_time < 1e-5 and not (self.trace and self.trace.work):
+            raise ValueError("service_time must be at least 0.00001 seconds")
+        for key, source in (("burst", "rate"), ("think", "callers")):
+            if key in self.model_fields_set and source not in sources:
+                raise ValueError(f"{key} applies only with {source}")
+        return self
+
+
+class Change(Model):
+    """From `at`, a route's rate or service time or a bottleneck's size moves to a new value, or all pauses."""
+
+    at: Moment
+    over: Moment = 0.0  # seconds that the move takes
+    route: str | None = None
+    rate: Rate | None = None
+    service_time: Seconds | None = None
+    bottleneck: str | None = None
+    size: Size | None = None
+    pause: Seconds | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        given = {key for key in self.model_fields_set - {"at", "over"} if getattr(self, key) is not None}
+        of_route = "route" in given and given - {"route"} and given <= {"route", "rate", "service_time"}
+        if not (of_route or given == {"bottleneck", "size"} or given == {"pause"}):
+            raise ValueError("give route with rate or service_time, or bottleneck with size, or pause alone")
+        return self
+
+
+class Scenario(Model):
+    format: Literal[1] = 1
+    title: str = ""
+    duration: Seconds
+    measure_from: Moment = 0.0
+    bottlenecks: dict[str, Bottleneck] = Field(default_factory=dict, max_length=MAX_ROUTES)
+    routes: list[Route] = Field(min_length=1, max_length=MAX_ROUTES)
+    changes: list[Change] = Field(default_factory=list, max_length=MAX_CHANGES)
+
+    @model_validator(mode="after")
+    def _names_exist(self) -> Self:
+        if self.measure_from >= self.duration:
+            raise ValueError("measure_from must be less than duration")
+        parts: list[tuple[str, Route | Change]] = [(f"routes[{n}]", r) for n, r in enumerate(self.routes, 1)]
+        parts += [(f"changes[{n}]", change) for n, change in enumerate(self.changes, 1)]
+        for where, part in parts:
+            if part.bottleneck is not None and part.bottleneck not in self.bottlenecks:
+                known = ", ".join(self.bottlenecks) or "none"
+                raise ValueError(f"{where}.bottleneck: there is no {part.bottleneck!r}; defined are: {known}")
+            if isinstance(part, Change) and part.route is not None:
+                named = [route for route in self.routes if route.name == part.route]
+                if not named:
+                    raise ValueError(f"{where}.route: there is no route named {part.route!r}")
+                if part.rate is not None and [route.rate is not None for route in named] != [True]:
+                    raise ValueError(f"{where}.rate: {part.route!r} must name exactly one route, with a rate")
+        return self

@@ -1,0 +1,97 @@
+"""A scenario's requests, drawn once from a seed, so that every contender meets the same ones."""
+
+from dataclasses import dataclass
+from math import log1p, sqrt
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spillgate.lab.sim.scenario import Change, Route, Scenario
+from spillgate.lab.sim.trace import ScenarioError, read_trace
+
+MAX_REQUESTS = 10_000_000
+STEPS = 50  # a gradual change is made in this many steps
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True, slots=True)
+class Curve:
+    """A value that steps at given times."""
+
+    times: Floats
+    values: Floats
+
+    @classmethod
+    def of(cls, first: float, changes: list[tuple[Change, float]]) -> "Curve":
+        times, values = [0.0], [first]
+        for change, goal in sorted(changes, key=lambda pair: pair[0].at):
+            while len(times) > 1 and times[-1] > change.at:  # it interrupts a gradual change
+                del times[-1], values[-1]
+            steps = STEPS if change.over else 1
+            times += list(np.linspace(change.at, change.at + change.over, steps))
+            values += list(np.linspace(values[-1], goal, steps + 1)[1:])
+        return cls(np.array(times), np.array(values, dtype=float))
+
+    def at(self, times: Floats | float) -> Floats:
+        return self.values[np.searchsorted(self.times, times, side="right") - 1]
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    """Open-loop requests in order of arrival. Closed-loop ones are drawn as the run goes."""
+
+    scenario: Scenario
+    seed: int
+    times: list[float]
+    streams: list[int]  # indexes into the scenario's routes
+    works: list[float]
+    service_times: list[Curve]
+
+
+def draw(scenario: Scenario, seed: int) -> Workload:
+    times, streams, works, curves = [], [], [], []
+    for index, route in enumerate(scenario.routes):
+        random = np.random.default_rng([seed, index])
+        changes = [change for change in scenario.changes if change.route == route.name]
+        curve = Curve.of(route.service_time, [(c, c.service_time) for c in changes if c.service_time])
+        room = MAX_REQUESTS - sum(map(len, times))
+        at, extra = _arrivals(route, changes, scenario.duration, room, random)
+        work = curve.at(at) * lognormal(route.spread, len(at), random) + extra
+        kept = at < scenario.duration
+        times.append(at[kept])
+        works.append(work[kept])
+        streams.append(np.full(kept.sum(), index))
+        curves.append(curve)
+    order = np.argsort(np.concatenate(times), kind="stable")
+    at_list, stream_list, work_list = (
+        np.concatenate(part)[order].tolist() for part in (times, streams, works)
+    )
+    return Workload(scenario, seed, at_list, stream_list, work_list, curves)
+
+
+def lognormal(spread: float, count: int, random: np.random.Generator) -> Floats:
+    """Factors with a mean of 1."""
+    variance = log1p(spread**2)
+    return random.lognormal(-variance / 2, sqrt(variance), count)
+
+
+def _arrivals(
+    route: Route, changes: list[Change], duration: float, room: int, random: np.random.Generator
+) -> tuple[Floats, Floats | float]:
+    """Times of arrival, and any work that a trace adds to each."""
+    if route.trace is not None:
+        times, work = read_trace(route.trace)
+        return route.start + times, work
+    if route.rate is None:
+        return np.full(route.at_once or 0, route.start, dtype=float), 0.0
+    rate = Curve.of(route.rate, [(c, c.rate) for c in changes if c.rate is not None])
+    edges = np.clip(np.append(rate.times, duration), min(route.start, duration), duration)
+    expected = rate.values * np.diff(edges)
+    if expected.sum() > room:
+        raise ScenarioError(
+            f"the rates and duration make more than {MAX_REQUESTS:,} requests, which is the limit"
+        )
+    counts = random.poisson(expected / route.burst)
+    times = random.uniform(np.repeat(edges[:-1], counts), np.repeat(edges[1:], counts))
+    return np.repeat(np.sort(times), route.burst), 0.0
