@@ -3,7 +3,20 @@
 import sys
 from importlib.util import find_spec
 
-_NEEDED = ("fastapi", "httptools", "jinja2", "matplotlib", "numpy", "rich", "typer", "uvicorn")
+_NEEDED = (
+    "charset_normalizer",
+    "clevercsv",
+    "dateutil",
+    "fastapi",
+    "httptools",
+    "jinja2",
+    "matplotlib",
+    "numpy",
+    "pydantic",
+    "rich",
+    "typer",
+    "uvicorn",
+)
 _NEEDED_ON_UNIX = () if sys.platform == "win32" else ("uvloop",)
 
 

@@ -7,6 +7,7 @@ import typer
 
 from spillgate.cli.demo import demo
 from spillgate.cli.load import load
+from spillgate.cli.simulate import simulate
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -17,6 +18,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(load)
+app.command()(simulate)
 
 
 def _show_version(asked: bool) -> None:

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import typer
 from rich import box, progress, table
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
@@ -20,6 +21,12 @@ INTERRUPTED = 130  # the shell's status for Ctrl-C
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+def printable(text: str) -> str:
+    """Spell out the characters of a user's text that would steer the terminal, or that it cannot show."""
+    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    return text.encode(out.encoding, "backslashreplace").decode(out.encoding)
 
 
 def fail(message: object) -> NoReturn:
@@ -37,10 +44,11 @@ def show_table(source: Table) -> None:
     shown = table.Table(
         title=source.title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, padding=0
     )
+    rows = [list(map(printable, row)) for row in source.rows]
     for index, heading in enumerate(source.columns):
-        width = max(map(len, [*heading.split(), *(row[index] for row in source.rows)]))
+        width = max(map(cell_len, [*heading.split(), *(row[index] for row in rows)]))
         shown.add_column(heading, justify="right" if index else "left", min_width=width)
-    for row in source.rows:
+    for row in rows:
         shown.add_row(*row)
     out.print(shown, crop=False)
 

@@ -18,8 +18,8 @@ from spillgate.admission.events import LimitChanged
 from spillgate.admission.gate import Gate, Policy
 from spillgate.admission.request import Permit, Request, Ticket
 from spillgate.lab.sim.result import NO_ANSWER, REFUSED, SERVED, Result
+from spillgate.lab.sim.scenario import ScenarioError
 from spillgate.lab.sim.station import Job, Station
-from spillgate.lab.sim.trace import ScenarioError
 from spillgate.lab.sim.workload import MAX_REQUESTS, Curve, Workload, lognormal
 from spillgate.terms import Outcome, Refusal
 
@@ -97,7 +97,7 @@ class _Engine:
         heappush(self._events, (time, next(self._order), action, argument))
 
     def _pause(self, seconds: float, now: float) -> None:
-        """The process stands still, as for garbage collection. What falls due meanwhile happens at the end."""
+        """The process stands still, as for garbage collection. What falls due meanwhile waits."""
         self._paused_until = now + seconds
 
     def _call(self, stream: int, now: float) -> None:

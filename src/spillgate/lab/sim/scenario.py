@@ -3,7 +3,15 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from spillgate.terms import Criticality
 
@@ -16,16 +24,28 @@ Rate = Annotated[float, Field(ge=0, le=1e7)]
 Size = Annotated[int, Field(ge=1, le=100_000)]
 
 
+class ScenarioError(Exception):
+    """The scenario cannot be run. The message is fit to show to a user."""
+
+
 def _word(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
 def _tier(value: Any) -> Any:
-    return Criticality.parse(value) if isinstance(value, str) else value
+    return value if isinstance(value, Criticality) else Criticality.parse(str(value))
 
 
 class Model(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _a_flag_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and kind not in (bool, bool | None):
+            raise ValueError("cannot be true or false")
+        return value
 
 
 class Bottleneck(Model):
@@ -49,8 +69,11 @@ class Trace(Model):
 
     file: Path
     time: str | None = None  # the column of times; by default the first
+    time_scale: float = Field(default=1.0, gt=0, le=1e7)  # seconds in one unit, where times are numbers
     work: str | None = None
-    work_scale: float = Field(default=1.0, gt=0)
+    work_scale: float = Field(default=1.0, gt=0, le=1e7)
+    decimal_comma: bool = False
+    day_first: bool | None = None  # needed only where dates such as 01/02/2024 can be read both ways
 
 
 class Route(Model):
@@ -86,7 +109,7 @@ class Route(Model):
 
 
 class Change(Model):
-    """From `at`, a route's rate or service time or a bottleneck's size moves to a new value, or all pauses."""
+    """From `at`, a route's rate or service time or a bottleneck's size takes a new value, or all pauses."""
 
     at: Moment
     over: Moment = 0.0  # seconds that the move takes
@@ -108,7 +131,7 @@ class Change(Model):
 
 class Scenario(Model):
     format: Literal[1] = 1
-    title: str = ""
+    title: str = Field(default="", max_length=200)
     duration: Seconds
     measure_from: Moment = 0.0
     bottlenecks: dict[str, Bottleneck] = Field(default_factory=dict, max_length=MAX_ROUTES)

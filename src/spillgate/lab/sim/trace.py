@@ -1,9 +1,172 @@
-class ScenarioError(Exception): ...
+"""Arrivals from a CSV file, as a program or a spreadsheet saved it."""
+
+import csv
+import re
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from io import StringIO
+from typing import NamedTuple
+
+import numpy as np
+from charset_normalizer import from_bytes
+from clevercsv.detect import Detector
+from dateutil import parser
+from numpy.typing import NDArray
+
+from spillgate.lab.sim.reading import read_bytes, suggest
+from spillgate.lab.sim.scenario import ScenarioError, Trace
+
+MAX_BYTES = 50_000_000
+MAX_ROWS = 1_000_000
+HEAD = 30  # rows in which to find the separator and the header
+
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,2})?", re.IGNORECASE)
+_ANY_DAY = datetime(2000, 1, 1)  # for times that come without a date
+
+Floats = NDArray[np.float64]
 
 
-def read_trace(t):
-    import csv, numpy as np, datetime
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
 
-    rows = list(csv.DictReader(open(t.file)))
-    ts = np.array([datetime.datetime.fromisoformat(r["TIMESTAMP"]).timestamp() for r in rows])
-    return ts - ts[0], np.array([float(r[t.work]) for r in rows]) * t.work_scale
+
+class _Cell(NamedTuple):
+    line: int
+    text: str
+
+    def error(self, cause: str) -> ScenarioError:
+        return ScenarioError(f"line {self.line}: {self.text[:60]!r} {cause}")
+
+
+def read_trace(trace: Trace) -> tuple[Floats, Floats]:
+    """Each request's time since the first, in order, and the seconds of work that the trace adds to it."""
+    data = read_bytes(trace.file, MAX_BYTES)
+    try:
+        time_cells, work_cells = _columns(_rows(data), trace)
+        times = _times(time_cells, trace)
+        work = np.array([_work(cell, trace) for cell in work_cells]) if trace.work else np.zeros(len(times))
+    except ScenarioError as error:
+        raise ScenarioError(f"{trace.file}: {error}") from None
+    order = np.lexsort((work, times))
+    return times[order], work[order]
+
+
+def _rows(data: bytes) -> list[_Row]:
+    if (decoded := from_bytes(data).best()) is None:
+        raise ScenarioError("it is not text; save it as CSV")
+    text = StringIO(str(decoded), newline=None).read()
+    if text.count("\n") > MAX_ROWS + HEAD:
+        raise ScenarioError(f"it has more than {MAX_ROWS:,} rows, which is the limit")
+    sample = "\n".join(text[:20_000].split("\n")[:HEAD])
+    dialect = Detector().detect(sample, delimiters=[",", ";", "\t", "|"])
+    separator = (dialect and dialect.delimiter) or "\t"  # a single column has none
+    reader = csv.reader(StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        rows = [_Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    except csv.Error as error:
+        raise ScenarioError(f"line {reader.line_num}: {error}; check the quotes up to here") from None
+    if not (rows := [row for row in rows if any(row.cells) and not row.cells[0].startswith("#")]):
+        raise ScenarioError("it is empty")
+    return rows
+
+
+def _columns(rows: list[_Row], trace: Trace) -> tuple[list[_Cell], list[_Cell]]:
+    """The cells of time and of work."""
+    names = [name for name in (trace.time, trace.work) if name]
+    start = _first_request(rows, names)
+    header = rows[start - 1] if start else _Row(0, ["time"] * len(rows[0].cells))
+    requests = [row for row in rows[start:] if row.cells != header.cells]  # joined files repeat it
+    if not requests:
+        raise ScenarioError(f"there are no requests below line {header.line}")
+    for row in requests:
+        if any(row.cells[len(header.cells) :]):
+            raise ScenarioError(f"line {row.line} has {len(row.cells)} cells, not {len(header.cells)}")
+
+    def column(name: str) -> list[_Cell]:
+        index = [_plain(cell) for cell in header.cells].index(_plain(name))
+        return [_Cell(line, cells[index] if index < len(cells) else "") for line, cells in requests]
+
+    for name in names:
+        if sum(_plain(cell) == _plain(name) for cell in header.cells) > 1:
+            raise ScenarioError(f"line {header.line}: more than one column is named {name!r}")
+    return column(trace.time or next(filter(None, header.cells))), column(trace.work) if trace.work else []
+
+
+def _first_request(rows: list[_Row], names: Sequence[str]) -> int:
+    """Requests follow the row that holds the names. With none to look for, they begin with a digit."""
+    head = rows[:HEAD]
+    if not names:
+        return next((n for n, row in enumerate(head) if next(filter(None, row.cells))[0].isdigit()), 1)
+    for index, row in enumerate(head):
+        if set(map(_plain, names)) <= set(map(_plain, row.cells)):
+            return index + 1
+    widest = max(head, key=lambda row: sum(map(bool, row.cells)))
+    missing = next(name for name in names if _plain(name) not in map(_plain, widest.cells))
+    hint = suggest(missing, (cell[:60] for cell in widest.cells[:HEAD] if cell))
+    raise ScenarioError(f"line {widest.line}: there is no column {missing!r}; {hint}")
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+def _times(cells: list[_Cell], trace: Trace) -> Floats:
+    if _NUMBER.fullmatch(cells[0].text):
+        numbers = np.array([_number(cell, trace) for cell in cells])
+        if "time_scale" not in trace.model_fields_set:
+            _check_seconds(numbers, cells[0])
+        return np.asarray((numbers - numbers.min()) * trace.time_scale)
+    with warnings.catch_warnings(action="ignore", category=parser.UnknownTimezoneWarning):
+        orders = (False, True) if trace.day_first is None else (trace.day_first,)
+        readings = [_since_first(cells, day_first) for day_first in orders]
+    if len(doubtful := np.flatnonzero(readings[0] != readings[-1])):
+        raise cells[doubtful[0]].error("depends on the order of day and month; set day_first = true or false")
+    return readings[0]
+
+
+def _check_seconds(numbers: Floats, first: _Cell) -> None:
+    if numbers.min() > 1e11:  # in seconds, that is past the year 5000
+        raise first.error("is too large for seconds; set time_scale, to 0.001 for milliseconds")
+    if numbers.min() > 36_000 and numbers.max() < 55_000:  # a spreadsheet's days from 1998 to 2050
+        raise first.error("may be a spreadsheet's date; set time_scale to 86400 for days, or 1 for seconds")
+
+
+def _since_first(cells: list[_Cell], day_first: bool) -> Floats:
+    moments = list(map(partial(_moment, day_first=day_first), cells))
+    for cell, moment in zip(cells, moments, strict=True):
+        if (moment.tzinfo is None) != (moments[0].tzinfo is None):
+            raise cell.error(f"and line {cells[0].line} must both have a time zone, or neither")
+    moments = [moment if moment.tzinfo else moment.replace(tzinfo=UTC) for moment in moments]
+    first = min(moments)
+    return np.array([(moment - first).total_seconds() for moment in moments])
+
+
+def _moment(cell: _Cell, day_first: bool) -> datetime:
+    with suppress(ValueError):
+        return datetime.fromisoformat(cell.text)  # its order is fixed, whatever `day_first` says
+    with suppress(ValueError, ArithmeticError):
+        if ":" in cell.text:  # or any stray number would pass for a day of the month
+            moment = parser.parse(cell.text, default=_ANY_DAY, dayfirst=day_first)
+            moment.utcoffset()  # an impossible offset fails only when it is used
+            return moment
+    raise cell.error("is not a date and time; the `time` key names the column of dates or seconds")
+
+
+def _number(cell: _Cell, trace: Trace) -> float:
+    if not _NUMBER.fullmatch(cell.text) or len(cell.text) > 40:
+        raise cell.error("is not a plain number" if cell.text else "is empty, and a number is needed")
+    if trace.decimal_comma and "." in cell.text:
+        raise cell.error("has a point, but decimal_comma is true")
+    if not trace.decimal_comma and "," in cell.text:
+        raise cell.error("has a comma; set decimal_comma = true, or save without thousands separators")
+    return float(cell.text.replace(",", "."))
+
+
+def _work(cell: _Cell, trace: Trace) -> float:
+    if (amount := _number(cell, trace)) < 0:
+        raise cell.error("is negative, and work cannot be")
+    return amount * trace.work_scale

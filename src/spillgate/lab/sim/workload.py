@@ -6,8 +6,8 @@ from math import log1p, sqrt
 import numpy as np
 from numpy.typing import NDArray
 
-from spillgate.lab.sim.scenario import Change, Route, Scenario
-from spillgate.lab.sim.trace import ScenarioError, read_trace
+from spillgate.lab.sim.scenario import Change, Route, Scenario, ScenarioError
+from spillgate.lab.sim.trace import read_trace
 
 MAX_REQUESTS = 10_000_000
 STEPS = 50  # a gradual change is made in this many steps
@@ -47,18 +47,22 @@ class Workload:
     streams: list[int]  # indexes into the scenario's routes
     works: list[float]
     service_times: list[Curve]
+    late: int  # requests left out because they come after the scenario's end
 
 
 def draw(scenario: Scenario, seed: int) -> Workload:
-    times, streams, works, curves = [], [], [], []
+    times: list[Floats] = []
+    streams, works, curves, late = [], [], [], 0
     for index, route in enumerate(scenario.routes):
         random = np.random.default_rng([seed, index])
         changes = [change for change in scenario.changes if change.route == route.name]
         curve = Curve.of(route.service_time, [(c, c.service_time) for c in changes if c.service_time])
         room = MAX_REQUESTS - sum(map(len, times))
         at, extra = _arrivals(route, changes, scenario.duration, room, random)
+        _check_room(len(at), room)
         work = curve.at(at) * lognormal(route.spread, len(at), random) + extra
         kept = at < scenario.duration
+        late += int((~kept).sum())
         times.append(at[kept])
         works.append(work[kept])
         streams.append(np.full(kept.sum(), index))
@@ -67,7 +71,7 @@ def draw(scenario: Scenario, seed: int) -> Workload:
     at_list, stream_list, work_list = (
         np.concatenate(part)[order].tolist() for part in (times, streams, works)
     )
-    return Workload(scenario, seed, at_list, stream_list, work_list, curves)
+    return Workload(scenario, seed, at_list, stream_list, work_list, curves, late)
 
 
 def lognormal(spread: float, count: int, random: np.random.Generator) -> Floats:
@@ -88,10 +92,14 @@ def _arrivals(
     rate = Curve.of(route.rate, [(c, c.rate) for c in changes if c.rate is not None])
     edges = np.clip(np.append(rate.times, duration), min(route.start, duration), duration)
     expected = rate.values * np.diff(edges)
-    if expected.sum() > room:
-        raise ScenarioError(
-            f"the rates and duration make more than {MAX_REQUESTS:,} requests, which is the limit"
-        )
+    _check_room(expected.sum(), room)
     counts = random.poisson(expected / route.burst)
     times = random.uniform(np.repeat(edges[:-1], counts), np.repeat(edges[1:], counts))
     return np.repeat(np.sort(times), route.burst), 0.0
+
+
+def _check_room(requests: float, room: int) -> None:
+    if requests > room:
+        raise ScenarioError(
+            f"the routes send more than the limit of {MAX_REQUESTS:,} requests; lower a rate or duration"
+        )

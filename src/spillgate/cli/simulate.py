@@ -1,0 +1,65 @@
+"""`spillgate simulate`. The simulator is imported late, so that the other commands start quickly."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from spillgate.cli.output import check_writable, err, fail, out, printable, save, show_table, warn
+
+
+def simulate(
+    scenario: Annotated[
+        str | None, Argument(metavar="SCENARIO", help="A TOML file, or the name of a shipped scenario.")
+    ] = None,
+    list_them: Annotated[bool, Option("--list", help="List the shipped scenarios.")] = False,
+    seed: Annotated[int, Option(metavar="N", min=0, help="Fixes the arrivals and their work.")] = 0,
+    as_json: Annotated[bool, Option("--json", help="Print JSON in place of tables.")] = False,
+    report: Annotated[Path, Option(metavar="FILE", help="The HTML report.")] = Path(
+        "spillgate-simulate.html"
+    ),
+) -> None:
+    """Compare no shedder, the best fixed cap and Spillgate on a model of a service."""
+    from spillgate.lab.sim.comparison import Comparison
+    from spillgate.lab.sim.files import find_scenario, read_scenario
+    from spillgate.lab.sim.scenario import ScenarioError
+
+    if list_them or scenario is None:
+        _list_scenarios(as_json)
+        return
+    check_writable(report)
+    try:
+        model = read_scenario(find_scenario(scenario))
+        with err.status("Simulating"):
+            comparison = Comparison.of(model, seed)
+    except ScenarioError as error:
+        fail(printable(str(error)))
+
+    if as_json:
+        typer.echo(json.dumps(comparison.as_json(), indent=2))
+    else:
+        if model.title:
+            out.print(printable(model.title), end="\n\n")
+        for table in comparison.tables():
+            show_table(table)
+    warn(comparison.warnings())
+
+    from spillgate.lab.sim.report import simulation_report
+
+    save("Report", report, simulation_report(comparison, printable(scenario)))
+
+
+def _list_scenarios(as_json: bool) -> None:
+    from spillgate.lab.sim.files import read_scenario, shipped
+
+    paths = shipped()
+    titles = {name: read_scenario(path).title for name, path in paths.items()}
+    if as_json:
+        typer.echo(json.dumps(titles, indent=2))
+        return
+    for name, title in titles.items():
+        out.print(f"{name:<17}{title}", soft_wrap=True)
+    folder = next(iter(paths.values())).parent
+    err.print(f"\nRun one with `spillgate simulate NAME`, or copy its file from {folder}", soft_wrap=True)

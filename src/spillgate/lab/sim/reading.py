@@ -1,0 +1,28 @@
+"""Reads a user's file, and finds the word that they meant."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from pathlib import Path
+
+from spillgate.lab.sim.scenario import ScenarioError
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise ScenarioError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise ScenarioError(f"cannot read {path}: {error}") from None
+    if len(data) > limit:
+        raise ScenarioError(f"{path} has more than {limit:,} bytes, which is the limit")
+    return data
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The nearest known word, or else all of them."""
+    spellings = {name.casefold(): name for name in known}
+    if near := get_close_matches(word.casefold(), spellings, n=1):
+        return f"did you mean {spellings[near[0]]!r}?"
+    return "choose from " + ", ".join(spellings.values())

@@ -1,0 +1,89 @@
+import re
+
+import pytest
+
+from spillgate.lab.sim.scenario import ScenarioError, Trace
+from spillgate.lab.sim.trace import read_trace
+
+HEADER = "Time,Tokens\n"
+ROWS = ["2024-03-05 10:00:00,10\n", "2024-03-05 10:00:01.5,20\n", "2024-03-05 10:01:00,30\n"]
+CLEAN = HEADER + "".join(ROWS)
+EXPECTED = [[0, 1.5, 60], [1, 2, 3]]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, encoding="utf-8", **keys):
+        (tmp_path / "trace.csv").write_bytes(text.encode(encoding))
+        trace = Trace(file=tmp_path / "trace.csv", **{"work": "Tokens", "work_scale": 0.1, **keys})
+        return [column.tolist() for column in read_trace(trace)]
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        *(CLEAN.replace(",", separator) for separator in (";", "\t", "|", ", ")),
+        *(CLEAN.replace("\n", ending) for ending in ("\r\n", "\r", "\n\n", "\n,\n", ",,\n")),
+        *(CLEAN.replace("2024-03-05", day) for day in ("03/05/2024", "5.3.2024", "5 Mar 2024", "")),
+        CLEAN.upper(),
+        "Calls to the API, March\n\n" + CLEAN,
+        HEADER + "".join(reversed(ROWS)),
+        HEADER + ROWS[0] + HEADER + ROWS[1] + ROWS[2],
+        HEADER + "1700000000,10\n1700000001.5,20\n1700000060,30\n",
+        HEADER + "2024-03-05T10:00:00Z,10\n2024-03-05T11:00:01.5+01:00,20\n2024-03-05T10:01:00Z,30\n",
+        ",Time,Tokens\n" + "".join(f"{index},{row}" for index, row in enumerate(ROWS)),
+    ],
+)
+def test_any_usual_spelling_gives_the_same_requests(read, text):
+    assert read(text) == EXPECTED
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_any_usual_encoding_gives_the_same_requests(read, encoding):
+    assert read("Requêtes reçues\n" + CLEAN, encoding) == EXPECTED
+
+
+def test_times_alone_need_no_header(read):
+    assert read("1000\n2500\n", work=None, time_scale=0.001) == [[0, 1.5], [0, 0]]
+
+
+def test_a_decimal_comma_is_read_only_when_declared(read):
+    text = "Time;Tokens\n0;10\n1,5;20\n60;30\n"
+
+    assert read(text, decimal_comma=True) == EXPECTED
+    with pytest.raises(ScenarioError, match=r"line 3.*decimal_comma"):
+        read(text)
+
+
+def test_the_order_of_day_and_month_is_never_guessed(read):
+    text = HEADER + "01/02/2024 10:00,10\n02/02/2024 10:00,10\n"
+
+    assert read(text, day_first=True)[0] == [0, 86_400]
+    with pytest.raises(ScenarioError, match=r"line 3.*day_first"):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "it is empty"),
+        (HEADER, "no requests below line 1"),
+        (CLEAN.replace("Tokens", "Token"), "line 1: there is no column 'Tokens'; did you mean 'Token'?"),
+        (CLEAN.replace("Time", "tokens"), "more than one column"),
+        (CLEAN.replace(",20", ",-20"), "line 3: '-20' is negative"),
+        (CLEAN.replace(",20", ",nan"), "line 3: 'nan' is not a plain number"),
+        (CLEAN.replace(",20", ""), "line 3: '' is empty"),
+        (CLEAN.replace(",20", ",1,020"), "line 3 has 3 cells"),
+        (CLEAN.replace(",20", ',"20'), "check the quotes"),
+        (CLEAN.replace("01.5", "01.5Z"), "time zone"),
+        (HEADER + "45246.76,10\n", "line 2: '45246.76' may be a spreadsheet's date"),
+        (HEADER + "1700000000000,10\n", "0.001 for milliseconds"),
+        (CLEAN + "Total,60\n", "line 5: 'Total' is not a date"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(read, text, message):
+    with pytest.raises(ScenarioError, match=re.escape(message)):
+        read(text)
