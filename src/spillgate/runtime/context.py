@@ -3,7 +3,7 @@
 from contextvars import ContextVar
 from math import inf
 
-from spillgate.admission.request import Permit
+from spillgate.admission.request import SUBSCRIPTIONS, Permit
 from spillgate.runtime.driver import Driver
 from spillgate.terms import Criticality
 
@@ -45,12 +45,17 @@ class RequestContext:
         self.tenant = self.job = None
 
     def held_permit(self, driver: Driver, lane: str | None, owner: object) -> Permit | None:
-        """The permit that this very task or thread already holds from a shedder, if any."""
+        """The permit that this very task or thread already holds from a shedder, if any.
+
+        A subscription's permit does not count, as it holds no slot for work.
+        """
         context: RequestContext | None = self
         while context is not None and context._owner == owner:
             permit = context._permit
-            if context._driver is driver and permit and permit.route and lane in (None, permit.request.lane):
-                return permit
+            if context._driver is driver and permit and permit.route:
+                working = permit.route.lane.name != SUBSCRIPTIONS
+                if lane == permit.request.lane or (lane is None and working):
+                    return permit
             context = context._outer
         return None
 

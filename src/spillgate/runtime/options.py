@@ -1,5 +1,6 @@
 """Checks on options. Each error names the option, the value and what is allowed."""
 
+import inspect
 import os
 from collections.abc import Mapping
 from math import inf
@@ -22,6 +23,10 @@ def is_count(value: object, least: int = 1) -> bool:
 
 def is_number(value: Any, least: float = -inf) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and value >= least
+
+
+def is_plain_function(value: object) -> bool:
+    return callable(value) and not inspect.iscoroutinefunction(value)
 
 
 def tier(value: Criticality | str) -> Criticality:

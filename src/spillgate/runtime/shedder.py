@@ -8,7 +8,16 @@ from spillgate.admission.gate import MAX_QUEUE
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.guard import Guard, Work
 from spillgate.runtime.log import log_event
-from spillgate.runtime.options import Mode, choose_mode, choose_policy, is_count, is_number, require, tier
+from spillgate.runtime.options import (
+    Mode,
+    choose_mode,
+    choose_policy,
+    is_count,
+    is_number,
+    is_plain_function,
+    require,
+    tier,
+)
 from spillgate.runtime.snapshot import Snapshot, take_snapshot
 from spillgate.terms import Criticality
 
@@ -40,9 +49,8 @@ class Shedder:
     ) -> None:
         self._mode = choose_mode(mode)
         self.policy = choose_policy(limit, lanes, max_wait, max_queue, self._mode)
-        require(
-            pressure is None or callable(pressure), "pressure", "a function that returns 0 to 1", pressure
-        )
+        allowed = "a plain function that returns 0 to 1"
+        require(pressure is None or is_plain_function(pressure), "pressure", allowed, pressure)
         require(callable(clock), "clock", "a function that returns seconds", clock)
         self.driver = Driver(self.policy, clock, pressure, partial(log_event, shadow=self.policy.shadow))
 

@@ -68,7 +68,10 @@ def as_rule(ruling: Ruling | None) -> Rule:
 
 
 class RuleTable:
-    """Rules by patterns such as "/search", "POST /orders/{id}" and "GET,HEAD /reports/*". The first match wins."""
+    """Rules by patterns such as "/search", "POST /orders/{id}" and "GET,HEAD /reports/*".
+
+    The first match wins.
+    """
 
     def __init__(self, rules: Mapping[str, Ruling]) -> None:
         self._rows = [(*_compile(pattern), as_rule(ruling)) for pattern, ruling in rules.items()]

@@ -1,6 +1,6 @@
 """The answers that the middleware gives in the app's place."""
 
-from spillgate.server.asgi.types import Receive, Scope, Send, expects_continue
+from spillgate.server.asgi.types import Scope, Send, expects_continue
 from spillgate.wire.refusals import Headers
 
 TRY_AGAIN_LATER = 1013  # a WebSocket close code
@@ -18,10 +18,3 @@ async def send_answer(scope: Scope, send: Send, status: int, headers: Headers, b
         await send({"type": "websocket.http.response.body", "body": body})
     else:
         await send({"type": "websocket.close", "code": TRY_AGAIN_LATER})
-
-
-async def fail_startup(scope: Scope, receive: Receive, send: Send, mistake: Exception) -> None:
-    if scope["type"] == "lifespan":
-        await receive()
-        await send({"type": "lifespan.startup.failed", "message": f"Spillgate: {mistake}"})
-    raise mistake

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from spillgate.admission.request import DEFAULT_LANE, SUBSCRIPTIONS
 from spillgate.runtime.log import Hook
-from spillgate.runtime.options import require, tier
-from spillgate.server.asgi.templates import Template, template_finder
+from spillgate.runtime.options import is_plain_function, require, tier
+from spillgate.server.asgi.templates import Finder, Template, template_finder
 from spillgate.server.asgi.types import App, Scope, has_body, header
 from spillgate.server.rules import (
     HEALTH_PATHS,
@@ -33,17 +33,21 @@ class Kind:
     lane: str
     exempt: Callable[[Scope], bool] | None  # a further test on the request's headers
 
+    @property
+    def own_lane(self) -> str | None:
+        return None if self.lane == DEFAULT_LANE else self.lane
+
 
 class Classifier:
     def __init__(self, app: App, rules: Rules | None) -> None:
-        allowed = 'a mapping such as {"POST /orders": Rule(...)}, or a function of the ASGI scope'
-        require(rules is None or callable(rules) or isinstance(rules, Mapping), "rules", allowed, rules)
+        allowed = 'a mapping such as {"POST /orders": Rule(...)}, or a plain function of the scope'
+        require(isinstance(rules, Mapping | None) or is_plain_function(rules), "rules", allowed, rules)
         self._app = app
         self._table = RuleTable(rules if isinstance(rules, Mapping) else {})
         self._function = (
             Hook("rules", lambda scope: as_rule(rules(scope)), NO_RULE) if callable(rules) else None
         )
-        self._find: Callable[[str], Template] | None = None
+        self._find: Finder | None = None
         self._cache: dict[tuple[str, str, str, Rule | None], Kind] = {}
 
     def classify(self, scope: Scope) -> Kind:
@@ -63,7 +67,7 @@ class Classifier:
             path = path[len(root.rstrip("/")) :] or "/"
         if self._find is None:  # not before the first request, as routes may be added after the middleware
             self._find = template_finder(self._app, scope.get("app"))
-        template = self._find(path)
+        template = self._find(method, path)
         rule = rule or self._table.find(method, path)
         socket = scope["type"] == "websocket"
         exempt: Callable[[Scope], bool] | None = None

@@ -17,6 +17,15 @@ def without_promise(message: Message) -> Message:
     return {**message, "headers": headers}
 
 
+def promising_nothing(send: Send) -> Send:
+    """`send`, for an app that runs without an `Exchange`."""
+
+    async def forward(message: Message) -> None:
+        await send(without_promise(message) if message["type"].endswith("response.start") else message)
+
+    return forward
+
+
 class Exchange:
     __slots__ = (
         "_body_read",
@@ -24,11 +33,13 @@ class Exchange:
         "_driver",
         "_is_get",
         "_lane",
+        "_outcome",
         "_permit",
         "_receive",
         "_send",
         "_stalls",
         "_strikes",
+        "_unread",
         "answered",
         "answering",
     )
@@ -52,26 +63,34 @@ class Exchange:
         self._receive = receive
         self._send = send
         self._strikes = 0
+        self._outcome = Outcome.SERVED  # as the status tells it, once the answer is complete
+        self._unread: Message | None = None
         self._lane: str | None = None  # the idle lane that it has moved to
 
     async def receive(self) -> Message:
         if self._body_read:  # this waits for a disconnect, beside the work
             message = await self._receive()
         else:
-            self._stalls.add(self)
-            try:
-                message = await self._receive()
-            except BaseException:
-                self._force_back()
-                raise
-            finally:
-                self._stalls.waiting.discard(self)
-            self._body_read = not message.get("more_body")
+            message = self._unread or await self._read_body()
             if self._lane is STALLED and message["type"] == "http.request":
+                self._unread = message  # kept for the next call, should this one be cancelled
                 await self._resume()
+            self._unread = None
+            self._body_read = not message.get("more_body")
         if message["type"] == "http.disconnect" and not self.answered:
-            self._permit.outcome = Outcome.ABANDONED
+            self.abandon()
+            self._force_back()
         return message
+
+    async def _read_body(self) -> Message:
+        self._stalls.add(self)
+        try:
+            return await self._receive()
+        except BaseException:
+            self._force_back()
+            raise
+        finally:
+            self._stalls.waiting.discard(self)
 
     async def send(self, message: Message) -> None:
         kind = message["type"]
@@ -79,10 +98,14 @@ class Exchange:
             message = self._start(message)
         elif not message.get("more_body") and kind in ("http.response.body", "http.response.pathsend"):
             self.answered = True
+            self._permit.outcome = self._outcome
             self._context.end()
         self._stalls.add(self)
         try:
             await self._send(message)
+        except BaseException:
+            self._force_back()
+            raise
         finally:
             self._stalls.waiting.discard(self)
         if self._lane is STALLED:
@@ -91,7 +114,8 @@ class Exchange:
     def _start(self, message: Message) -> Message:
         self.answering = True
         if message["status"] >= 400:
-            self._permit.outcome = Outcome.FAILED if message["status"] >= 500 else Outcome.DECLINED
+            self._outcome = Outcome.FAILED if message["status"] >= 500 else Outcome.DECLINED
+            self._permit.outcome = self._outcome
         if type(message.get("headers")) is not list:  # any iterable is allowed, and we read it first
             message = without_promise(message)
         for name, value in message["headers"]:
@@ -101,6 +125,13 @@ class Exchange:
             elif name == b"content-type" and self._is_get and value[:17].lower() == b"text/event-stream":
                 self._move(SUBSCRIPTIONS)
         return message
+
+    def abandon(self) -> None:
+        self._permit.outcome = Outcome.ABANDONED
+
+    def hung_up(self) -> None:
+        if not self.answered:  # servers also report a disconnect once the answer is complete
+            self._driver.call(self._driver.gate.hung_up, self._permit)
 
     def found_waiting(self) -> None:
         if self._lane is None:
@@ -118,7 +149,12 @@ class Exchange:
         self._lane = None
         answer = self._driver.call(self._driver.gate.resume, self._permit)
         if isinstance(answer, Ticket):
-            await self._driver.wait(answer)
+            try:
+                await self._driver.wait(answer)
+            except BaseException:
+                if answer.answer is None:
+                    self._lane = STALLED
+                raise
 
     def _force_back(self) -> None:
         """The app stopped waiting and is at work again. There is no chance to queue for a slot."""

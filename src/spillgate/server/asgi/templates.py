@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 MAX_SHAPES = 64
+ANY_METHOD = r"\S+"
 
 
 class Template(NamedTuple):
@@ -15,15 +16,17 @@ class Template(NamedTuple):
 
 
 UNMATCHED = Template("(unmatched)")
+Finder = Callable[[str, str], Template]  # of a method and a path
 
 
-def template_finder(*apps: object) -> Callable[[str], Template]:
+def template_finder(*apps: object) -> Finder:
     """Looks for a router in these apps, and in the apps that they wrap."""
     django = sys.modules.get("django.core.handlers.asgi")
     for app in apps:
         for _ in range(32):
-            if isinstance(routes := getattr(app, "routes", None), list):
-                return _Starlette(routes).find
+            routes = getattr(app, "routes", None)
+            if isinstance(routes, list) and (router := _Starlette(routes)).templates:
+                return router.find
             if django is not None and isinstance(app, django.ASGIHandler):
                 return _django_template
             app = getattr(app, "app", None) or getattr(app, "application", None)
@@ -31,11 +34,11 @@ def template_finder(*apps: object) -> Callable[[str], Template]:
 
 
 class _Starlette:
-    """All of the app's routes as one regular expression."""
+    """All of the app's routes as one regular expression, for a method and a path."""
 
     def __init__(self, routes: list[Any]) -> None:
         found = list(self._walk(routes, "", ""))
-        self._templates = {f"r{index}": template for index, (template, _) in enumerate(found)}
+        self.templates = {f"r{index}": template for index, (template, _) in enumerate(found)}
         self._regex = re.compile("|".join(f"(?P<r{index}>{regex})" for index, (_, regex) in enumerate(found)))
 
     def _walk(self, routes: list[Any], mount: str, mount_regex: str) -> Iterator[tuple[Template, str]]:
@@ -47,37 +50,46 @@ class _Starlette:
                 yield from self._walk(inner or [], mount, mount_regex)  # a Host
                 continue
             path = mount + route.path
-            regex = mount_regex + re.sub(r"\(\?P<\w+>", "(?:", compiled.pattern)[1:].removesuffix(
-                "$"
-            ).removesuffix(r"\Z")
+            regex = mount_regex + re.sub(r"\(\?P<\w+>", "(?:", _unanchored(compiled.pattern))
             if inner is None:
-                yield Template(path, mount, "{" not in path), regex
+                yield Template(path, mount, "{" not in path), f"{_methods(route)} {regex}"
             else:
                 prefix = regex.removesuffix("/(?:.*)")
                 yield from self._walk(inner, path, prefix)
-                yield Template(path + "/*", path), prefix + "(?:/.*)?"
+                yield Template(path + "/*", path), f"{ANY_METHOD} {prefix}(?:/.*)?"
 
-    def find(self, path: str) -> Template:
-        match = self._regex.fullmatch(path)
-        return self._templates[match.lastgroup] if match and match.lastgroup else UNMATCHED
+    def find(self, method: str, path: str) -> Template:
+        match = self._regex.fullmatch(f"{method} {path}")
+        return self.templates[match.lastgroup] if match and match.lastgroup else UNMATCHED
 
 
-def _django_template(path: str) -> Template:
+def _methods(route: object) -> str:
+    methods = set(getattr(route, "methods", None) or ())
+    if "GET" in methods:
+        methods.add("HEAD")
+    return f"(?:{'|'.join(map(re.escape, methods))})" if methods else ANY_METHOD
+
+
+def _unanchored(regex: str) -> str:
+    return regex.removeprefix("^").removesuffix("$").removesuffix(r"\Z")
+
+
+def _django_template(method: str, path: str) -> Template:
     urls = sys.modules["django.urls"]
     try:
-        template = "/" + urls.resolve(path).route
-    except urls.Resolver404:
+        template = "/" + _unanchored(urls.resolve(path).route)
+    except Exception:  # no match, or a converter that failed: the app will say which
         return UNMATCHED
     return Template(template, literal=template == path)
 
 
 class _Shapes:
-    """For an app with no router that we know: the first segments of the path, less those that look like ids."""
+    """For an app with no router that we know: the path's first segments, less those that look like ids."""
 
     def __init__(self) -> None:
         self._known: set[str] = set()
 
-    def find(self, path: str) -> Template:
+    def find(self, method: str, path: str) -> Template:
         segments = path.split("/", 4)[:4]
         shape = "/".join(part if re.fullmatch(r"[a-zA-Z_.-]{0,32}|v\d", part) else "*" for part in segments)
         if len(self._known) < MAX_SHAPES:
