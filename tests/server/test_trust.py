@@ -1,0 +1,109 @@
+"""Whose headers count, and what a handler reads from `current()`."""
+
+import asyncio
+import time
+
+import pytest
+
+from spillgate import Criticality, current
+from tests.support.asgi import Call, full, guarded, reply, start
+from tests.support.virtual import settle, virtual
+
+CLAIMS = {"Spillgate-Criticality": "critical-plus", "Spillgate-Timeout-Ms": "2000", "Spillgate-Job": "j1"}
+BELIEVED = (Criticality.CRITICAL_PLUS, 2, "j1")
+NOTHING = (Criticality.CRITICAL, None, None)
+
+
+def context():
+    return current().criticality, current().time_left, current().job
+
+
+@pytest.mark.parametrize(
+    ("trust", "expected"),
+    [
+        (True, BELIEVED),
+        (False, NOTHING),
+        (lambda scope: scope["path"] == "/", BELIEVED),
+        (lambda scope: scope["path"] != "/", NOTHING),
+        (lambda scope: scope["missing"], NOTHING),
+    ],
+)
+@virtual
+async def test_only_trusted_claims_reach_the_handler_and_they_end_with_the_response(trust, expected):
+    seen = []
+
+    async def handler(scope, receive, send):
+        seen.append(context())
+        await reply(send)
+        seen.append(context())
+
+    await Call(guarded(handler, trust=trust), headers=CLAIMS, client=("127.0.0.1", 1))
+
+    assert seen == [expected, NOTHING]
+
+
+@pytest.mark.parametrize(
+    ("trust", "headers", "order"),
+    [
+        (False, {"Spillgate-Criticality": "critical_plus"}, ["/before", "/claim", "/after"]),
+        (True, {"Spillgate-Criticality": "critical_plus"}, ["/claim", "/before", "/after"]),
+        (False, {"Spillgate-Criticality": "sheddable"}, ["/before", "/after", "/claim"]),
+        (False, {"Spillgate-Attempt": "2"}, ["/before", "/after", "/claim"]),
+        (True, {"Spillgate-Criticality": "\xff", "grpc-timeout": "-1S"}, ["/before", "/claim", "/after"]),
+    ],
+)
+@virtual
+async def test_a_stranger_may_only_hold_its_own_request_back(trust, headers, order):
+    app = await full(max_wait=10, trust=trust)
+    calls = [Call(app, "/before"), Call(app, "/claim", headers=headers), Call(app, "/after")]
+    await settle()
+
+    app.app.finish.set()
+    await asyncio.gather(*calls)
+
+    assert app.app.started[1:] == order
+
+
+@virtual
+async def test_malformed_headers_are_counted():
+    app = guarded()
+
+    call = await Call(app, headers={"Spillgate-Attempt": "x", "Spillgate-Timeout-Ms": "soon"})
+
+    assert (call.status, app.shedder.snapshot().malformed_headers) == (200, 2)
+
+
+@pytest.mark.parametrize(
+    ("trust", "stamp", "status"),
+    [
+        (True, "t=1799999997", 503),
+        (True, "t=1799999999.5", 200),
+        (True, "t=1800000003", 200),
+        (True, "yesterday", 200),
+        (False, "t=1799999997", 200),
+    ],
+)
+@virtual
+async def test_a_request_that_went_stale_in_a_trusted_proxy_is_refused(monkeypatch, trust, stamp, status):
+    monkeypatch.setattr(time, "time", lambda: 1_800_000_000.0)
+
+    call = await Call(guarded(trust=trust, max_wait=1), headers={"X-Request-Start": stamp})
+
+    assert call.status == status
+
+
+@virtual
+async def test_a_handler_can_tell_that_others_are_waiting():
+    seen = []
+
+    async def handler(scope, receive, send):
+        seen.append(current().under_pressure)
+        await asyncio.sleep(0.1)
+        seen.append(current().under_pressure)
+
+    app = guarded(handler)
+    first = await start(app)
+    await start(app)
+    await first
+
+    assert seen[:2] == [False, True]
