@@ -33,7 +33,7 @@ def tight(seed):
 
 
 def unbounded(seed, disturb):
-    """A service with no bottleneck, disturbed after 100 service times. Its callers outwait the slowest spell."""
+    """A service with no bottleneck, disturbed after 100 service times. Its callers are very patient."""
     random = Random(seed)
     time = log_uniform(random, 0.005, 10)
     rate = log_uniform(random, 2, 200) / time

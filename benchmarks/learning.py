@@ -21,7 +21,7 @@ from spillgate.lab.sim.workload import draw
 
 
 def against_best(scenario, seeds):
-    """Median share of the best cap's goodput, and Spillgate's results. The cap is searched on the first seed."""
+    """Median share of the best cap's goodput, and Spillgate's results. The first seed picks the cap."""
     shares, results, cap = [], [], None
     for seed in range(seeds):
         workload = draw(scenario, seed)
@@ -60,7 +60,7 @@ def refused_and_p99(seeds, scenario):
 
 
 def refused_after(seeds, service):
-    """The backlog has cleared by the time that the requests in hand have run, taken as three service times."""
+    """The backlog is taken to clear in three service times."""
     scenario = families.recovery(service)
     start = scenario.measure_from + (3 + 5) * service.service_time
     return median(run(draw(scenario, seed)).summary(start).refused for seed in range(seeds))

@@ -39,7 +39,7 @@ def offer(url, *streams, seed=0):
 
 
 def capacity(url, route, nominal, keep_alive=True):
-    """Answers per second while a little more than the service can do is offered, before any caller gives up."""
+    """Answers per second under a slight overload, before any caller gives up."""
     run = offer(url, stream(route, (1.2 * nominal, 4), keep_alive=keep_alive))
     ends = [record.at + record.latency for record in run.records if record.fate is Fate.SERVED]
     return sum(1 <= end < 4 for end in ends) / 3

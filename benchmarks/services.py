@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+from contextlib import asynccontextmanager
 
 from fastapi import FastAPI
 
@@ -22,8 +23,22 @@ def about(seconds):
     return seconds * random.uniform(0.8, 1.2)
 
 
-def build():
-    app = FastAPI()
+@asynccontextmanager
+async def busy_background(app):
+    """A task that never rests: it gives the loop a turn after every 2 ms of CPU."""
+
+    async def work():
+        while True:
+            burn(0.002)
+            await asyncio.sleep(0)
+
+    task = asyncio.create_task(work())
+    yield
+    task.cancel()
+
+
+def build(lifespan=None):
+    app = FastAPI(lifespan=lifespan)
     slots = asyncio.Semaphore(10)
 
     @app.get("/healthz")
@@ -32,6 +47,10 @@ def build():
 
     @app.get("/cheap")
     async def cheap():
+        return {"ok": True}
+
+    @app.get("/cheap-def")
+    def cheap_def():
         return {"ok": True}
 
     @app.get("/cpu")
@@ -62,3 +81,5 @@ def build():
 bare = build()
 guarded = build()
 guarded.add_middleware(ShedMiddleware)
+busy = build(busy_background)
+busy.add_middleware(ShedMiddleware)

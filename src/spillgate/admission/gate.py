@@ -165,7 +165,7 @@ class Gate:
         if ticket.route is not None:
             lane = ticket.route.lane
             self._scheduler.remove(ticket)
-            self._scheduler.note_gave_up(ticket, lane, now)
+            self._scheduler.note_hang_up(ticket, lane, now)
         elif isinstance(permit := ticket.answer, Permit) and permit.route and ticket.resumes is None:
             self._leave(permit, permit.route, None, now)
 

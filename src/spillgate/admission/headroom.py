@@ -10,8 +10,10 @@ from math import exp, inf, sqrt
 from spillgate.terms import Criticality
 
 SPARE = 0.1  # of the limit: kept from sheddable work even when no critical work has been seen
+LEFT_OVER = 1 / 4  # of what an upper tier does not use now, the least that stays open to lower ones
+LONG = 1.0  # seconds: work that holds a slot for less leaves that much less spare
 SMOOTHING = 1 / 16
-MEMORY = 5  # in the longest time that a tier holds a slot: how long a peak of use is remembered
+MEMORY = 10  # in the longest time that a tier holds a slot: how long a peak of use is remembered
 
 
 class Headroom:
@@ -39,12 +41,12 @@ class Headroom:
         return self._peak[tier] * exp((self._seen[tier] - now) / (MEMORY * max(1.0, *self._hold)))
 
     def slots(self, tier: int, limit: int, running: list[int], patience: float, now: float) -> int:
-        kept = 0.0
+        hold = self._hold[tier] or inf
+        kept = max(SPARE * limit, 1) * min(1.0, hold / LONG) if tier < Criticality.CRITICAL else 0.0
         for upper in range(tier + 1, len(Criticality)):
-            if self._peak[upper]:
+            if self._peak[upper] and hold > self._hold[upper]:
                 peak = self._recent_peak(upper, now)
-                kept += max(0.0, peak + sqrt(peak) - running[upper])
-        if tier < Criticality.CRITICAL:
-            kept = max(kept, SPARE * limit, 1)
-        weight = min(1.0, (self._hold[tier] or inf) / patience)
-        return min(int(weight * kept + 0.5), limit - 1)
+                share = min(1.0, (hold - self._hold[upper]) / patience)
+                most = limit - (limit - self._use[upper]) * LEFT_OVER
+                kept += share * max(0.0, min(most, peak + 2 * sqrt(peak)) - running[upper])
+        return min(round(kept), limit - 1)

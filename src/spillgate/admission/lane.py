@@ -19,6 +19,8 @@ PATIENCE = 1.0  # seconds, or two service times if that is longer
 BRIEF = 0.04  # seconds that a strict queue keeps a waiter, where slots turn over faster than that
 CROWD = 50  # waiters that chance alone can gather in front of a small, healthy service
 UNPROVEN_PATIENCE = 100  # service times
+LONGEST_TEST = 60.0  # seconds: a route may have become far more than a hundred times slower
+LONGEST_WAIT = 300.0  # seconds, or a thousand service times, however distant the deadline
 SMOOTHING = 1 / 16
 ENOUGH_SAMPLES = 5
 
@@ -102,7 +104,8 @@ class Lane:
         if self.limit.basis is Basis.PROVEN:
             crowd_time = 2 * self.service_time * CROWD / self.limit.value
             return self.base_patience if self.queue.size > CROWD else max(self.base_patience, crowd_time)
-        return max(PATIENCE, self.service_time * UNPROVEN_PATIENCE)
+        least = LONGEST_TEST if self.limit.basis is Basis.TESTING else PATIENCE
+        return max(least, self.service_time * UNPROVEN_PATIENCE)
 
     @property
     def brief(self) -> float:
@@ -156,11 +159,15 @@ class Lane:
             if mood.strict_below > tier:
                 return
 
+    def longest_wait(self, now: float) -> float:
+        """Of the waiters that would be refused first."""
+        return now - self.queue.worst()[0].since if self.queue.size else 0.0
+
     def under_pressure(self, now: float) -> bool:
         """Whether work is being refused, or is queueing for more than a moment."""
         if now - max(self.mood.last_loss) < self.memory:
             return True
-        return bool(self.queue.size) and (self.in_flight > 0 or now - self.queue.worst()[0].since > BRIEF)
+        return bool(self.queue.size) and (self.in_flight > 0 or self.longest_wait(now) > BRIEF)
 
     def due(self, ticket: Ticket) -> float:
         """When this waiter's time is up."""
@@ -171,8 +178,8 @@ class Lane:
             wait = self.patience
         else:
             wait = (request.deadline - ticket.since) * DEADLINE_SHARE[self.limit.basis]
-            if self.max_wait is not None:
-                wait = min(wait, self.max_wait)
+            longest = max(LONGEST_WAIT, 1000 * self.service_time)
+            wait = min(wait, longest if self.max_wait is None else self.max_wait)
         return ticket.since + (min(wait, self.brief) if ticket.brief else wait)
 
     def newest_first(self, tier: int, now: float) -> bool:

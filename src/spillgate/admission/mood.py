@@ -19,8 +19,8 @@ DEBT = 2  # refusals remembered, beyond one for each slot
 class Mood:
     __slots__ = (
         "_debt",
-        "_hang_ups",
         "_high_water",
+        "hang_ups",
         "last_loss",
         "reviewed",
         "rushed_until",
@@ -36,7 +36,7 @@ class Mood:
         self.rushed_until = -inf
         self._debt = [0.0] * len(Criticality)  # refusals that no slack has made up for yet
         self._high_water = 0
-        self._hang_ups = 0
+        self.hang_ups = 0  # since the queue was last empty
 
     def note_loss(self, tier: int, now: float, memory: float, limit: int) -> None:
         if now - self.last_loss[tier] > memory and now - max(self.last_loss) > memory:
@@ -50,7 +50,7 @@ class Mood:
             self.note_loss(lower, now, memory, limit)
         self.strict_below = max(self.strict_below, tier + 1)
         self.reviewed = now
-        self._hang_ups = 0
+        self.hang_ups = 0
 
     def repay(self, tier: int, slack: float) -> None:
         """`slack` is how many more of the highest strict tier's requests could have been served lately."""
@@ -59,16 +59,14 @@ class Mood:
             self.strict_below = tier
 
     def note_backlog(self, backlog: int, waited: float, now: float, service_time: float) -> None:
-        """A burst or a closed loop of callers sets its high-water mark early; only overload keeps raising it."""
-        if waited == 0:
-            self._high_water = self._hang_ups = 0
+        """A burst or a closed loop sets its high-water mark early. Only an overload keeps raising it."""
         if backlog > self._high_water:
             self._high_water = backlog
-            if waited > service_time / 2:
-                self.rushed_until = now + 2 * waited
+            self.rush(waited, now, service_time / 2)
 
-    def note_hang_up(self, waited: float, now: float) -> int:
-        """Count a caller that gave up waiting; returns how many have since the queue was last empty."""
-        self.rushed_until = max(self.rushed_until, now + 2 * waited)
-        self._hang_ups += 1
-        return self._hang_ups
+    def note_empty(self) -> None:
+        self._high_water = self.hang_ups = 0
+
+    def rush(self, waited: float, now: float, least: float) -> None:
+        if 0 < least <= waited:
+            self.rushed_until = max(self.rushed_until, now + 2 * waited)

@@ -4,7 +4,7 @@ What must stay true:
 
 - A lane's `in_flight` is the number of unreleased permits whose route is in that lane.
 - A ticket leaves its queue exactly once, with one answer or none if it was withdrawn.
-- No waiter is left in a queue while there is room for it. A freed slot is handed over before the waiter wakes.
+- No waiter is left in a queue while there is room for it. A freed slot is handed over at once.
 """
 
 from collections.abc import Callable
@@ -58,8 +58,10 @@ class Scheduler:
             if rank(victim) >= rank(ticket):
                 return self.refuse(ticket.request, lane, Reason.OVERLOAD, now)
             self.answer(victim, self.refuse(victim.request, lane, Reason.OVERLOAD, now))
+        if not lane.queue.size:
+            lane.mood.note_empty()
         if lane.limit.basis is not Basis.FIXED:
-            waited = now - lane.queue.worst()[0].since if lane.queue.size else 0
+            waited = lane.longest_wait(now)
             lane.mood.note_backlog(lane.in_flight + lane.queue.size, waited, now, lane.service_time)
         ticket.route = route
         lane.queue.add(ticket)
@@ -145,16 +147,18 @@ class Scheduler:
         if outlasted and request.criticality >= lane.mood.strict_below:
             self._tighten(lane, request.criticality, now)
         elif not ticket.brief:
-            self.note_gave_up(ticket, lane, now)
+            lane.mood.rush(now - ticket.since, now, lane.service_time / 4)
         return True
 
-    def note_gave_up(self, ticket: Ticket, lane: Lane, now: float) -> None:
-        waited = now - ticket.since
-        if not 0 < lane.service_time <= waited:
+    def note_hang_up(self, ticket: Ticket, lane: Lane, now: float) -> None:
+        """Callers whose timeout is shorter than our patience show an overload only by leaving."""
+        waited, tier = now - ticket.since, ticket.request.criticality
+        lane.mood.rush(waited, now, lane.service_time / 4)
+        if waited < lane.base_patience / 4:  # anyone can hang up at once, and that must not cost others
             return
-        tier = ticket.request.criticality
-        crowd = lane.mood.note_hang_up(waited, now) > CROWD + lane.limit.value
-        if crowd and lane.limit.basis in (Basis.FIXED, Basis.PROVEN) and tier >= lane.mood.strict_below:
+        lane.mood.hang_ups += 1
+        sure = lane.limit.basis in (Basis.FIXED, Basis.PROVEN)
+        if sure and lane.mood.hang_ups > CROWD + lane.limit.value and tier >= lane.mood.strict_below:
             self._tighten(lane, tier, now)
 
     def _tighten(self, lane: Lane, tier: int, now: float) -> None:

@@ -1,42 +1,43 @@
-"""Routes that seem to wait for the same thing, under one shared limit: dip, hold, and dip again."""
+"""Routes that seem to wait for the same thing, under one shared limit: what follows each dip and hold."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
-from math import sqrt
 from operator import attrgetter
 
 from spillgate.admission.lane import Lane
+from spillgate.admission.learning.baseline import Baseline, pool
 from spillgate.admission.learning.cohort import Sample, read
 from spillgate.admission.learning.dip import Dip, Verdict
-from spillgate.admission.learning.estimate import SAMPLES, Baseline
+from spillgate.admission.learning.estimate import FEWEST_SAMPLES
 from spillgate.admission.learning.hold import GAIN, Hold
 from spillgate.admission.learning.watch import Watch
 from spillgate.admission.limit import HARD_CAP, Basis
 
-CUT = 3  # the first dip divides the concurrency by this
+CUT = 3  # a dip that tests for congestion divides the concurrency by this
 CLEAN = 0.85  # of the knee: a baseline measured with more in flight may itself be congested
-DEEP, SHALLOW = 0.55, 0.75  # of the knee: the dips that measure a doubtful baseline, and a trusted one again
-PLUNGE = 0.25  # of the last dip: the next, when requests fail and so hide their latency
-RECHECK = 400  # service times between measurements of a trusted baseline
+DEEP, SHALLOW = 0.55, 0.75  # of the knee: the dips that measure such a baseline, and a clean one again
+RECHECK = 400  # service times between measurements of a clean baseline
 CALM = 30  # service times below the limit, after which the routes are let go
-SATURATED = 1.15
-SURE = 2.5
-_started = attrgetter("started")  # standard errors
+SATURATED = 1.15  # a slowdown that shows work waiting inside the service
+SURE = 2.5  # standard errors
 
 
 class Bottleneck:
-    def __init__(self, lane: Lane, recruit: Callable[["Bottleneck", float], bool]) -> None:
-        self._recruit = recruit
+    def __init__(self, lane: Lane, recruit: Callable[[Bottleneck, float], bool]) -> None:
+        """`recruit` adds other routes that may be the cause, and tells whether it found any."""
         self.lane = lane
         self.members: list[Watch] = []
         self.evidence = ""  # for the latest change of the limit
         self.allowance: float | None = None  # set when it is over: the room that its routes may have
         self.next_review = 0.0
+        self._recruit = recruit
         self._phase: Dip | Hold | None = None
-        self._unit = Baseline()
-        self._knee: float | None = None  # the last that was held
-        self._first_crowd = 0
-        self._tries = 0
+        self._unit = Baseline()  # the members' baselines taken together
+        self._knee: float | None = None  # None until latency has followed a dip
+        self._crowd = 0  # in flight before the present series of dips
         self._calm_crowd = 0.0
+        self._retried = False
         self._next_dip = 0.0
 
     def add(self, watch: Watch, now: float) -> None:
@@ -47,11 +48,9 @@ class Bottleneck:
         if isinstance(self._phase, Hold):
             self._hold(self._phase.knee.mean + watch.busy, now)
         else:  # a new member brings its own backlog, so the experiment starts again
-            self._knee, self._tries = None, 0
-            self._first_crowd = self.lane.in_flight
-            self._calm_crowd = self._unit.crowd - 1
-            busy = sum(member.busy for member in self.members)
-            self._dip(min(self.lane.in_flight / CUT, GAIN * max(busy, self._unit.crowd)), now)
+            self._knee, self._retried = None, False
+            self._crowd, self._calm_crowd = self.lane.in_flight, self._unit.crowd - 1
+            self._dip(min(self._crowd / CUT, GAIN * max(self._busy(), self._unit.crowd)), now)
         self._apply()
 
     def begin(self, sample: Sample, now: float) -> None:
@@ -76,91 +75,62 @@ class Bottleneck:
         self._apply()
 
     def _review_hold(self, hold: Hold, now: float) -> None:
-        hold.note_in_flight(self.lane.in_flight, now)
-        hold.last_full = now if self.lane.queue.size else max(hold.last_full, *self.lane.mood.last_loss)
+        lane = self.lane
+        hold.note_in_flight(lane.in_flight, now)
+        hold.last_full = now if lane.queue.size else max(hold.last_full, *lane.mood.last_loss)
         if hold.review(now):
             self._weigh()
-        self.evidence = f"latency is {hold.slowdown:.1f}x its baseline"
+            self.evidence = f"latency is {hold.slowdown:.1f}x its baseline"
         knee = self._knee = hold.knee.mean
+        # Doing less than in calm times could be a slowdown that comes and goes, so that takes more proof.
         if hold.saturated >= (1 if knee > self._calm_crowd else 3):
-            self.lane.limit.basis = Basis.PROVEN
-        unclean = hold.saturated and self._unit.crowd > max(1.2, CLEAN * knee)
+            lane.limit.basis = Basis.PROVEN
+        unclean = hold.saturated and (self._unit.crowd > max(1.2, CLEAN * knee) or not self._unit.known)
+        protected = lane.patient_use  # an experiment should not cost the tiers that are being served
+        due = now > self._next_dip and protected < SHALLOW * knee
         if now - hold.last_full > CALM * self._unit.service_time:
             self.allowance, self.evidence = 0, "demand has stayed below the limit"
-        elif self.lane.in_flight >= hold.limit and (hold.doubtful or unclean or now > self._next_dip):
-            self._first_crowd = self.lane.in_flight
-            self.evidence += "; measuring the baseline again"
+        elif lane.in_flight >= hold.limit and (hold.doubtful or unclean or due):
+            self._crowd = lane.in_flight
+            self.evidence = "measuring the baseline again"
+            target = self._crowd / CUT if hold.doubtful else knee * (DEEP if unclean else SHALLOW)
+            self._dip(max(target, min(protected, self._crowd / GAIN)), now)
             if hold.doubtful:
-                self.lane.limit.basis = Basis.TESTING
-                self._dip(self.lane.in_flight / CUT, now)
-            else:
-                self._dip(max(knee * (DEEP if unclean else SHALLOW), min(knee, self.lane.patient_use)), now)
-
-    def _apply(self) -> None:
-        assert self._phase is not None
-        limit = self.lane.limit
-        limit.value = min(HARD_CAP, self._phase.limit)
-        limit.overdraft = max(0, self._first_crowd - limit.value) if isinstance(self._phase, Dip) else 0
-
-    def _weigh(self) -> None:
-        """Take the members' baselines together, each by the share of the slots that it uses."""
-        shares = [max(watch.busy, 0.01) for watch in self.members]
-        total = sum(shares)
-        time = rate = variance = weight = crowd = 0.0
-        for share, watch in zip(shares, self.members, strict=True):
-            baseline = watch.baseline
-            time += share / total * baseline.service_time
-            rate += share / total / baseline.service_time
-            variance += share / total * baseline.spread**2
-            weight += baseline.weight
-            crowd += baseline.crowd - 1
-        self._unit = Baseline(time / (1 + variance / 4), weight, sqrt(variance), crowd + 1)
-        self.lane.service_time = 1 / rate
-
-    def _dip(self, target: float, now: float) -> None:
-        self._weigh()
-        recent = sorted((sample for watch in self.members for sample in watch.recent), key=_started)
-        crowd = self.lane.in_flight
-        before = recent[-max(SAMPLES[0], min(2 * self._unit.samples_wanted, crowd // 2)) :]
-        self._phase = Dip(target, crowd, before, self._unit, now)
+                lane.limit.basis = Basis.TESTING
 
     def _conclude(self, dip: Dip, verdict: Verdict, now: float) -> None:
-        reading = dip.reading
-        if reading.count:
-            self.evidence = f"at {reading.crowd:.0f} in flight, latency is {reading.slowdown:.1f}x its baseline ({verdict.name})"
+        self.evidence = f"with {dip.target} in flight instead of {dip.crowd}, {verdict.value}"
         if verdict is Verdict.STUCK:
             self.lane.limit.basis = Basis.PROVEN
             self._hold(self.lane.in_flight / 2, now)
-        elif verdict is not Verdict.FOLLOWED and reading.slowdown > GAIN and self._recruit(self, now):
-            pass
-        elif verdict is Verdict.LOSSY and dip.target > 1:
-            self._dip(dip.target * PLUNGE, now)
+        elif verdict is not Verdict.FOLLOWED and dip.reading.slowdown > GAIN and self._recruit(self, now):
+            return
+        elif verdict is Verdict.LOSSY and dip.target > 1:  # timeouts hide how far past the knee it is
+            self._dip(dip.target / (CUT + 1), now)
         elif verdict is Verdict.LOSSY:  # a cut that does not help is undone
             self._rebase(dip, now)
-            self.allowance = self._first_crowd
+            self.allowance = self._crowd
             for watch in self.members:
                 watch.ignore_losses_until = now + CALM * self._unit.service_time
         elif verdict is Verdict.FOLLOWED or self._knee is not None:
             self._find_knee(dip, verdict, now)
-        elif verdict is Verdict.UNCLEAR and dip.target > 1 and not self._tries:
-            self._tries += 1
+        elif verdict is Verdict.UNCLEAR and dip.target > 1 and not self._retried:
+            self._retried = True
             self._phase = Dip(dip.target / CUT, dip.crowd, dip.before, self._unit, now)
         else:
             self._rebase(dip, now)
-            self.allowance = CUT * self._first_crowd
+            self.allowance = CUT * self._crowd
 
     def _find_knee(self, dip: Dip, verdict: Verdict, now: float) -> None:
         reading, moved = dip.reading, 1.0
         knee = max(self._knee or 0, dip.busy, reading.crowd / reading.slowdown)
-        past_the_knee = verdict is Verdict.FOLLOWED and self._knee is None and reading.slowdown > SATURATED
-        if past_the_knee and dip.target > dip.busy:
-            if dip.busy > self._calm_crowd:  # it is doing more than it did when it was calm
-                self.lane.limit.basis = Basis.PROVEN
-        else:
-            moved = self._rebase(dip, now)
+        if self._knee is not None or reading.slowdown < SATURATED or dip.target <= dip.busy:
+            moved = self._rebase(dip, now)  # the dip went below the knee, so it measured the baseline
+        elif dip.busy > self._calm_crowd:
+            self.lane.limit.basis = Basis.PROVEN
         self._knee = knee * moved
-        if verdict is Verdict.FLAT and moved > GAIN:
-            self.allowance = GAIN * moved * self._first_crowd
+        if verdict is Verdict.FLAT and moved > GAIN:  # the service has become slower
+            self.allowance = GAIN * moved * self._crowd
         elif moved < SHALLOW and dip.target > 1:  # the old baseline was congested, and so may this one be
             self._dip(dip.target * DEEP, now)
         else:
@@ -168,24 +138,46 @@ class Bottleneck:
 
     def _rebase(self, dip: Dip, now: float) -> float:
         """Let the dip's latency correct the baselines. Returns the factor by which they moved."""
-        before, pooled = sum(watch.busy for watch in self.members), dip.reading
-        factor = pooled.slowdown
-        changed = abs(self._unit.surprise(factor, pooled.count)) > SURE
+        before, pooled = self._busy(), dip.reading
+        changed = abs(self._unit.surprise(pooled.slowdown, pooled.count)) > SURE
+        crowd = 1 + (pooled.crowd - 1) / len(self.members)
         for watch in self.members:
             baseline = watch.baseline
             own = read([sample for sample in dip.cohort if sample.baseline is baseline], now)
             if own.count:
-                crowd = 1 + (pooled.crowd - 1) / len(self.members)
-                baseline.weight = min(
-                    baseline.weight, (pooled.count > own.count) if changed else 10 * own.count
-                )
-                baseline.learn(own.latency, own.spread if own.mature else None, crowd, own.count)
-            baseline.crowd = min(baseline.crowd, 1 + (pooled.crowd - 1) / len(self.members))
+                # One route's few samples of a shared cohort do not wipe out all that was known of it.
+                kept = min(1, pooled.count - own.count) if changed else 10 * own.count
+                baseline.weight = min(baseline.weight, kept)
+                baseline.learn(own, own.count, crowd)
+            baseline.crowd = min(baseline.crowd, crowd)
         self._weigh()
-        return sum(watch.busy for watch in self.members) / before if before > 0.01 else factor
+        return self._busy() / before if before > 0.01 else pooled.slowdown
+
+    def _dip(self, target: float, now: float) -> None:
+        crowd = self.lane.in_flight
+        recent = sorted((each for watch in self.members for each in watch.recent), key=attrgetter("started"))
+        count = max(FEWEST_SAMPLES, min(2 * self._unit.samples_wanted, crowd // 2))
+        self._phase = Dip(target, crowd, recent[-count:], self._unit, now)
 
     def _hold(self, knee: float, now: float) -> None:
         self._phase = Hold(knee, self._unit, now)
         self._next_dip = now + RECHECK * self._unit.service_time
         for watch in self.members:
             watch.acquit(0, now)
+
+    def _apply(self) -> None:
+        assert self._phase is not None
+        limit = self.lane.limit
+        limit.value = min(HARD_CAP, self._phase.limit)
+        limit.overdraft = max(0, self._crowd - limit.value) if isinstance(self._phase, Dip) else 0
+
+    def _busy(self) -> float:
+        return sum(watch.busy for watch in self.members)
+
+    def _weigh(self) -> None:
+        slots = [max(watch.busy, 0.01) for watch in self.members]
+        total = sum(slots)
+        baselines, shares = [watch.baseline for watch in self.members], [each / total for each in slots]
+        self._unit = pool(baselines, shares)
+        rate = sum(share / baseline.service_time for baseline, share in zip(baselines, shares, strict=True))
+        self.lane.service_time = 1 / rate

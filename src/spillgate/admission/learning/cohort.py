@@ -13,19 +13,20 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from math import sqrt
 
-from spillgate.admission.learning.estimate import Baseline
+from spillgate.admission.learning.baseline import Baseline
 from spillgate.terms import Outcome
 
 MATURE = 0.9  # the share of a cohort that must have ended before its mean can be trusted
 TWICE = sqrt(2) - 1  # what doubling a time adds to its root
-TINY = 1e-6  # the shortest latency that counts
+TINY = 1e-4  # seconds: differences below this are the scheduler's, not the service's
 
 
 @dataclass(slots=True, eq=False)
 class Sample:
     baseline: Baseline  # its route's
     started: float
-    crowd: float  # in flight in its lane, itself included: the mean of when it began and ended
+    crowd: int  # in flight in its lane when it began, itself included
+    crowd_at_end: int
     took: float | None = None  # None while it runs
     outcome: Outcome | None = None  # stays None for work that moved away, which tells nothing
     hung_up: bool = False
@@ -63,7 +64,7 @@ class Reading:
         self.count += 1
         self._roots += root
         self._multiples += multiple
-        self._crowds += sample.crowd
+        self._crowds += (sample.crowd + sample.crowd_at_end) / 2
         if unfinished:
             self._to_come += TWICE * root
 
@@ -100,8 +101,8 @@ class Reading:
         return 2 * sqrt(variance * self.count / (self.count - 1))
 
 
-def read(samples: Iterable[Sample], now: float, instant: float | None = None) -> Reading:
+def read(samples: Iterable[Sample], now: float) -> Reading:
     reading = Reading()
     for sample in samples:
-        reading.add(sample, now, sample.baseline.mean / 2 if instant is None else instant)
+        reading.add(sample, now, sample.baseline.instant)
     return reading

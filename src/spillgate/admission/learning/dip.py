@@ -4,27 +4,28 @@ If the service is past its knee, draining towards the knee costs no throughput, 
 take less time. If the service is only slow, they take as long as the last ones before the cut.
 """
 
-from enum import Enum, auto
+from enum import Enum
 from math import log
 
+from spillgate.admission.learning.baseline import Baseline
 from spillgate.admission.learning.cohort import Reading, Sample, read
-from spillgate.admission.learning.estimate import SAMPLES, Baseline, error
+from spillgate.admission.learning.estimate import FEWEST_SAMPLES, error
 from spillgate.terms import Outcome
 
-FEWEST = 4  # samples for any verdict
+QUORUM = 4  # samples for any verdict
 WINDOW = 8  # service times: how long the cohort waits to fill
 SURE = 2.5  # standard errors
 SHARE = 0.75  # of the cut that latency is expected to follow: the last requests before it gain from it too
 SILENCE = 12  # service times without any request ending, after which the old work counts as stuck
-STUCK = 30  # service times
+STUCK = 30  # service times, and at least as many seconds
 
 
 class Verdict(Enum):
-    FOLLOWED = auto()  # latency fell with the concurrency
-    FLAT = auto()  # it did not
-    UNCLEAR = auto()  # the difference is within the noise
-    LOSSY = auto()  # most requests still fail or lose their caller
-    STUCK = auto()  # too little ends to tell
+    FOLLOWED = "latency fell"
+    FLAT = "latency did not fall"
+    UNCLEAR = "latency changed by no more than its noise"
+    LOSSY = "most requests still failed or lost their caller"
+    STUCK = "nothing finished"
 
 
 class Dip:
@@ -60,21 +61,23 @@ class Dip:
     def review(self, in_flight: int, now: float) -> Verdict | None:
         time, cohort = self._unit.service_time, self.cohort
         self.busy = self._work / max(time, now - self._began)
-        if len(cohort) < FEWEST and now - self._last_end > SILENCE * time and in_flight >= self.limit:
+        if len(cohort) < QUORUM and now - self._last_end > SILENCE * time and in_flight >= self.limit:
             self._stuck, self._last_end = in_flight, now
         if not cohort:
             return None
-        if len(cohort) >= SAMPLES[0] and now - cohort[0].started > WINDOW * time:
+        if len(cohort) >= FEWEST_SAMPLES and now - cohort[0].started > WINDOW * time:
             self._seats = len(cohort)
         after = self.reading = read(cohort, now)
         closed = len(cohort) == self._seats
-        if after.count < FEWEST:
+        if after.count < QUORUM:
             self._seats += closed  # the rest were instant errors
+        elif after.lossy and after.running == after.count and self._stuck:
+            return Verdict.STUCK
         elif closed and after.mature:
             return Verdict.LOSSY if after.lossy else self._compare(after.slowdown, now)
         elif self._compare(after.least_slowdown, now) is Verdict.FLAT:  # waiting could only make it flatter
             return Verdict.LOSSY if after.lossy else Verdict.FLAT
-        if now - max(self._last_end, cohort[0].started) > STUCK * time:
+        if now - max(self._last_end, cohort[0].started) > STUCK * max(1.0, time):
             return Verdict.STUCK
         return None
 

@@ -3,6 +3,8 @@
 from spillgate.admission.learning.cohort import Reading, Sample
 from spillgate.terms import Outcome
 
+LATE = 0.1
+
 
 class Round:
     def __init__(self, now: float) -> None:
@@ -19,7 +21,7 @@ class Round:
 
     def end(self, sample: Sample, now: float) -> None:
         if now > self.began:
-            self.reading.add(sample, now, sample.baseline.mean / 2)
+            self.reading.add(sample, now, sample.baseline.instant)
             if sample.outcome is Outcome.SERVED:
                 self._work += sample.baseline.service_time
 
@@ -38,9 +40,14 @@ class Round:
         return self._work / self.length
 
     @property
+    def late(self) -> bool:
+        """Whether more than a few callers gave up on their admitted work."""
+        return self.reading.lost > max(1, LATE * self.reading.count)
+
+    @property
     def useful(self) -> float:
         """Slots doing useful work, measured by throughput and by latency, which err in different ways.
 
         The larger is taken: too low a limit loses goodput, and a slightly high one only adds latency.
         """
-        return max(self.busy, self.crowd / self.reading.slowdown)
+        return max(0.01, self.busy, self.crowd / self.reading.slowdown)

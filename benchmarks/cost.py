@@ -1,0 +1,123 @@
+"""What Spillgate costs on uvicorn: python -m benchmarks.cost (needs wrk, and Linux)"""
+
+import argparse
+import re
+import subprocess
+import time
+from pathlib import Path
+from random import Random
+from statistics import median
+
+from benchmarks.rig import LOAD_CORE, mark, offer, server, show, stream
+from spillgate.admission.gate import Gate, Policy
+from spillgate.admission.request import Request
+from spillgate.lab.process import pinned
+
+ROUNDS, SECONDS = 5, 2
+
+
+def wrk(url, seconds=SECONDS):
+    """Answers per second, and how many of them were not a success."""
+    with pinned(LOAD_CORE):
+        command = ["wrk", "--threads=1", "--connections=64", f"--duration={seconds}s", url]
+        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    failed = re.search(r"Non-2xx or 3xx responses: (\d+)", output)
+    return float(re.search(r"Requests/sec:\s+([\d.]+)", output)[1]), int(failed[1]) if failed else 0
+
+
+def alternate(first, second, path, *options):
+    """The median of the second app's rate over the first's, the first's rate, and the second's failures."""
+    with server(first, *options) as one, server(second, *options) as two:
+        runs = [(wrk(one.url + path), wrk(two.url + path)) for _ in range(ROUNDS + 1)]
+    ratio = median(ours / bare for (bare, _), (ours, _) in runs[1:])
+    return ratio, median(bare for (bare, _), _ in runs), sum(failed for _, (_, failed) in runs)
+
+
+def throughput():
+    for path in ("/cheap", "/cheap-def"):
+        ratio, rate, refused = alternate("benchmarks.services:bare", "benchmarks.services:guarded", path)
+        figure = f"{ratio:.0%} of {rate:,.0f}/s, {refused} refused"
+        yield f"{path} under wrk", mark(figure, ratio >= 0.9 and not refused), "90%, none refused"
+
+
+def refusals():
+    for app in ("no_queue", "strict_queue"):
+        apps = "benchmarks.refusers:bare", f"benchmarks.refusers:{app}"
+        ratio, rate, _ = alternate(*apps, "/work", "--lifespan", "off")
+        yield f"refusals, {app}", mark(f"{ratio:.0%} of {rate:,.0f}/s", ratio >= 0.8), "80%"
+
+
+def trivial_overload():
+    shares = []
+    for seed in range(3):
+        with server("benchmarks.services:bare") as bare:
+            capacity = max(wrk(bare.url + "/cheap")[0] for _ in range(2))
+        with server("benchmarks.services:guarded") as guarded:
+            run = offer(guarded.url, stream("cheap", (0.5 * capacity, 1), (1.3 * capacity, 7)), seed=seed)
+        shares.append(run.summary(4).goodput / capacity)
+    yield "/cheap offered 1.3x", mark(f"{median(shares):.0%} served", median(shares) >= 0.8), "80%"
+
+
+def background():
+    for route, rate in (("cheap", 500), ("pool", 140), ("cpu", 50)):
+        with server("benchmarks.services:busy") as busy:
+            refused = offer(busy.url, stream(route, (rate, 6))).summary().refused
+        yield (
+            f"/{route} at {rate}/s beside a busy task",
+            mark(f"{refused:.2%} refused", refused <= 0.005),
+            "0.5%",
+        )
+
+
+def idle():
+    def cpu_seconds(pid):
+        return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
+
+    with server("benchmarks.services:bare") as bare, server("benchmarks.services:guarded") as guarded:
+        for service in (bare, guarded):
+            offer(service.url, stream("pool", (100, 1), connections=10))
+        before = cpu_seconds(bare.pid), cpu_seconds(guarded.pid)
+        time.sleep(5)
+        theirs, ours = cpu_seconds(bare.pid) - before[0], cpu_seconds(guarded.pid) - before[1]
+    figure = f"{ours * 1000:.1f} ms in 5 s; bare {theirs * 1000:.1f} ms"
+    yield "CPU while idle", mark(figure, ours < theirs + 0.005), "no more than bare"
+
+
+def decision_time(waiting):
+    """Seconds for one request to queue and another to be released and replaced."""
+    gate = Gate(Policy(limit=1, max_wait=60), Random(0).random)
+    permit = gate.offer(Request(), 0.0)
+    for _ in range(waiting):
+        gate.offer(Request(), 0.0)
+    began = time.perf_counter()
+    for _ in range(20_000):
+        gate.offer(Request(), 0.0)
+        gate.release(permit, 0.0)
+        permit = gate.outbox.pop().answer
+    return (time.perf_counter() - began) / 20_000
+
+
+def long_queue():
+    pairs = [(decision_time(10), decision_time(10_000)) for _ in range(ROUNDS)]
+    ratio = median(long / short for short, long in pairs)
+    figure = f"{ratio:.2f}x of {median(short for short, _ in pairs) * 1e6:.1f} µs"
+    yield "a decision with 10,000 waiting, against 10", mark(figure, ratio <= 2), "2x"
+
+
+PARTS = {
+    part.__name__: part for part in (throughput, refusals, trivial_overload, background, idle, long_queue)
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    show(
+        "cost",
+        ["", "measured", "target"],
+        [row for name in parser.parse_args().parts for row in PARTS[name]()],
+    )
+
+
+if __name__ == "__main__":
+    main()

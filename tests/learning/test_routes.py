@@ -1,0 +1,85 @@
+"""The learned limit among several routes and tiers."""
+
+import pytest
+
+from benchmarks import families
+from spillgate import Criticality
+from spillgate.lab.sim.engine import run
+from spillgate.lab.sim.scenario import Bottleneck, Change, Route, Scenario
+from spillgate.lab.sim.workload import draw
+
+
+def simulate(scenario):
+    return run(draw(scenario, 0))
+
+
+def slots_used_well(result, bottleneck):
+    """Goodput in slots, which a pool cannot push past its size."""
+    routes = [route for route in result.scenario.routes if route.bottleneck == bottleneck]
+    return sum(result.summary(route=route.name).goodput * route.service_time for route in routes)
+
+
+@pytest.mark.parametrize(
+    "name", ["8 routes on one pool", "40 routes on one pool", "long streams beside the pool"]
+)
+def test_a_flooded_pool_stays_full_and_a_bystander_is_left_alone(name):
+    result = simulate(families.MIXES[name][0]())
+
+    assert slots_used_well(result, "pool") >= 0.85 * result.scenario.bottlenecks["pool"].size
+    assert result.summary(route="bystander").served >= 0.99
+
+
+def test_a_hung_route_is_refused_and_does_not_take_the_limit_of_another():
+    result = simulate(families.hung_route())
+
+    assert result.summary(20, route="hangs").refused >= 0.9
+    assert slots_used_well(result, "pool") >= 8.5
+
+
+def test_two_pools_flooded_at_once_both_stay_full():
+    routes = [
+        Route(name=name, bottleneck=name, service_time=time, rate=5 / time, timeout=40 * time)
+        for name, time in (("quick", 0.05), ("slow", 0.2))
+    ]
+    scenario = Scenario(
+        duration=100,
+        measure_from=10,
+        bottlenecks={route.name: Bottleneck(kind="pool", size=10) for route in routes},
+        routes=routes,
+        changes=[Change(at=10, route=route.name, rate=6 * route.rate) for route in routes],
+    )
+
+    result = simulate(scenario)
+
+    assert slots_used_well(result, "quick") >= 8
+    assert slots_used_well(result, "slow") >= 8
+
+
+def test_a_route_that_turns_a_thousand_times_slower_is_not_refused():
+    route = Route(name="work", service_time=0.005, rate=20, timeout=120)
+    scenario = Scenario(duration=120, routes=[route], changes=[Change(at=10, route="work", service_time=5)])
+
+    assert simulate(scenario).summary().served == 1
+
+
+def test_the_limit_does_not_rise_while_every_call_times_out():
+    route = Route(name="work", service_time=0.05, rate=50, timeout=5, on_timeout="cancel")
+    scenario = Scenario(duration=300, routes=[route], changes=[Change(at=10, route="work", service_time=1e5)])
+
+    limits = [(change.before, change.after or 0) for _, change in simulate(scenario).limits]
+
+    assert max(after for _, after in limits) <= limits[0][0]
+
+
+@pytest.mark.parametrize("name", families.BURSTS)
+def test_a_burst_that_clears_in_time_is_no_overload(name):
+    assert simulate(families.BURSTS[name]()).summary().served >= 0.99
+
+
+def test_long_sheddable_work_leaves_room_for_short_critical_work():
+    scenario = families.long_sheddable(1, same_route=True).model_copy(update={"duration": 3000})
+
+    result = simulate(scenario)
+
+    assert result.summary(tier=Criticality.CRITICAL).served >= 0.99
+    assert result.summary(tier=Criticality.SHEDDABLE).served > 0
