@@ -8,12 +8,12 @@ from pathlib import Path
 from random import Random
 from statistics import median
 
-from benchmarks.rig import LOAD_CORE, mark, offer, server, show, stream
+from benchmarks.rig import LOAD_CORE, capacity, mark, offer, server, show, stream
 from spillgate.admission.gate import Gate, Policy
 from spillgate.admission.request import Request
 from spillgate.lab.process import pinned
 
-ROUNDS, SECONDS = 5, 2
+ROUNDS, SECONDS = 7, 1
 
 
 def wrk(url, seconds=SECONDS):
@@ -38,6 +38,8 @@ def throughput():
         ratio, rate, refused = alternate("benchmarks.services:bare", "benchmarks.services:guarded", path)
         figure = f"{ratio:.0%} of {rate:,.0f}/s, {refused} refused"
         yield f"{path} under wrk", mark(figure, ratio >= 0.9 and not refused), "90%, none refused"
+    ratio, rate, _ = alternate("benchmarks.services:bare", "benchmarks.services:least", "/cheap")
+    yield "/cheap behind a middleware that decides nothing", f"{ratio:.0%} of {rate:,.0f}/s", ""
 
 
 def refusals():
@@ -48,25 +50,35 @@ def refusals():
 
 
 def trivial_overload():
-    shares = []
+    """Capacity is taken over the same 1,500 connections, which cost the server more than wrk's 64."""
+    shares = {"bare": [], "guarded": []}
     for seed in range(3):
         with server("benchmarks.services:bare") as bare:
-            capacity = max(wrk(bare.url + "/cheap")[0] for _ in range(2))
-        with server("benchmarks.services:guarded") as guarded:
-            run = offer(guarded.url, stream("cheap", (0.5 * capacity, 1), (1.3 * capacity, 7)), seed=seed)
-        shares.append(run.summary(4).goodput / capacity)
-    yield "/cheap offered 1.3x", mark(f"{median(shares):.0%} served", median(shares) >= 0.8), "80%"
+            most = capacity(bare.url, "cheap", 0.8 * wrk(bare.url + "/cheap")[0])
+        for app, found in shares.items():
+            with server(f"benchmarks.services:{app}") as service:
+                run = offer(service.url, stream("cheap", (0.5 * most, 1), (1.3 * most, 10)), seed=seed)
+            found.append(run.summary(4).goodput / most)
+    ours, theirs = median(shares["guarded"]), median(shares["bare"])
+    yield "/cheap offered 1.3x", mark(f"{ours:.0%} served; bare {theirs:.0%}", ours >= 0.8), "80%"
 
 
 def background():
     for route, rate in (("cheap", 500), ("pool", 140), ("cpu", 50)):
         with server("benchmarks.services:busy") as busy:
-            refused = offer(busy.url, stream(route, (rate, 6))).summary().refused
+            refused = offer(busy.url, stream(route, (rate, 6), connections=100)).summary().refused
         yield (
             f"/{route} at {rate}/s beside a busy task",
             mark(f"{refused:.2%} refused", refused <= 0.005),
             "0.5%",
         )
+    with server("benchmarks.services:busy") as busy:
+        refused = offer(busy.url, stream("cpu", (400, 4), (50, 5), connections=300)).summary(5).refused
+    yield (
+        "/cpu at 50/s beside it, 1 s after a flood",
+        mark(f"{refused:.2%} refused", refused <= 0.005),
+        "0.5%",
+    )
 
 
 def idle():

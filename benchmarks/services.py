@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 
 from fastapi import FastAPI
 
@@ -35,6 +36,24 @@ async def busy_background(app):
     task = asyncio.create_task(work())
     yield
     task.cancel()
+
+
+class Least:
+    """What any middleware pays to give handlers a context and to see their answers, with nothing decided."""
+
+    def __init__(self, app):
+        self.app = app
+        self.current = ContextVar("current")
+
+    async def __call__(self, scope, receive, send):
+        async def forward(message):
+            await send(message)
+
+        token = self.current.set(asyncio.current_task())
+        try:
+            await self.app(scope, receive, forward)
+        finally:
+            self.current.reset(token)
 
 
 def build(lifespan=None):
@@ -81,5 +100,7 @@ def build(lifespan=None):
 bare = build()
 guarded = build()
 guarded.add_middleware(ShedMiddleware)
+least = build()
+least.add_middleware(Least)
 busy = build(busy_background)
 busy.add_middleware(ShedMiddleware)

@@ -46,7 +46,10 @@ class Outcome(StrEnum):
     UPSTREAM_OVERLOADED = "upstream_overloaded"
 
 
-@dataclass(frozen=True, slots=True)
+SERVED = Outcome.SERVED  # reading a member from its enum is slow, and this one is read for every request
+
+
+@dataclass(slots=True)
 class Refusal:
     """The answer to a request that will not run."""
 

@@ -63,7 +63,7 @@ class World:
             self.moved.add(permit)
 
     def unpark(self, count, cost):
-        self.gate.unpark(count, cost, self.now)
+        self.gate.unpark(count, cost, cost < 0.01, self.now)
 
     def wait(self, seconds):
         self.now += seconds
@@ -92,12 +92,14 @@ class World:
                 assert retry_after is None if reason is Reason.EXPIRED else 0 < retry_after <= 60
 
     def collect(self):
-        answered = [item for item in self.gate.outbox if isinstance(item, Ticket) and item.answer is not None]
-        self.gate.outbox.clear()
-        for ticket in dict.fromkeys(answered):
+        while self.gate.outbox:
+            if not isinstance(ticket := self.gate.outbox.pop(0), Ticket):
+                continue
             assert ticket in self.waiting, "answered twice, or after it was withdrawn"
             self.waiting.remove(ticket)
-            if ticket.resumes is None:
+            if ticket.cleared:
+                self.take(self.gate.offer(ticket.request, self.now))
+            elif ticket.resumes is None:
                 self.take(ticket.answer)
             else:
                 assert ticket.answer is ticket.resumes, "work that has begun was refused"
@@ -105,7 +107,7 @@ class World:
     def check(self):
         self.collect()
         lanes = [*self.gate.lanes(), self.gate.parking.lane]
-        assert sum(lane.in_flight for lane in lanes) == len(self.running)
+        assert sum(lane.in_flight for lane in self.gate.lanes()) == len(self.running)
         assert sum(lane.queue.size for lane in lanes) == len(self.waiting)
         assert all(min(lane.running) >= 0 and lane.limit.value >= 1 for lane in lanes)
         assert all(isfinite(self.gate.next_look(ticket, self.now)) for ticket in self.waiting)
@@ -113,7 +115,7 @@ class World:
         if self.policy.shadow:
             assert not self.waiting and not self.refused
         else:
-            assert self.gate.tally.refused.total() == self.refused
+            assert sum(sum(counts.values()) for counts in self.gate.tally.refused) == self.refused
             assert all(lane.in_flight or not lane.queue.size for lane in self.gate.lanes()), (
                 "idle with waiters"
             )

@@ -11,16 +11,15 @@ from math import inf
 from spillgate.admission.lane import BRIEF, Lane, Route
 from spillgate.admission.learning.learner import Learner
 from spillgate.admission.limit import HARD_CAP, Basis, Limit
-from spillgate.admission.request import DEFAULT_LANE, IDLE_LANES, Permit, Request, Ticket
-from spillgate.admission.scheduler import Scheduler
+from spillgate.admission.request import DEFAULT_LANE, EVENT_LOOP, IDLE_LANES, Permit, Request, Ticket
+from spillgate.admission.scheduler import OVERLOAD, Scheduler
 from spillgate.admission.shadow import Shadow
-from spillgate.terms import Outcome, Reason, Refusal
+from spillgate.terms import SERVED, Outcome, Reason, Refusal
 
 MAX_QUEUE = 20_000
 MAX_LANES = 64  # further names share the default lane
 MAX_ROUTES = 1024  # further routes of a lane count as one
 OTHER_ROUTES = "(other)"
-EVENT_LOOP = "event loop"
 
 # The pressure, from 0 to 1, at which each tier is refused, from SHEDDABLE up.
 PRESSURE_THRESHOLDS = (0.8, 0.85, 0.9, 0.95)
@@ -65,9 +64,17 @@ class Gate:
         if reason is not None:
             return self._scheduler.refuse(request, route.lane, reason, now)
         if park:
-            self._scheduler.review_mood(self.parking.lane, now)
-            return self._scheduler.enqueue(Ticket(request, None, now), self.parking, now)
+            return self._park(request, route.lane, now)
         return self._scheduler.place(request, route, now)
+
+    def _park(self, request: Request, bound_for: Lane, now: float) -> Ticket | Refusal:
+        lane, scheduler = self.parking.lane, self._scheduler
+        if lane.shuts_out(request, now):
+            return scheduler.refuse(request, lane, OVERLOAD, now)
+        if bound_for.in_flight >= bound_for.limit.value and bound_for.shuts_out(request, now):
+            return scheduler.refuse(request, bound_for, OVERLOAD, now)
+        scheduler.review_mood(lane, now)
+        return scheduler.enqueue(request, self.parking, now)
 
     def _objection(self, request: Request, route: Route, now: float) -> Reason | None:
         if route.too_late(request.deadline, now):
@@ -78,33 +85,28 @@ class Gate:
             return Reason.PRESSURE
         return None
 
-    def unpark(self, count: int, cost: float, now: float) -> int:
-        """Offer up to `count` parked requests to their lanes; each start takes the loop `cost` seconds.
+    def unpark(self, count: int, interval: float, roomy: bool, now: float) -> int:
+        """Clear up to `count` parked requests to be offered again. The next turn comes in `interval` seconds.
 
-        Returns how many were started.
+        `roomy` says that the loop has time for all that arrive. Returns how many were cleared.
         """
         lane, scheduler = self.parking.lane, self._scheduler
-        lane.service_time = max(BRIEF, cost)
-        lane.limit.value = max(1, round(lane.service_time / cost))
-        started = 0
-        while started < count and lane.queue.size:
+        lane.service_time = max(BRIEF, interval)
+        lane.limit.value = 2 * (
+            count + 2
+        )  # how many it keeps under overload: the next batch, and some to choose from
+        if roomy:
+            lane.mood.forgive()
+        scheduler.held_back_until = now + BRIEF
+        cleared = 0
+        while cleared < count and lane.queue.size:
             ticket = lane.next_up(now)
-            if scheduler.expire(ticket, now):
-                continue
-            scheduler.remove(ticket)
-            route = self._route(ticket.request.lane, ticket.request.route)
-            answer: Permit | Ticket | Refusal
-            if route.too_late(ticket.request.deadline, now):
-                answer = scheduler.refuse(ticket.request, route.lane, Reason.EXPIRED, now)
-            else:
-                ticket.since = now
-                answer = scheduler.contend(ticket, route, now)
-            if not isinstance(answer, Ticket):
-                scheduler.answer(ticket, answer)
-            elif ticket.brief:
-                self.outbox.append(ticket)  # it is due sooner than its holder thinks
-            started += isinstance(answer, Permit)
-        return started
+            if not scheduler.expire(ticket, now):
+                scheduler.remove(ticket)
+                ticket.cleared = True
+                self.outbox.append(ticket)
+                cleared += 1
+        return cleared
 
     def release(self, permit: Permit, now: float) -> None:
         """Give back the slot, ending with `permit.outcome`. A second release does nothing."""
@@ -112,12 +114,14 @@ class Gate:
             self._leave(permit, permit.route, permit.outcome, now)
 
     def _leave(self, permit: Permit, route: Route, outcome: Outcome | None, now: float) -> None:
+        lane = route.lane
         if self._shadow is not None:
-            self._shadow.leave(permit, route.lane, now)
+            self._shadow.leave(permit, lane, now)
         self._scheduler.unseat(permit, route)
-        if outcome is Outcome.SERVED:
+        if outcome is SERVED:
             route.note_served(now - permit.started, now)
-            route.lane.note_release(permit.request.criticality, now - permit.started)
+            if route.watch is None or lane.queue.size or lane.mood.strict_below:
+                lane.note_release(permit.request.criticality, now - permit.started)
         if route.watch is not None:
             route.watch.end(permit, outcome, now)
         if route.lane.queue.size:
@@ -145,6 +149,11 @@ class Gate:
         self._scheduler.seat(permit, route, now)
         return permit
 
+    def moves_quickly(self, ticket: Ticket) -> bool:
+        """Whether the wait is likely to be so short that a timer and a listener would cost more."""
+        route = ticket.route
+        return route is self.parking or bool(route and route.watch and route.watch.quick)
+
     def next_look(self, ticket: Ticket, now: float) -> float:
         """When to call `expire`: when the ticket is due, or sooner, as its lane's patience may change."""
         assert ticket.route is not None
@@ -157,7 +166,7 @@ class Gate:
             route.watch.learner.review(route.watch, now)
         if ticket.route is not None:
             lane = ticket.route.lane
-            if self._scheduler.expire(ticket, now):
+            if self._scheduler.expire(ticket, now) and lane is not self.parking.lane:
                 self._scheduler.dispatch(lane, now)
 
     def withdraw(self, ticket: Ticket, now: float) -> None:

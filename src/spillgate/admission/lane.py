@@ -6,10 +6,10 @@ from math import inf
 from typing import TYPE_CHECKING
 
 from spillgate.admission.headroom import Headroom
-from spillgate.admission.limit import Basis, Limit
+from spillgate.admission.limit import HARD_CAP, Basis, Limit
 from spillgate.admission.mood import Mood
 from spillgate.admission.queue import Queue
-from spillgate.admission.request import Ticket
+from spillgate.admission.request import EVENT_LOOP, Request, Ticket
 from spillgate.terms import Criticality
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ LONGEST_WAIT = 300.0  # seconds, or a thousand service times, however distant th
 SMOOTHING = 1 / 16
 ENOUGH_SAMPLES = 5
 
+_RAMP = Basis.RAMP
 _BOTTLENECK = (Basis.TESTING, Basis.PROVEN)
 
 # The share of a caller's time left that it may spend waiting.
@@ -61,6 +62,7 @@ class Route:
 
 class Lane:
     __slots__ = (
+        "_prospects",
         "headroom",
         "in_flight",
         "limit",
@@ -81,6 +83,7 @@ class Lane:
         self.service_time = 0.0  # how long a slot is held; 0 until known
         self.queue = Queue()
         self.mood = Mood()
+        self._prospects = HARD_CAP  # as of the last review of a strict mood
         self.headroom = Headroom()
 
     def note_release(self, tier: int, held: float) -> None:
@@ -112,14 +115,17 @@ class Lane:
         """How long a waiter is kept while its tier is strict: time enough for a slot or two to free up."""
         if not self.service_time:
             return BRIEF
-        return min(self.service_time, max(BRIEF, 2 * self.service_time / self.limit.value))
+        if self.name == EVENT_LOOP:
+            return self.service_time
+        turnover = self.service_time / self.limit.value
+        return min(max(BRIEF, 2 * turnover), self.service_time * (1 if self.limit.value < 5 else 2))
 
     @property
     def prospects(self) -> int:
         """How many waiters can expect a slot within a brief wait."""
         if not self.service_time:
             return 1
-        return max(1, round(self.limit.value * self.brief / self.service_time))
+        return max(1, round(self.limit.value * min(self.brief / self.service_time / 2, 1)))
 
     @property
     def memory(self) -> float:
@@ -130,6 +136,15 @@ class Lane:
     def backlog(self) -> float:
         """Seconds of work in hand."""
         return self.service_time * (self.in_flight + self.queue.size) / self.limit.value
+
+    def shuts_out(self, request: Request, now: float) -> bool:
+        """A quick test, for a full lane, that spares most of a flood the work of a whole decision."""
+        if self.max_wait == 0:
+            return self.limit.basis is not _RAMP and not self.limit.overdraft
+        mood, tier = self.mood, request.criticality
+        if tier >= mood.strict_below or now - mood.reviewed > BRIEF / 8 or self.limit.overdraft:
+            return False
+        return self.queue.ahead_of(request) >= self._prospects
 
     def free_slots(self, tier: int, now: float) -> int:
         free = self.limit.value - self.in_flight
@@ -150,6 +165,7 @@ class Lane:
         """Credit the highest strict tier with the slots that it has left unused since the last arrival."""
         mood = self.mood
         elapsed, mood.reviewed = now - mood.reviewed, now
+        self._prospects = self.prospects
         while mood.strict_below:
             tier = mood.strict_below - 1
             if self.queue.size and self.queue.best()[0].request.criticality >= tier:

@@ -9,9 +9,15 @@ Between the two, a queue that keeps growing is *rushed*: it refuses nothing more
 first, since their callers are the likeliest to be there still.
 """
 
+from __future__ import annotations
+
 from math import inf
+from typing import TYPE_CHECKING
 
 from spillgate.terms import Criticality
+
+if TYPE_CHECKING:
+    from spillgate.admission.lane import Lane
 
 DEBT = 2  # refusals remembered, beyond one for each slot
 
@@ -38,16 +44,18 @@ class Mood:
         self._high_water = 0
         self.hang_ups = 0  # since the queue was last empty
 
-    def note_loss(self, tier: int, now: float, memory: float, limit: int) -> None:
-        if now - self.last_loss[tier] > memory and now - max(self.last_loss) > memory:
+    def note_loss(self, tier: int, now: float, lane: Lane) -> None:
+        gap = now - self.last_loss[tier]
+        if gap > 1 and now - max(self.last_loss) > lane.memory:  # the first test only saves time
             self.since = now
         self.last_loss[tier] = now
-        self._debt[tier] = min(self._debt[tier] + 1, limit + DEBT)
+        if self._debt[tier] < lane.limit.value + DEBT:
+            self._debt[tier] += 1
 
-    def tighten(self, tier: int, now: float, memory: float, limit: int) -> None:
+    def tighten(self, tier: int, now: float, lane: Lane) -> None:
         for lower in range(tier + 1):
-            self._debt[lower] = inf
-            self.note_loss(lower, now, memory, limit)
+            self._debt[lower] = lane.limit.value + DEBT
+            self.note_loss(lower, now, lane)
         self.strict_below = max(self.strict_below, tier + 1)
         self.reviewed = now
         self.hang_ups = 0
@@ -57,6 +65,10 @@ class Mood:
         self._debt[tier] -= slack
         if self._debt[tier] <= 0:
             self.strict_below = tier
+
+    def forgive(self) -> None:
+        self.strict_below = 0
+        self.last_loss = [-inf] * len(Criticality)
 
     def note_backlog(self, backlog: int, waited: float, now: float, service_time: float) -> None:
         """A burst or a closed loop sets its high-water mark early. Only an overload keeps raising it."""

@@ -3,59 +3,84 @@
 The loop is a hidden queue. A handler that burns CPU without awaiting never shows more than one request
 in flight; the backlog sits unread in sockets and in the kernel's accept queue, where nothing can refuse it.
 
-So requests start at once only for a short while after the loop was last *caught up*, which means that a
-few turns passed with no arrival. After that, newcomers are parked. Parking is cheap, so the loop soon reads
-all that is waiting, and the backlog is then in our queue, in order of worth. Each time the loop catches up,
-a few milliseconds' worth of parked requests are started.
+So requests start at once only for a short while after the loop was last *caught up*. After that, newcomers
+are parked. Parking is cheap, so the loop soon reads all that is waiting, and the backlog is then in our
+queue, in order of worth. Each time the loop catches up, a batch of parked requests is started: all of them
+if that is quick, or else a few milliseconds' worth.
 
-No rule depends on how long a turn takes, as a busy background task makes every turn long.
+The loop is caught up after a few turns with no arrival. It also is after a turn with several, as that has
+read every open socket; but uvloop accepts only one connection a turn, so once in a while that is not enough.
+
+A busy background task makes every turn long, and may keep the loop from ever falling quiet. So a drain is
+bounded in time, and batches are sized by what the requests themselves cost.
 """
 
 QUIET_TURNS = 3  # a new connection takes about this many turns to become a request
+SEVERAL = 3  # arrivals in one turn
+FULL_DRAIN_EVERY = 1.0  # seconds
 CALM_SLICE = 0.04  # seconds of starting requests at once, before looking for a backlog
-BATCH = 0.005  # seconds of work started at a time while there is one
-LONGEST_DRAIN = 0.04  # a loop that has not caught up in this time must get some work done all the same
+BATCH = 0.012  # seconds of work started at a time while there is one
+LONG_DRAIN = 0.04  # seconds, after which one quiet turn will do
+LONGEST_DRAIN = 0.16  # a loop that has not caught up by then must get some work done all the same
+CHEAP = 0.0004  # seconds: parking a request that costs less would nearly double its cost
+GROWTH = 4  # of a batch over the last: the requests in it may cost more than those did
 SMOOTHING = 0.25
 
 
 class Pacing:
     def __init__(self) -> None:
         self.watching = False  # whether the driver is calling `turn` on every turn of the loop
-        self.cost = BATCH  # seconds that a request runs before its first await
-        self._caught_up = 0.0
-        self._draining_since = 0.0
+        self.cost = BATCH / 2  # seconds that a request runs before its first await
+        self.cycle = 0.0  # seconds that the last drain took
+        self.roomy = False  # the loop is slow to catch up, but not because of the requests
+        self._slice = CALM_SLICE
+        self._caught_up = self._fully_drained = self._draining_since = 0.0
+        self._arrivals = 0  # in this turn
+        self._drained = 0  # arrivals in this drain
         self._quiet_turns = 0
         self._batch = 1
 
-    def must_park(self, now: float, parked: int, strict: bool) -> bool:
+    def must_park(self, now: float, parked: int) -> bool:
         """Call for each arrival."""
-        self._quiet_turns = 0
+        self._arrivals += 1
         if not self.watching:
             self.watching = True
-            self._caught_up = now
+            self._caught_up = self._fully_drained = now
         if parked:
             return True
-        self._draining_since = now
-        return now - self._caught_up > (BATCH if strict else CALM_SLICE)
+        self._draining_since, self._drained = now, 0
+        return now - self._caught_up > self._slice
 
-    def turn(self, now: float, parked: int) -> int:
+    def turn(self, now: float, parked: int, shedding: bool) -> int:
         """How many parked requests to start on this turn."""
-        self._quiet_turns += 1
-        quiet = self._quiet_turns > QUIET_TURNS
+        arrivals, self._arrivals = self._arrivals, 0
+        self._drained += arrivals
+        self._quiet_turns = 0 if arrivals else self._quiet_turns + 1
+        calm_slice = CALM_SLICE * (10 if self.cost < CHEAP else 1)
+        self._slice = BATCH if shedding else calm_slice
+        quiet = self._quiet_turns >= QUIET_TURNS
+        read_all = arrivals >= SEVERAL and now - self._fully_drained < FULL_DRAIN_EVERY
         if not parked:
             self.watching = not quiet
+            self._caught_up = now if read_all else self._caught_up
             return 0
         drained_for = now - self._draining_since
-        if not quiet and drained_for < LONGEST_DRAIN:
+        if quiet or drained_for > (LONGEST_DRAIN if 0 < arrivals < SEVERAL else LONG_DRAIN):
+            self._fully_drained = now
+        elif not read_all:
             return 0
         self._caught_up = now
+        self.cycle = min(drained_for, LONGEST_DRAIN)
+        self.roomy = drained_for > LONG_DRAIN and not arrivals and self._drained * self.cost < drained_for / 2
+        if not shedding and parked * self.cost < calm_slice:
+            return min(parked, 2 * GROWTH * self._batch)
         # Work gets at least as much of the loop as the draining took.
-        affordable = int(max(BATCH, min(drained_for, LONGEST_DRAIN)) / self.cost)
-        return max(1, min(affordable, 4 * self._batch))
+        affordable = int(max(BATCH, self.cycle) / self.cost)
+        return max(1, min(affordable, GROWTH * self._batch))
 
     def note_batch(self, started: int, took: float, now: float) -> None:
         """`started` parked requests ran up to their first await in `took` seconds."""
-        self._quiet_turns = 0
+        self._quiet_turns = self._drained = 0
         self._draining_since = now
         if started:
             self._batch = max(started, self._batch // 2)

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 
-from spillgate.admission.request import Ticket
+from spillgate.admission.request import Request, Ticket
 from spillgate.terms import Criticality
 
 RESUMED = 2 * len(Criticality)
@@ -10,9 +10,11 @@ RESUMED = 2 * len(Criticality)
 
 def rank(ticket: Ticket) -> int:
     """Higher goes first: work already begun, then by tier, with first attempts before retries."""
-    if ticket.resumes is not None:
-        return RESUMED
-    return 2 * ticket.request.criticality + (ticket.request.attempt <= 1)
+    return RESUMED if ticket.resumes is not None else _worth(ticket.request)
+
+
+def _worth(request: Request) -> int:
+    return 2 * request.criticality + (request.attempt <= 1)
 
 
 class Queue:
@@ -49,9 +51,9 @@ class Queue:
         peers = self._ranks[min(self._ranks)]
         return next(iter(peers)), next(reversed(peers))
 
-    def ahead_of(self, ticket: Ticket) -> int:
-        """How many waiters rank at least as high as this one."""
-        floor = rank(ticket)
+    def ahead_of(self, request: Request) -> int:
+        """How many waiters rank at least as high as this newcomer."""
+        floor = _worth(request)
         count = 0
         for key, peers in self._ranks.items():
             if key >= floor:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 DEFAULT_LANE = "default"
 SUBSCRIPTIONS = "subscriptions"  # open streams that mostly idle
 STALLED = "stalled"  # admitted work that is waiting on its caller
+EVENT_LOOP = "event loop"  # where requests are parked until the loop has caught up
 IDLE_LANES = (SUBSCRIPTIONS, STALLED)
 
 
@@ -55,5 +56,6 @@ class Ticket:
     since: float
     resumes: Permit | None = None  # work that has begun and needs its slot back
     brief: bool = False  # it joined a strict queue
+    cleared: bool = False  # it was parked, and may now be offered again
     answer: Permit | Refusal | None = None
     wake: Callable[[], None] | None = None  # for whoever waits; the core never calls it

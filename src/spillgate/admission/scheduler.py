@@ -15,10 +15,11 @@ from spillgate.admission.hint import retry_hint
 from spillgate.admission.lane import CROWD, Lane, Route
 from spillgate.admission.limit import Basis
 from spillgate.admission.queue import rank
-from spillgate.admission.request import Permit, Request, Ticket
+from spillgate.admission.request import EVENT_LOOP, Permit, Request, Ticket
 from spillgate.admission.tally import Tally
 from spillgate.terms import Reason, Refusal
 
+OVERLOAD = Reason.OVERLOAD
 EXPIRED = Refusal(Reason.EXPIRED)
 
 
@@ -27,37 +28,40 @@ class Scheduler:
         self.max_queue = max_queue
         self.tally = Tally()
         self.outbox: list[Ticket | Event] = []  # answered tickets and events, for the driver to deliver
+        self.held_back_until = -inf  # parked requests were let go just before this
         self._chance = chance
 
     def place(self, request: Request, route: Route, now: float) -> Permit | Ticket | Refusal:
         lane = route.lane
-        if lane.queue.size or lane.mood.strict_below or lane.in_flight >= lane.limit.value:
-            return self.contend(Ticket(request, None, now), route, now)
-        return self.grant(request, route, now)
+        if lane.in_flight < lane.limit.value:
+            if not (lane.queue.size or lane.mood.strict_below):
+                return self.grant(request, route, now)
+        elif lane.shuts_out(request, now):
+            return self.refuse(request, lane, OVERLOAD, now)
+        return self._contend(request, route, now)
 
-    def contend(self, ticket: Ticket, route: Route, now: float) -> Permit | Ticket | Refusal:
-        """Decide on a newcomer to a lane that may be busy."""
-        lane, request = route.lane, ticket.request
+    def _contend(self, request: Request, route: Route, now: float) -> Permit | Ticket | Refusal:
+        lane = route.lane
         tier = request.criticality
         self.review_mood(lane, now)
-        wanted = min(lane.limit.value, lane.running[tier] + lane.queue.ahead_of(ticket) + 1)
+        wanted = min(lane.limit.value, lane.running[tier] + lane.queue.ahead_of(request) + 1)
         lane.headroom.note_arrival(tier, wanted, now)
-        if lane.free_slots(tier, now) > 0 and not lane.queue.ahead_of(ticket):
+        if lane.free_slots(tier, now) > 0 and not lane.queue.ahead_of(request):
             return self.grant(request, route, now)
         if lane.max_wait == 0 and lane.limit.gives_way(lane.in_flight):
             return self.grant(request, route, now)
-        return self.enqueue(ticket, route, now)
+        return self.enqueue(request, route, now)
 
-    def enqueue(self, ticket: Ticket, route: Route, now: float) -> Ticket | Refusal:
-        lane, tier = route.lane, ticket.request.criticality
-        ticket.brief = tier < lane.mood.strict_below
-        if lane.max_wait == 0 or (ticket.brief and lane.queue.ahead_of(ticket) >= lane.prospects):
-            return self.refuse(ticket.request, lane, Reason.OVERLOAD, now)
+    def enqueue(self, request: Request, route: Route, now: float) -> Ticket | Refusal:
+        lane = route.lane
+        ticket = Ticket(request, None, now, brief=request.criticality < lane.mood.strict_below)
+        if lane.max_wait == 0 or (ticket.brief and lane.queue.ahead_of(request) >= lane.prospects):
+            return self.refuse(request, lane, OVERLOAD, now)
         if lane.queue.size >= self.max_queue:
             victim = lane.least_valuable(now)
             if rank(victim) >= rank(ticket):
-                return self.refuse(ticket.request, lane, Reason.OVERLOAD, now)
-            self.answer(victim, self.refuse(victim.request, lane, Reason.OVERLOAD, now))
+                return self.refuse(request, lane, OVERLOAD, now)
+            self.answer(victim, self.refuse(victim.request, lane, OVERLOAD, now))
         if not lane.queue.size:
             lane.mood.note_empty()
         if lane.limit.basis is not Basis.FIXED:
@@ -81,6 +85,8 @@ class Scheduler:
             else:
                 self.expire(oldest, now)
         if lane.mood.strict_below:
+            if now < self.held_back_until and lane.in_flight < lane.limit.value and lane.name != EVENT_LOOP:
+                lane.mood.reviewed = now  # its slots stood empty for want of the loop, not of requests
             lane.relax(now)
 
     def grant(self, request: Request, route: Route, now: float) -> Permit:
@@ -115,7 +121,9 @@ class Scheduler:
                     return
             elif lane.free_slots(ticket.request.criticality, now) <= 0:
                 return
-            if not self.expire(ticket, now):
+            # A busy loop runs timers late. With a slot at hand, starting is better than a late refusal.
+            just_due = ticket.brief and now - ticket.since < 2 * lane.brief
+            if just_due or not self.expire(ticket, now):
                 self._start(ticket, now)
 
     def _start(self, ticket: Ticket, now: float) -> None:
@@ -163,7 +171,7 @@ class Scheduler:
 
     def _tighten(self, lane: Lane, tier: int, now: float) -> None:
         """Turn strict, and refuse the backlog, which newer work would now overtake for ever."""
-        lane.mood.tighten(tier, now, lane.memory, lane.limit.value)
+        lane.mood.tighten(tier, now, lane)
         for ticket in lane.queue.tickets():
             request = ticket.request
             if request.criticality <= tier and request.deadline == inf and ticket.resumes is None:
@@ -174,11 +182,11 @@ class Scheduler:
         if self.tally.refuse(tier, reason, now):
             load = lane.limit.value, lane.in_flight, lane.queue.size
             self.outbox.append(SheddingStarted(reason, lane.name, request.route, *load))
-        if reason is Reason.EXPIRED:
+        if reason is EXPIRED.reason:
             return EXPIRED
         lasted = 0.0
-        if reason is Reason.OVERLOAD or tier < mood.strict_below:
-            mood.note_loss(tier, now, lane.memory, lane.limit.value)
+        if reason is OVERLOAD or tier < mood.strict_below:
+            mood.note_loss(tier, now, lane)
             lasted = now - mood.since
         return Refusal(reason, retry_hint(tier, lane.backlog, lasted, self._chance()))
 

@@ -3,32 +3,51 @@
 from contextvars import ContextVar
 from math import inf
 
-from spillgate.admission.request import SUBSCRIPTIONS, Permit
+from spillgate.admission.request import SUBSCRIPTIONS, Permit, Request
 from spillgate.runtime.driver import Driver
 from spillgate.terms import Criticality
+
+NO_REQUEST = Request()
 
 
 class RequestContext:
     """Holds only what a trusted caller or the service's own rules said, as it is passed on to other calls."""
 
-    __slots__ = ("_driver", "_outer", "_owner", "_permit", "criticality", "deadline", "job", "tenant")
+    __slots__ = ("_driver", "_outer", "_owner", "_permit", "_request")
 
-    def __init__(self, driver: Driver | None = None, criticality: Criticality = Criticality.CRITICAL) -> None:
-        self.criticality = criticality
-        self.deadline = inf  # on the shedder's clock
-        self.tenant: str | None = None
-        self.job: str | None = None
+    def __init__(
+        self,
+        driver: Driver | None = None,
+        request: Request = NO_REQUEST,
+        permit: Permit | None = None,
+        owner: object = None,
+        outer: "RequestContext | None" = None,
+    ) -> None:
+        """`owner` is the task or thread that holds the permit. Its child tasks hold nothing."""
         self._driver = driver
-        self._permit: Permit | None = None
-        self._owner: object = None
-        self._outer: RequestContext | None = None
+        self._request = request
+        self._permit = permit
+        self._owner = owner
+        self._outer = outer if outer is not None and outer._owner == owner else None
+
+    @property
+    def criticality(self) -> Criticality:
+        return self._request.criticality
+
+    @property
+    def tenant(self) -> str | None:
+        return self._request.tenant
+
+    @property
+    def job(self) -> str | None:
+        return self._request.job
 
     @property
     def time_left(self) -> float | None:
         """Seconds until the deadline, and no less than 0; None when there is none."""
-        if self._driver is None or self.deadline == inf:
+        if self._driver is None or self._request.deadline == inf:
             return None
-        return max(0.0, self.deadline - self._driver.clock())
+        return max(0.0, self._request.deadline - self._driver.clock())
 
     @property
     def under_pressure(self) -> bool:
@@ -40,9 +59,7 @@ class RequestContext:
 
     def end(self) -> None:
         """The caller has its answer. Tasks that live on inherit nothing from it."""
-        self.deadline = inf
-        self.criticality = Criticality.CRITICAL
-        self.tenant = self.job = None
+        self._request = NO_REQUEST
 
     def held_permit(self, driver: Driver, lane: str | None, owner: object) -> Permit | None:
         """The permit that this very task or thread already holds from a shedder, if any.
@@ -58,14 +75,6 @@ class RequestContext:
                     return permit
             context = context._outer
         return None
-
-    def holding(self, permit: Permit | None, owner: object) -> "RequestContext":
-        """Note which task or thread owns the permit, and what else it holds. Its child tasks own nothing."""
-        outer = CURRENT.get(None)
-        self._permit, self._owner = permit, owner
-        if outer is not None and outer._owner == owner:
-            self._outer = outer
-        return self
 
 
 CURRENT: ContextVar[RequestContext] = ContextVar("spillgate")

@@ -52,7 +52,7 @@ class Driver:
             self._pressure_due = now + PRESSURE_INTERVAL
             gate.pressure = self._pressure()
         with self.lock:
-            answer = gate.offer(request, self.clock(), park)
+            answer = gate.offer(request, now, park)
         if gate.outbox:
             self._deliver()
         return answer
@@ -75,22 +75,28 @@ class Driver:
         if ticket.wake is not None:
             ticket.wake()
 
+    def alarm(self, ticket: Ticket, loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
+        """Done when there is news of the ticket, from any thread. Call it on the loop's own."""
+        woken: asyncio.Future[None] = loop.create_future()
+        ticket.wake = partial(_wake, woken, threading.get_ident())
+        if ticket.route is None:
+            woken.set_result(None)
+        return woken
+
     async def wait(self, ticket: Ticket) -> Permit | Refusal | None:
-        """The ticket's answer; None if it was withdrawn."""
+        """The ticket's answer; None if it was withdrawn or cleared."""
         loop = asyncio.get_running_loop()
-        thread = threading.get_ident()
         try:
             while True:
-                woken = loop.create_future()
-                ticket.wake = partial(_wake, woken, thread)
+                woken = self.alarm(ticket, loop)
                 if (nap := self._nap(ticket)) is None:
                     return ticket.answer
-                timer = loop.call_later(nap, ticket.wake)
+                timer = loop.call_later(nap, _wake, woken, threading.get_ident())
                 try:
                     await woken
                 finally:
                     timer.cancel()
-                if ticket.answer is not None:
+                if ticket.route is None:
                     return ticket.answer
         except BaseException:
             self.withdraw(ticket)
@@ -108,6 +114,9 @@ class Driver:
             self.withdraw(ticket)
             raise
         return ticket.answer
+
+    def still_waiting(self, ticket: Ticket) -> bool:
+        return self._nap(ticket) is not None
 
     def _nap(self, ticket: Ticket) -> float | None:
         """How long to sleep; None when the ticket has left its queue."""
@@ -142,8 +151,10 @@ class Driver:
 
 
 def _wake(woken: asyncio.Future[None], thread: int) -> None:
-    with suppress(RuntimeError):  # its loop has closed
+    try:
         if threading.get_ident() != thread:
             woken.get_loop().call_soon_threadsafe(_wake, woken, thread)
         elif not woken.done():
             woken.set_result(None)
+    except RuntimeError:  # its loop has closed
+        pass

@@ -99,9 +99,9 @@ class Guard:
     def _enter(self, owner: object, request: Request, answer: Permit | Refusal | None) -> RequestContext:
         if isinstance(answer, Refusal):
             raise Refused(answer.reason, answer.retry_after)
-        context = RequestContext(self._driver, request.criticality)
-        context.deadline, context.tenant, context.job = request.deadline, request.tenant, request.job
-        context.holding(answer or current().held_permit(self._driver, self._work.lane, owner), owner)
+        outer = current()
+        permit = answer or outer.held_permit(self._driver, self._work.lane, owner)
+        context = RequestContext(self._driver, request, permit, owner, outer)
         self._entries.setdefault(owner, []).append((answer, context, CURRENT.set(context)))
         return context
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Generic, ParamSpec, TypeVar
 
 from spillgate.admission.events import Event, LimitChanged, SheddingStarted, SheddingStopped
-from spillgate.admission.gate import EVENT_LOOP
+from spillgate.admission.request import EVENT_LOOP
 from spillgate.terms import Reason
 
 logger = logging.getLogger("spillgate")

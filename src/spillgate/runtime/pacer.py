@@ -1,8 +1,11 @@
 """Runs the pacing policy on one asyncio loop. Once the loop is quiet, nothing here runs."""
 
 import asyncio
+from collections import deque
 
+from spillgate.admission.lane import BRIEF
 from spillgate.admission.pacing import Pacing
+from spillgate.admission.request import Ticket
 from spillgate.runtime.driver import Driver
 
 
@@ -10,21 +13,42 @@ class Pacer:
     def __init__(self, driver: Driver, loop: asyncio.AbstractEventLoop) -> None:
         self._driver = driver
         self._loop = loop
-        self._lane = driver.gate.parking.lane
+        self._queue = driver.gate.parking.lane.queue
         self._pacing = Pacing()
+        self._dozing: deque[Ticket] = deque()
         self._batch_began = 0.0
 
     def must_park(self, now: float) -> bool:
         if not self._pacing.watching:
             self._loop.call_soon(self._turn)
-        return self._pacing.must_park(now, self._lane.queue.size, self._lane.mood.strict_below > 0)
+        return self._pacing.must_park(now, self._queue.size)
+
+    async def doze(self, ticket: Ticket) -> None:
+        """Wait for news of a ticket, but only briefly. All who doze share one timer."""
+        if not self._dozing:
+            self._loop.call_later(BRIEF / 2, self._rouse)
+        self._dozing.append(ticket)
+        try:
+            await self._driver.alarm(ticket, self._loop)
+        except BaseException:
+            self._driver.withdraw(ticket)
+            raise
+
+    def _rouse(self) -> None:
+        dozing, now = self._dozing, self._driver.clock()
+        while dozing and (dozing[0].route is None or now - dozing[0].since >= BRIEF):
+            if (ticket := dozing.popleft()).route is not None and ticket.wake is not None:
+                ticket.wake()
+        if dozing:
+            self._loop.call_later(BRIEF / 2, self._rouse)
 
     def _turn(self) -> None:
         driver, pacing = self._driver, self._pacing
-        if count := pacing.turn(driver.clock(), self._lane.queue.size):
+        now = driver.clock()
+        if count := pacing.turn(now, self._queue.size, driver.gate.tally.refusing(now)):
             # The loop runs callbacks in order, so only the requests woken here run between these two.
             self._loop.call_soon(self._before_batch)
-            started = driver.call(driver.gate.unpark, count, pacing.cost)
+            started = driver.call(driver.gate.unpark, count, count * pacing.cost + pacing.cycle, pacing.roomy)
             self._loop.call_soon(self._after_batch, started)
         elif pacing.watching:
             self._loop.call_soon(self._turn)

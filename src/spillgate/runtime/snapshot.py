@@ -46,9 +46,9 @@ def take_snapshot(gate: Gate, mode: Mode, malformed_headers: int) -> Snapshot:
             lanes.append(LaneSnapshot(lane.name, tuple(routes), limit, lane.in_flight, lane.queue.size))
     by_reason: Counter[Reason] = Counter()
     by_criticality: Counter[Criticality] = Counter()
-    for (tier, reason), count in gate.tally.refused.items():
-        by_reason[reason] += count
-        by_criticality[tier] += count
+    for tier, counts in zip(Criticality, gate.tally.refused, strict=True):
+        by_reason += Counter(counts)
+        by_criticality += Counter({tier: sum(counts.values())})
     return Snapshot(
         mode=mode,
         in_flight=sum(lane.in_flight for lane in lanes),

@@ -1,25 +1,22 @@
 """How far a caller's headers count."""
 
 from spillgate.admission.request import Request
-from spillgate.runtime.context import RequestContext
 from spillgate.wire.claims import Claims
 
 
 def apply_claims(
-    claims: Claims, trusted: bool, request: Request, context: RequestContext, now: float, unix_time: float
-) -> None:
-    """A stranger may only hold its own request back, and nothing that it says reaches the context.
+    claims: Claims, trusted: bool, ruled: Request, now: float, unix_time: float
+) -> tuple[Request, Request]:
+    """The request to admit, and the one that its handler sees and passes on. `ruled` is the operator's word.
 
-    Were its deadline passed on, it could abort a handler between two of that handler's calls.
+    A stranger may only hold its own request back. Were its deadline passed on, it could abort a handler
+    between two of that handler's calls.
     """
-    request.attempt = claims.attempt
+    tier = ruled.criticality if claims.criticality is None else claims.criticality
     if not trusted:
-        request.deadline = now + claims.time_left
-        if claims.criticality is not None:
-            request.criticality = min(request.criticality, claims.criticality)
-        return
-    request.age = claims.age(unix_time)
-    request.deadline = context.deadline = now + claims.time_left - request.age
-    request.job = context.job = claims.job
-    if claims.criticality is not None:
-        request.criticality = context.criticality = claims.criticality
+        tier = min(tier, ruled.criticality)
+        return Request(ruled.route, tier, ruled.lane, now + claims.time_left, claims.attempt), ruled
+    age = claims.age(unix_time)
+    deadline = now + claims.time_left - age
+    request = Request(ruled.route, tier, ruled.lane, deadline, claims.attempt, age, job=claims.job)
+    return request, request

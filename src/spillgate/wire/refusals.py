@@ -33,22 +33,21 @@ class RefusalWriter:
                 (b"content-type", b"application/problem+json"),
                 (b"content-length", b"%d" % len(body)),
                 (b"cache-control", b"no-store"),
+                (REFUSED, reason.encode()),
             ]
             self._answers[reason] = status.value, headers, body
 
     def write(self, refusal: Refusal, attempt_id: bytes | None) -> tuple[int, Headers, bytes]:
         """The answer to a request of which no work began."""
-        status, headers, body = self.write_unfinished(refusal)
-        headers.append((REFUSED, refusal.reason.encode()))
+        status, fixed, body = self._answers[refusal.reason]
+        headers = fixed.copy()
+        if (wait := refusal.retry_after) is not None:
+            headers += (b"retry-after", b"%d" % ceil(wait)), (b"retry-after-ms", b"%d" % ceil(wait * 1000))
         if attempt_id is not None:
             headers.append((b"spillgate-attempt-id", attempt_id))
         return status, headers, body
 
     def write_unfinished(self, refusal: Refusal) -> tuple[int, Headers, bytes]:
         """The same without the promise that no work began."""
-        status, fixed, body = self._answers[refusal.reason]
-        headers = fixed.copy()
-        if (wait := refusal.retry_after) is not None:
-            headers.append((b"retry-after", b"%d" % ceil(wait)))
-            headers.append((b"retry-after-ms", b"%d" % ceil(wait * 1000)))
-        return status, headers, body
+        status, headers, body = self.write(refusal, None)
+        return status, [pair for pair in headers if pair[0] != REFUSED], body

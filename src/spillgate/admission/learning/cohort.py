@@ -18,7 +18,7 @@ from spillgate.terms import Outcome
 
 MATURE = 0.9  # the share of a cohort that must have ended before its mean can be trusted
 TWICE = sqrt(2) - 1  # what doubling a time adds to its root
-TINY = 1e-4  # seconds: differences below this are the scheduler's, not the service's
+TINY = 4e-4  # seconds: differences below this are the scheduler's, not the service's
 
 
 @dataclass(slots=True, eq=False)

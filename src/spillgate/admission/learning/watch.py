@@ -12,7 +12,7 @@ from spillgate.admission.learning.cohort import TINY, Reading, Sample, read
 from spillgate.admission.learning.estimate import FEWEST_SAMPLES, MOST_SAMPLES, error, usual_most
 from spillgate.admission.learning.ramp import Ramp
 from spillgate.admission.request import Permit
-from spillgate.terms import Outcome
+from spillgate.terms import SERVED, Outcome
 
 if TYPE_CHECKING:
     from spillgate.admission.learning.bottleneck import Bottleneck
@@ -23,6 +23,7 @@ WINDOW = 3  # service times: how long a cohort waits to fill
 AT_ONCE = 0.25  # seconds: for want of a baseline, a caller that leaves sooner was not timing out
 HEALTHY, SLOW = 1.2, 2.0  # times the baseline
 SURE = 3.0  # standard errors
+REST = 0.05  # seconds
 FEW = 6  # in flight
 
 
@@ -45,6 +46,7 @@ class Watch:
         self.apart = False  # it has shown that it does not share the others' bottleneck
         self.tried = False  # it has been through an experiment
         self.ignore_losses_until = -inf
+        self._resting = False
         self._cohort: list[Sample] = []
         self._seats = FEWEST_SAMPLES
 
@@ -59,18 +61,28 @@ class Watch:
         return (self.slowdown - 1) * self.baseline.mean
 
     @property
+    def quick(self) -> bool:
+        """Whether looking after each request would cost as much as the request."""
+        return self.baseline.known and self.baseline.mean < 2 * TINY
+
+    @property
     def suspect(self) -> bool:
         return self.lossy or (self.slowdown > SLOW and self.surprise > SURE)
 
     def begin(self, permit: Permit, now: float) -> None:
         crowd = self.route.lane.in_flight
+        if self._resting:
+            if crowd == 1 and len(self._cohort) == self._seats:
+                return
+            if crowd > 1:
+                self._resting, self.next_review = False, now
         sample = permit.sample = Sample(self.baseline, now, crowd, crowd)
         self.recent.append(sample)
         if len(self._cohort) < self._seats:
             self._cohort.append(sample)
         if self.bottleneck is not None:
             self.bottleneck.begin(sample, now)
-        permit.watched = self.bottleneck is not None or not self.baseline.weight
+        permit.watched = (self.bottleneck is not None and not self.quick) or not self.baseline.weight
 
     def hung_up(self, sample: Sample, now: float) -> None:
         """A caller that leaves at once was not timing out."""
@@ -78,12 +90,13 @@ class Watch:
 
     def end(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
         sample, permit.sample = permit.sample, None
-        assert sample is not None
+        if outcome is SERVED:
+            self.ramp.served += 1
+        if sample is None:
+            return
         sample.took = now - sample.started
         sample.outcome = outcome
         sample.crowd_at_end = self.route.lane.in_flight + 1
-        if outcome is Outcome.SERVED:
-            self.ramp.served += 1
         if self.bottleneck is not None:
             self.bottleneck.end(sample, now)
         if now >= self.next_review:
@@ -96,7 +109,9 @@ class Watch:
             self._take_first_baseline(now)
         if self.baseline.weight:
             self._set_ramp(now)
-            self.next_review = now + self.baseline.mean / 4
+            # A quick route that runs one request at a time has nothing to limit, and is timed less often.
+            self._resting = self.quick and self.bottleneck is None and self.route.lane.in_flight <= 1
+            self.next_review = now + (REST if self._resting else self.baseline.mean / 4)
 
     def acquit(self, allowance: float, now: float) -> None:
         """Start afresh, with room for at least `allowance` requests."""

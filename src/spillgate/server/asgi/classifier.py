@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from spillgate.admission.request import DEFAULT_LANE, SUBSCRIPTIONS
+from spillgate.admission.request import DEFAULT_LANE, SUBSCRIPTIONS, Request
 from spillgate.runtime.log import Hook
 from spillgate.runtime.options import is_plain_function, require, tier
 from spillgate.server.asgi.templates import Finder, Template, template_finder
@@ -28,14 +28,12 @@ Rules = Mapping[str, Ruling] | Callable[[Scope], Ruling | None]
 
 @dataclass(frozen=True, slots=True)
 class Kind:
-    route: str
-    criticality: Criticality
-    lane: str
+    request: Request  # shared by all requests of this kind, and never changed
     exempt: Callable[[Scope], bool] | None  # a further test on the request's headers
 
     @property
     def own_lane(self) -> str | None:
-        return None if self.lane == DEFAULT_LANE else self.lane
+        return None if self.request.lane == DEFAULT_LANE else self.request.lane
 
 
 class Classifier:
@@ -77,12 +75,12 @@ class Classifier:
             exempt = _is_bodiless
         if method == "OPTIONS" and not rule.exempt:
             exempt = _is_preflight
-        return Kind(
+        request = Request(
             rule.route or f"{method if socket or method in METHODS else 'OTHER'} {template.path}",
             Criticality.CRITICAL if rule.criticality is None else tier(rule.criticality),
             SUBSCRIPTIONS if socket else rule.lane or DEFAULT_LANE,
-            exempt,
         )
+        return Kind(request, exempt)
 
 
 def _is_probe(path: str, template: Template) -> bool:

@@ -5,7 +5,7 @@ from spillgate.runtime.context import RequestContext
 from spillgate.runtime.driver import Driver
 from spillgate.server.asgi.stalls import Stalls
 from spillgate.server.asgi.types import Message, Receive, Send
-from spillgate.terms import Outcome
+from spillgate.terms import SERVED, Outcome
 from spillgate.wire.refusals import REFUSED
 
 GRACE = 2  # sweeps that may find a request waiting before it gives up its slot; a body often lags its headers
@@ -63,7 +63,7 @@ class Exchange:
         self._receive = receive
         self._send = send
         self._strikes = 0
-        self._outcome = Outcome.SERVED  # as the status tells it, once the answer is complete
+        self._outcome = SERVED  # as the status tells it, once the answer is complete
         self._unread: Message | None = None
         self._lane: str | None = None  # the idle lane that it has moved to
 
@@ -100,14 +100,17 @@ class Exchange:
             self.answered = True
             self._permit.outcome = self._outcome
             self._context.end()
-        self._stalls.add(self)
+        stalls = self._stalls
+        stalls.waiting.add(self)
+        if not stalls.armed:
+            stalls.arm()
         try:
             await self._send(message)
         except BaseException:
             self._force_back()
             raise
         finally:
-            self._stalls.waiting.discard(self)
+            stalls.waiting.discard(self)
         if self._lane is STALLED:
             await self._resume()
 

@@ -3,11 +3,9 @@
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
 from typing import TypedDict, Unpack
 
-from spillgate.admission.request import Permit, Request, Ticket
+from spillgate.admission.request import Permit, Ticket
 from spillgate.runtime.context import CURRENT, RequestContext
 from spillgate.runtime.guard import outcome_of
 from spillgate.runtime.log import Hook
@@ -21,12 +19,12 @@ from spillgate.server.asgi.inbox import Inbox
 from spillgate.server.asgi.stalls import Stalls
 from spillgate.server.asgi.startup import built_by_starlette, check_options, fail_startup
 from spillgate.server.asgi.types import App, Receive, Scope, Send, expects_continue
+from spillgate.server.asgi.waiting import wait_for_turn
 from spillgate.server.trust import apply_claims
 from spillgate.terms import Reason, Refusal
 from spillgate.wire.claims import read_claims
 from spillgate.wire.refusals import RefusalWriter
 
-LISTEN_AFTER = 0.05  # seconds parked before listening for a hang-up is worth a task
 EXPIRED = Refusal(Reason.EXPIRED)
 
 
@@ -76,62 +74,62 @@ class ShedMiddleware:
         self._loops: dict[asyncio.AbstractEventLoop, tuple[Pacer, Stalls]] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Every request takes this path, so its common case is kept in one frame.
         if self._mistake is not None:
             return await fail_startup(scope, receive, send, self._mistake)
-        if self._off or scope["type"] not in ("http", "websocket"):
+        http = scope["type"] == "http"
+        if self._off or not (http or scope["type"] == "websocket"):
             return await self.app(scope, receive, send)
-        kind = self._classifier.classify(scope)
-        driver, http = self._driver, scope["type"] == "http"
-        context = RequestContext(driver, kind.criticality)
+        kind, driver = self._classifier.classify(scope), self._driver
         if kind.exempt is not None and kind.exempt(scope):
-            return await self._pass(context, scope, receive, send)
-
-        loop = asyncio.get_running_loop()
-        task, outer = asyncio.current_task(loop), CURRENT.get(None)
-        if outer is not None and outer.held_permit(driver, kind.own_lane, task):
+            return await self._pass(RequestContext(driver, kind.request), scope, receive, send)
+        loop, outer = asyncio.get_running_loop(), CURRENT.get(None)
+        if outer is not None and outer.held_permit(driver, kind.own_lane, asyncio.current_task()):
             return await self.app(scope, receive, send)  # a mounted app that shares its parent's shedder
 
         now = driver.clock()
-        request = Request(kind.route, kind.criticality, kind.lane)
+        request = vouched = kind.request
         if claims := read_claims(scope["headers"]):
             driver.malformed_headers += claims.malformed
-            apply_claims(claims, self._trust(scope), request, context, now, time.time())
+            request, vouched = apply_claims(claims, self._trust(scope), request, now, time.time())
         pacer, stalls = self._loops.get(loop) or self._adopt(loop)
         answer: Permit | Ticket | Refusal | None
-        answer = driver.offer(request, now, http and self._paced and pacer.must_park(now))
+        answer = driver.offer(request, now, self._paced and http and pacer.must_park(now))
         inbox = None
-        try:
-            if isinstance(answer, Ticket):
-                inbox = Inbox(receive)
-                answer = await self._queue(answer, inbox, scope)
-                receive = inbox.receive
-            if isinstance(answer, Refusal):
+        if type(answer) is Ticket:
+            answer, inbox = await wait_for_turn(answer, driver, pacer, scope, receive)
+        if type(answer) is not Permit:
+            if type(answer) is Refusal:
                 attempt_id = claims.attempt_id if claims else None
-                return await send_answer(scope, send, *self._writer.write(answer, attempt_id))
-            if answer is None:
-                return None
-            permit = answer
-            token = CURRENT.set(context.holding(permit, task))
-            try:
-                if not http:
-                    return await self.app(scope, receive, promising_nothing(send))
-                listening = (permit.watched or self._cancel) and not expects_continue(scope)
-                if listening:
-                    inbox = inbox or Inbox(receive)
-                    receive = inbox.receive
-                exchange = Exchange(driver, stalls, permit, context, scope["method"] == "GET", receive, send)
+                await send_answer(scope, send, *self._writer.write(answer, attempt_id))
+            return None
+
+        context = RequestContext(driver, vouched, answer, asyncio.current_task(loop), outer)
+        token = CURRENT.set(context)
+        try:
+            if not http:
+                await self.app(scope, inbox.receive if inbox else receive, promising_nothing(send))
+            elif inbox is None and not (answer.watched or self._cancel):
+                exchange = Exchange(driver, stalls, answer, context, scope["method"] == "GET", receive, send)
+                await self.app(scope, exchange.receive, exchange.send)
+            else:
+                inbox = inbox or Inbox(receive)
+                is_get = scope["method"] == "GET"
+                exchange = Exchange(driver, stalls, answer, context, is_get, inbox.receive, send)
+                listening = (answer.watched or self._cancel) and not expects_continue(scope)
                 await self._serve(scope, send, exchange, inbox if listening else None, context)
-            except BaseException as error:
-                permit.outcome = outcome_of(error)
-                raise
-            finally:
-                context.end()
-                driver.release(permit)
-                with suppress(ValueError):  # closed by the garbage collector, in another context
-                    CURRENT.reset(token)
+        except BaseException as error:
+            answer.outcome = outcome_of(error)
+            raise
         finally:
+            context.end()
+            driver.release(answer)
             if inbox is not None:
                 inbox.close()
+            try:  # noqa: SIM105
+                CURRENT.reset(token)
+            except ValueError:  # closed by the garbage collector, in another context
+                pass
 
     async def _serve(
         self, scope: Scope, send: Send, exchange: Exchange, inbox: Inbox | None, context: RequestContext
@@ -146,10 +144,6 @@ class ShedMiddleware:
             if not exchange.answering and not (inbox and inbox.gone):
                 await send_answer(scope, send, *self._writer.write_unfinished(EXPIRED))
 
-    def _adopt(self, loop: asyncio.AbstractEventLoop) -> tuple[Pacer, Stalls]:
-        self._loops = {known: parts for known, parts in self._loops.items() if not known.is_closed()}
-        return self._loops.setdefault(loop, (Pacer(self._driver, loop), Stalls(loop)))
-
     async def _pass(self, context: RequestContext, scope: Scope, receive: Receive, send: Send) -> None:
         token = CURRENT.set(context)
         try:
@@ -158,20 +152,6 @@ class ShedMiddleware:
             context.end()
             CURRENT.reset(token)
 
-    async def _queue(self, ticket: Ticket, inbox: Inbox, scope: Scope) -> Permit | Refusal | None:
-        """None when the caller hung up while it waited."""
-        driver = self._driver
-
-        def listen() -> None:
-            # Reading would tell such a caller to send its body.
-            if not expects_continue(scope):
-                inbox.listen(partial(driver.withdraw, ticket))
-
-        delay = LISTEN_AFTER if ticket.route is driver.gate.parking else 0
-        timer = asyncio.get_running_loop().call_later(delay, listen)
-        try:
-            answer = await driver.wait(ticket)
-        finally:
-            timer.cancel()
-        inbox.listen(None)
-        return None if inbox.gone else answer
+    def _adopt(self, loop: asyncio.AbstractEventLoop) -> tuple[Pacer, Stalls]:
+        self._loops = {known: parts for known, parts in self._loops.items() if not known.is_closed()}
+        return self._loops.setdefault(loop, (Pacer(self._driver, loop), Stalls(loop)))

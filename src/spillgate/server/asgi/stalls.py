@@ -18,16 +18,19 @@ class Stalls:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.waiting: set[Waiter] = set()
         self._loop = loop
-        self._armed = False
+        self.armed = False
 
     def add(self, waiter: Waiter) -> None:
         self.waiting.add(waiter)
-        if not self._armed:
-            self._armed = True
-            self._loop.call_later(SWEEP, self._sweep)
+        if not self.armed:
+            self.arm()
+
+    def arm(self) -> None:
+        self.armed = True
+        self._loop.call_later(SWEEP, self._sweep)
 
     def _sweep(self) -> None:
-        self._armed = False
+        self.armed = False
         for waiter in list(self.waiting):
             self.waiting.discard(waiter)
             waiter.found_waiting()

@@ -18,7 +18,8 @@ def header(scope: Scope, name: bytes) -> bytes | None:
 
 
 def expects_continue(scope: Scope) -> bool:
-    return (header(scope, b"expect") or b"").strip().lower() == b"100-continue"
+    value = header(scope, b"expect")
+    return value is not None and value.strip().lower() == b"100-continue"
 
 
 def has_body(scope: Scope) -> bool:
