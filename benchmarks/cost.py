@@ -9,7 +9,8 @@ from random import Random
 from statistics import median
 
 from benchmarks.rig import LOAD_CORE, capacity, mark, offer, server, show, stream
-from spillgate.admission.gate import Gate, Policy
+from spillgate.admission.gate import Gate
+from spillgate.admission.policy import Policy
 from spillgate.admission.request import Request
 from spillgate.lab.process import pinned
 
@@ -54,7 +55,7 @@ def trivial_overload():
     shares = {"bare": [], "guarded": []}
     for seed in range(3):
         with server("benchmarks.services:bare") as bare:
-            most = capacity(bare.url, "cheap", 0.8 * wrk(bare.url + "/cheap")[0])
+            most = capacity(bare.url, "cheap", 0.95 * wrk(bare.url + "/cheap")[0])
         for app, found in shares.items():
             with server(f"benchmarks.services:{app}") as service:
                 run = offer(service.url, stream("cheap", (0.5 * most, 1), (1.3 * most, 10)), seed=seed)
@@ -81,10 +82,25 @@ def background():
     )
 
 
-def idle():
-    def cpu_seconds(pid):
-        return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
+def cpu_seconds(pid):
+    return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
 
+
+def floor():
+    """What the server alone spends on a refusal, which bounds the goodput of a CPU-bound route at 10x."""
+    for name, keep_alive in (("kept", True), ("new", False)):
+        with server("benchmarks.refusers:bare", "--lifespan", "off") as bare:
+            before = cpu_seconds(bare.pid)
+            count = (
+                offer(bare.url, stream("work", (1900, 4), keep_alive=keep_alive, connections=50))
+                .summary()
+                .requests
+            )
+            each = (cpu_seconds(bare.pid) - before) / count
+        yield f"uvicorn's own CPU for a refusal, {name} connection", f"{each * 1e6:.0f} µs", ""
+
+
+def idle():
     with server("benchmarks.services:bare") as bare, server("benchmarks.services:guarded") as guarded:
         for service in (bare, guarded):
             offer(service.url, stream("pool", (100, 1), connections=10))
@@ -117,7 +133,8 @@ def long_queue():
 
 
 PARTS = {
-    part.__name__: part for part in (throughput, refusals, trivial_overload, background, idle, long_queue)
+    part.__name__: part
+    for part in (throughput, refusals, floor, trivial_overload, background, idle, long_queue)
 }
 
 

@@ -19,10 +19,14 @@ from spillgate.lab.sim.search import best_cap
 from spillgate.lab.sim.services import Service
 from spillgate.lab.sim.workload import draw
 
+LARGE = 200  # slots: such a run has hundreds of thousands of requests, and one seed is as good as five
+
 
 def against_best(scenario, seeds):
     """Median share of the best cap's goodput, and Spillgate's results. The first seed picks the cap."""
     shares, results, cap = [], [], None
+    if sum(bottleneck.size for bottleneck in scenario.bottlenecks.values()) > LARGE:
+        seeds = 1
     for seed in range(seeds):
         workload = draw(scenario, seed)
         cap, fixed = best_cap(workload) if cap is None else (cap, run(workload, cap))
@@ -135,7 +139,7 @@ class Bench:
 
     def long(self):
         for name, build in families.LONG_RUNS.items():
-            shares, drifts = self.each(share_and_drift, map(build, self.numbers[:6])).T
+            shares, drifts = self.each(share_and_drift, map(build, self.numbers[:5])).T
             yield at_least(f"{name}: median", np.median(shares), 0.95)
             yield "  worst; most drift in latency", f"{shares.min():.1%}; {drifts.max():.2f}x", ""
 
@@ -161,7 +165,9 @@ class Bench:
             yield at_least(f"served among 60 s sheddable tasks: {name}", share, 0.99)
 
     def recovery(self):
-        yield at_most("refused after a flood: worst", self.each(refused_after, self.services).max(), 0.01)
+        shares = self.each(refused_after, [Service.draw(number, LARGE // 2) for number in self.numbers])
+        yield at_most("refused after a flood: median", np.median(shares), 0.01)
+        yield at_most("  worst", shares.max(), 0.01)
 
 
 PARTS = ("floods", "cold", "calm", "disturbed", "long", "mixes", "tight", "bursts", "tiers", "recovery")

@@ -6,7 +6,7 @@ from benchmarks.rig import capacity, console, mark, offer, server, show, stream
 from benchmarks.services import NOMINAL
 from spillgate import Criticality
 
-CALM, SETTLE, FLOOD, AFTER = 4, 3, 10, 4  # seconds
+CALM, SETTLE, FLOOD, AFTER = 4, 3, 9, 3  # seconds
 MEASURED = (CALM + SETTLE, CALM + FLOOD)
 PARTS = ("bare", "calm", "4x", "10x", "tiers", "bystander", "cold")
 

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spillgate.admission.gate import Gate, Policy
+from spillgate.admission.gate import Gate
+from spillgate.admission.policy import Policy
 from spillgate.admission.request import IDLE_LANES, Permit, Request, Ticket
 from spillgate.terms import Criticality, Outcome, Reason, Refusal
 
@@ -63,7 +64,7 @@ class World:
             self.moved.add(permit)
 
     def unpark(self, count, cost):
-        self.gate.unpark(count, cost, cost < 0.01, self.now)
+        self.gate.unpark(count, cost, 0.0, cost < 0.01, self.now)
 
     def wait(self, seconds):
         self.now += seconds

@@ -104,3 +104,18 @@ async def test_shadow_mode_parks_nothing():
 
     times = [call.answered_at for _, call in calls if call.status == 200]
     assert len(times) == 1600 and times == sorted(times)
+
+
+@virtual
+async def test_a_quick_route_is_served_beside_one_that_floods_the_loop():
+    async def two_routes(scope, receive, send):
+        burn(0.0001 if scope["path"] == "/quick" else COST)
+        await reply(send)
+
+    app = guarded(two_routes, limit=None)
+    await offer(app, rate=100, duration=1, path="/quick")
+
+    flood, quick = await asyncio.gather(offer(app, 800, 4), offer(app, 50, 4, path="/quick"))
+
+    assert len(latencies(flood, 503)) > len(flood) / 2
+    assert len(latencies(quick, 200)) >= 0.99 * len(quick)

@@ -4,48 +4,35 @@ A call may answer other waiters, or raise events. Those are left in `outbox` for
 The driver also calls `expire` for each ticket, at `next_look`.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from math import inf
 
-from spillgate.admission.lane import BRIEF, Lane, Route
-from spillgate.admission.learning.learner import Learner
-from spillgate.admission.limit import HARD_CAP, Basis, Limit
-from spillgate.admission.request import DEFAULT_LANE, EVENT_LOOP, IDLE_LANES, Permit, Request, Ticket
+from spillgate.admission.directory import Directory
+from spillgate.admission.lane import BRIEF, Lane
+from spillgate.admission.limit import Basis, Limit
+from spillgate.admission.policy import Policy
+from spillgate.admission.request import EVENT_LOOP, Permit, Request, Ticket
+from spillgate.admission.route import Route
 from spillgate.admission.scheduler import OVERLOAD, Scheduler
 from spillgate.admission.shadow import Shadow
 from spillgate.terms import SERVED, Outcome, Reason, Refusal
 
-MAX_QUEUE = 20_000
-MAX_LANES = 64  # further names share the default lane
-MAX_ROUTES = 1024  # further routes of a lane count as one
-OTHER_ROUTES = "(other)"
+DEAR = 0.002  # seconds of the loop: beside parked requests that cost this much, quick ones need not wait
 
 # The pressure, from 0 to 1, at which each tier is refused, from SHEDDABLE up.
 PRESSURE_THRESHOLDS = (0.8, 0.85, 0.9, 0.95)
 
 
-@dataclass(frozen=True, slots=True)
-class Policy:
-    limit: int | None = None  # None: learn it
-    lanes: Mapping[str, int] = field(default_factory=dict)
-    max_wait: float | None = None
-    max_queue: int = MAX_QUEUE
-    shadow: bool = False
-
-
 class Gate:
     def __init__(self, policy: Policy, chance: Callable[[], float]) -> None:
         self.pressure = 0.0  # the driver keeps this up to date
-        self._policy = policy
         self._scheduler = Scheduler(policy.max_queue, chance)
         self.tally = self._scheduler.tally
         self.outbox = self._scheduler.outbox
         self._shadow = Shadow(self._scheduler) if policy.shadow else None
-        self._routes: dict[tuple[str, str], Route] = {}
-        self._groups: dict[str, Lane | Learner] = {
-            name: Lane(name, Limit(policy.lanes.get(name, HARD_CAP)), max_wait=0) for name in IDLE_LANES
-        }
+        directory = Directory(policy, self._scheduler)
+        self._routes, self._route = directory.routes, directory.find
+        self._dear_until = -inf
         # Requests that wait for the event loop to catch up, before they are offered to their own lane.
         self.parking = Route("", Lane(EVENT_LOOP, Limit(1, Basis.PROVEN), policy.max_wait))
         self.parking.lane.service_time = BRIEF
@@ -63,7 +50,7 @@ class Gate:
             return self._shadow.admit(request, route, reason, now)
         if reason is not None:
             return self._scheduler.refuse(request, route.lane, reason, now)
-        if park:
+        if park and not (now < self._dear_until and route.watch is not None and route.watch.quick):
             return self._park(request, route.lane, now)
         return self._scheduler.place(request, route, now)
 
@@ -85,16 +72,16 @@ class Gate:
             return Reason.PRESSURE
         return None
 
-    def unpark(self, count: int, interval: float, roomy: bool, now: float) -> int:
-        """Clear up to `count` parked requests to be offered again. The next turn comes in `interval` seconds.
+    def unpark(self, count: int, cost: float, drain: float, roomy: bool, now: float) -> int:
+        """Clear up to `count` parked requests to be offered again, and return how many that was.
 
-        `roomy` says that the loop has time for all that arrive. Returns how many were cleared.
+        Each takes the loop `cost` seconds, and catching up takes `drain`. `roomy` says that the loop
+        has time for all that arrive.
         """
         lane, scheduler = self.parking.lane, self._scheduler
-        lane.service_time = max(BRIEF, interval)
-        lane.limit.value = 2 * (
-            count + 2
-        )  # how many it keeps under overload: the next batch, and some to choose from
+        lane.service_time = max(BRIEF, count * cost + drain)
+        lane.limit.value = 2 * (count + 2)  # so that it keeps the next batch, and a few to choose from
+        self._dear_until = now + 2 * lane.service_time if cost > DEAR else -inf
         if roomy:
             lane.mood.forgive()
         scheduler.held_back_until = now + BRIEF
@@ -117,6 +104,8 @@ class Gate:
         lane = route.lane
         if self._shadow is not None:
             self._shadow.leave(permit, lane, now)
+        if lane.mood.strict_below:
+            self._scheduler.credit_slack(lane, now)
         self._scheduler.unseat(permit, route)
         if outcome is SERVED:
             route.note_served(now - permit.started, now)
@@ -198,23 +187,3 @@ class Gate:
         for route in self._routes.values():
             lanes.setdefault(route.lane, []).append(route.name)
         return lanes
-
-    def _route(self, lane: str, name: str) -> Route:
-        if route := self._routes.get((lane, name)):
-            return route
-        if lane not in self._groups:
-            if len(self._groups) >= MAX_LANES and lane != DEFAULT_LANE and lane not in self._policy.lanes:
-                return self._route(DEFAULT_LANE, name)
-            self._groups[lane] = self._new_group(lane)
-        if len(self._routes) >= MAX_ROUTES and name != OTHER_ROUTES:
-            return self._route(lane, OTHER_ROUTES)
-        group = self._groups[lane]
-        route = Route(name, group) if isinstance(group, Lane) else group.new_route(name)
-        self._routes[lane, name] = route
-        return route
-
-    def _new_group(self, name: str) -> Lane | Learner:
-        policy = self._policy
-        if limit := policy.lanes.get(name, policy.limit):
-            return Lane(name, Limit(limit), policy.max_wait)
-        return Learner(name, self._scheduler, policy.max_wait, experiments=not policy.shadow)

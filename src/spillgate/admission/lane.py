@@ -1,9 +1,6 @@
 """Work that shares one limit and one queue: who has room, who goes next and how long each may wait."""
 
-from __future__ import annotations
-
 from math import inf
-from typing import TYPE_CHECKING
 
 from spillgate.admission.headroom import Headroom
 from spillgate.admission.limit import HARD_CAP, Basis, Limit
@@ -12,9 +9,6 @@ from spillgate.admission.queue import Queue
 from spillgate.admission.request import EVENT_LOOP, Request, Ticket
 from spillgate.terms import Criticality
 
-if TYPE_CHECKING:
-    from spillgate.admission.learning.watch import Watch
-
 PATIENCE = 1.0  # seconds, or two service times if that is longer
 BRIEF = 0.04  # seconds that a strict queue keeps a waiter, where slots turn over faster than that
 CROWD = 50  # waiters that chance alone can gather in front of a small, healthy service
@@ -22,42 +16,12 @@ UNPROVEN_PATIENCE = 100  # service times
 LONGEST_TEST = 60.0  # seconds: a route may have become far more than a hundred times slower
 LONGEST_WAIT = 300.0  # seconds, or a thousand service times, however distant the deadline
 SMOOTHING = 1 / 16
-ENOUGH_SAMPLES = 5
 
 _RAMP = Basis.RAMP
 _BOTTLENECK = (Basis.TESTING, Basis.PROVEN)
 
 # The share of a caller's time left that it may spend waiting.
 DEADLINE_SHARE = {Basis.FIXED: 0.5, Basis.PROVEN: 0.75, Basis.TESTING: 0.9, Basis.RAMP: 0.25}
-
-
-class Route:
-    """One kind of request. The learner moves it, with its slots, between lanes."""
-
-    __slots__ = ("fastest", "lane", "last_served", "name", "running", "served", "watch")
-
-    def __init__(self, name: str, lane: Lane) -> None:
-        self.name = name
-        self.lane = lane
-        self.running = [0] * len(Criticality)
-        self.fastest = inf  # tracks the low end of its latencies
-        self.served = 0
-        self.last_served = -inf
-        self.watch: Watch | None = None
-
-    def note_served(self, latency: float, now: float) -> None:
-        gap = latency - self.fastest
-        self.fastest = latency if gap < 0 else self.fastest + gap * SMOOTHING
-        self.served += 1
-        self.last_served = now
-
-    def too_late(self, deadline: float, now: float) -> bool:
-        """Whether even a fast request would miss this deadline."""
-        if deadline - now >= self.fastest:
-            return False
-        # Old knowledge lapses, or a route that refused everything could never learn that it is fast again.
-        known = self.served >= ENOUGH_SAMPLES and now - self.last_served < 10 * self.fastest
-        return known or deadline <= now
 
 
 class Lane:
@@ -117,15 +81,17 @@ class Lane:
             return BRIEF
         if self.name == EVENT_LOOP:
             return self.service_time
-        turnover = self.service_time / self.limit.value
-        return min(max(BRIEF, 2 * turnover), self.service_time * (1 if self.limit.value < 5 else 2))
+        return min(self.service_time, max(BRIEF, 2 * self.service_time / self.limit.value))
 
     @property
     def prospects(self) -> int:
         """How many waiters can expect a slot within a brief wait."""
         if not self.service_time:
             return 1
-        return max(1, round(self.limit.value * min(self.brief / self.service_time / 2, 1)))
+        share = min(self.brief / self.service_time / 2, 1)
+        if self.limit.basis in _BOTTLENECK and self.name != EVENT_LOOP:
+            share = min(share, 1 / 4)  # the limit is past the knee, so the service has a line of its own
+        return max(1, round(self.limit.value * share))
 
     @property
     def memory(self) -> float:
@@ -147,6 +113,8 @@ class Lane:
         return self.queue.ahead_of(request) >= self._prospects
 
     def free_slots(self, tier: int, now: float) -> int:
+        if tier + 1 < self.mood.strict_below and 2 * self.in_flight >= self.limit.value:
+            return 0  # better work than this is being refused
         free = self.limit.value - self.in_flight
         if self.limit.overdraft:
             free += min(self.limit.overdraft, sum(self.running[:tier]))
@@ -162,7 +130,7 @@ class Lane:
         return self.headroom.use_from(self.mood.strict_below) if self.mood.strict_below else 0.0
 
     def relax(self, now: float) -> None:
-        """Credit the highest strict tier with the slots that it has left unused since the last arrival."""
+        """Credit the highest strict tier with the slots that it has left unused since the last call."""
         mood = self.mood
         elapsed, mood.reviewed = now - mood.reviewed, now
         self._prospects = self.prospects

@@ -8,8 +8,9 @@ are parked. Parking is cheap, so the loop soon reads all that is waiting, and th
 queue, in order of worth. Each time the loop catches up, a batch of parked requests is started: all of them
 if that is quick, or else a few milliseconds' worth.
 
-The loop is caught up after a few turns with no arrival. It also is after a turn with several, as that has
-read every open socket; but uvloop accepts only one connection a turn, so once in a while that is not enough.
+The loop is caught up after a few turns with no arrival. uvloop accepts one connection a turn, so a backlog
+of connections shows as a steady trickle. A turn with several arrivals, or a long one with none, is no
+trickle and counts as caught up too; but a trickle can hide among others, so now and then it does not.
 
 A busy background task makes every turn long, and may keep the loop from ever falling quiet. So a drain is
 bounded in time, and batches are sized by what the requests themselves cost.
@@ -17,7 +18,9 @@ bounded in time, and batches are sized by what the requests themselves cost.
 
 QUIET_TURNS = 3  # a new connection takes about this many turns to become a request
 SEVERAL = 3  # arrivals in one turn
-FULL_DRAIN_EVERY = 1.0  # seconds
+LONG_TURN = 0.003  # seconds
+LEAST_TRUST, MOST_TRUST = 0.1, 4.0  # seconds between full drains
+TRICKLE = 20  # turns of a drain that bring a request or two, and so show a backlog of connections
 CALM_SLICE = 0.04  # seconds of starting requests at once, before looking for a backlog
 BATCH = 0.012  # seconds of work started at a time while there is one
 LONG_DRAIN = 0.04  # seconds, after which one quiet turn will do
@@ -35,6 +38,9 @@ class Pacing:
         self.roomy = False  # the loop is slow to catch up, but not because of the requests
         self._slice = CALM_SLICE
         self._caught_up = self._fully_drained = self._draining_since = 0.0
+        self._turn_began = 0.0
+        self._trust = 1.0
+        self._trickle = 0
         self._arrivals = 0  # in this turn
         self._drained = 0  # arrivals in this drain
         self._quiet_turns = 0
@@ -45,10 +51,10 @@ class Pacing:
         self._arrivals += 1
         if not self.watching:
             self.watching = True
-            self._caught_up = self._fully_drained = now
+            self._caught_up = self._fully_drained = self._turn_began = now
         if parked:
             return True
-        self._draining_since, self._drained = now, 0
+        self._draining_since, self._drained, self._trickle = now, 0, 0
         return now - self._caught_up > self._slice
 
     def turn(self, now: float, parked: int, shedding: bool) -> int:
@@ -59,7 +65,10 @@ class Pacing:
         calm_slice = CALM_SLICE * (10 if self.cost < CHEAP else 1)
         self._slice = BATCH if shedding else calm_slice
         quiet = self._quiet_turns >= QUIET_TURNS
-        read_all = arrivals >= SEVERAL and now - self._fully_drained < FULL_DRAIN_EVERY
+        took, self._turn_began = now - self._turn_began, now
+        telling = arrivals >= SEVERAL or (not arrivals and took > LONG_TURN)
+        read_all = telling and now - self._fully_drained < self._trust
+        self._trickle += 0 < arrivals < SEVERAL
         if not parked:
             self.watching = not quiet
             self._caught_up = now if read_all else self._caught_up
@@ -67,6 +76,7 @@ class Pacing:
         drained_for = now - self._draining_since
         if quiet or drained_for > (LONGEST_DRAIN if 0 < arrivals < SEVERAL else LONG_DRAIN):
             self._fully_drained = now
+            self._trust = LEAST_TRUST if self._trickle > TRICKLE else min(MOST_TRUST, 4 * self._trust)
         elif not read_all:
             return 0
         self._caught_up = now
@@ -80,8 +90,8 @@ class Pacing:
 
     def note_batch(self, started: int, took: float, now: float) -> None:
         """`started` parked requests ran up to their first await in `took` seconds."""
-        self._quiet_turns = self._drained = 0
-        self._draining_since = now
+        self._quiet_turns = self._drained = self._trickle = 0
+        self._draining_since = self._turn_began = now
         if started:
             self._batch = max(started, self._batch // 2)
             self.cost += (max(1e-6, took / started) - self.cost) * min(1.0, SMOOTHING * started)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from spillgate.terms import Criticality, Outcome, Refusal
 
 if TYPE_CHECKING:
-    from spillgate.admission.lane import Route
     from spillgate.admission.learning.cohort import Sample
+    from spillgate.admission.route import Route
 
 DEFAULT_LANE = "default"
 SUBSCRIPTIONS = "subscriptions"  # open streams that mostly idle

@@ -12,10 +12,11 @@ from math import inf
 
 from spillgate.admission.events import Event, SheddingStarted
 from spillgate.admission.hint import retry_hint
-from spillgate.admission.lane import CROWD, Lane, Route
+from spillgate.admission.lane import CROWD, Lane
 from spillgate.admission.limit import Basis
 from spillgate.admission.queue import rank
 from spillgate.admission.request import EVENT_LOOP, Permit, Request, Ticket
+from spillgate.admission.route import Route
 from spillgate.admission.tally import Tally
 from spillgate.terms import Reason, Refusal
 
@@ -85,9 +86,13 @@ class Scheduler:
             else:
                 self.expire(oldest, now)
         if lane.mood.strict_below:
-            if now < self.held_back_until and lane.in_flight < lane.limit.value and lane.name != EVENT_LOOP:
-                lane.mood.reviewed = now  # its slots stood empty for want of the loop, not of requests
-            lane.relax(now)
+            self.credit_slack(lane, now)
+
+    def credit_slack(self, lane: Lane, now: float) -> None:
+        """Call before a strict lane's slots change hands."""
+        if now < self.held_back_until and lane.name != EVENT_LOOP:
+            lane.mood.reviewed = now  # its slots stood empty for want of the loop, not of requests
+        lane.relax(now)
 
     def grant(self, request: Request, route: Route, now: float) -> Permit:
         self.tally.admitted[request.criticality] += 1
@@ -121,9 +126,7 @@ class Scheduler:
                     return
             elif lane.free_slots(ticket.request.criticality, now) <= 0:
                 return
-            # A busy loop runs timers late. With a slot at hand, starting is better than a late refusal.
-            just_due = ticket.brief and now - ticket.since < 2 * lane.brief
-            if just_due or not self.expire(ticket, now):
+            if not self.expire(ticket, now):
                 self._start(ticket, now)
 
     def _start(self, ticket: Ticket, now: float) -> None:

@@ -11,8 +11,9 @@ piling up: the service is taking in more than it finishes.
 
 from dataclasses import dataclass
 
-from spillgate.admission.lane import Lane, Route
+from spillgate.admission.lane import Lane
 from spillgate.admission.request import Permit, Request
+from spillgate.admission.route import Route
 from spillgate.admission.scheduler import Scheduler
 from spillgate.terms import Reason
 

@@ -12,7 +12,8 @@ from math import inf
 from typing import ClassVar, TypeVar
 
 from spillgate.admission.events import Event, SheddingStarted
-from spillgate.admission.gate import Gate, Policy
+from spillgate.admission.gate import Gate
+from spillgate.admission.policy import Policy
 from spillgate.admission.request import Permit, Request, Ticket
 from spillgate.runtime.chance import chance
 from spillgate.runtime.log import Hook

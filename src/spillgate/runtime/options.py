@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from math import inf
 from typing import Any, Literal, cast, get_args
 
-from spillgate.admission.gate import Policy
+from spillgate.admission.policy import Policy
 from spillgate.terms import Criticality
 
 Mode = Literal["enforce", "shadow", "off"]

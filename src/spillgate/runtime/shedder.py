@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from spillgate.admission.gate import MAX_QUEUE
+from spillgate.admission.policy import MAX_QUEUE
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.guard import Guard, Work
 from spillgate.runtime.log import log_event

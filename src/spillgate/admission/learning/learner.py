@@ -5,11 +5,12 @@ that have shown that they stand apart, which get one each.
 """
 
 from spillgate.admission.events import LimitChanged
-from spillgate.admission.lane import Lane, Route
+from spillgate.admission.lane import Lane
 from spillgate.admission.learning.bottleneck import Bottleneck
 from spillgate.admission.learning.grouping import accomplices, is_bystander, is_congested, is_hung, waits_with
 from spillgate.admission.learning.watch import Watch
 from spillgate.admission.limit import HARD_CAP, Basis, Limit
+from spillgate.admission.route import Route
 from spillgate.admission.scheduler import Scheduler
 
 

@@ -6,12 +6,12 @@ from collections import deque
 from math import inf, log
 from typing import TYPE_CHECKING
 
-from spillgate.admission.lane import Route
 from spillgate.admission.learning.baseline import Baseline
 from spillgate.admission.learning.cohort import TINY, Reading, Sample, read
 from spillgate.admission.learning.estimate import FEWEST_SAMPLES, MOST_SAMPLES, error, usual_most
 from spillgate.admission.learning.ramp import Ramp
 from spillgate.admission.request import Permit
+from spillgate.admission.route import Route
 from spillgate.terms import SERVED, Outcome
 
 if TYPE_CHECKING:

@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from spillgate.admission.events import LimitChanged
-from spillgate.admission.gate import Gate, Policy
+from spillgate.admission.gate import Gate
+from spillgate.admission.policy import Policy
 from spillgate.admission.request import Permit, Request, Ticket
 from spillgate.lab.sim.result import NO_ANSWER, REFUSED, SERVED, Result
 from spillgate.lab.sim.scenario import ScenarioError

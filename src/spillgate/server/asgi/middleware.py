@@ -21,7 +21,7 @@ from spillgate.server.asgi.startup import built_by_starlette, check_options, fai
 from spillgate.server.asgi.types import App, Receive, Scope, Send, expects_continue
 from spillgate.server.asgi.waiting import wait_for_turn
 from spillgate.server.trust import apply_claims
-from spillgate.terms import Reason, Refusal
+from spillgate.terms import Reason, Refusal, Refused
 from spillgate.wire.claims import read_claims
 from spillgate.wire.refusals import RefusalWriter
 
@@ -105,7 +105,7 @@ class ShedMiddleware:
             return None
 
         context = RequestContext(driver, vouched, answer, asyncio.current_task(loop), outer)
-        token = CURRENT.set(context)
+        token, exchange = CURRENT.set(context), None
         try:
             if not http:
                 await self.app(scope, inbox.receive if inbox else receive, promising_nothing(send))
@@ -120,7 +120,10 @@ class ShedMiddleware:
                 await self._serve(scope, send, exchange, inbox if listening else None, context)
         except BaseException as error:
             answer.outcome = outcome_of(error)
-            raise
+            if not isinstance(error, Refused) or exchange is None or exchange.answering:
+                raise
+            refusal = Refusal(error.reason, error.retry_after)
+            await send_answer(scope, send, *self._writer.write_unfinished(refusal))
         finally:
             context.end()
             driver.release(answer)
