@@ -91,12 +91,8 @@ def floor():
     for name, keep_alive in (("kept", True), ("new", False)):
         with server("benchmarks.refusers:bare", "--lifespan", "off") as bare:
             before = cpu_seconds(bare.pid)
-            count = (
-                offer(bare.url, stream("work", (1900, 4), keep_alive=keep_alive, connections=50))
-                .summary()
-                .requests
-            )
-            each = (cpu_seconds(bare.pid) - before) / count
+            run = offer(bare.url, stream("work", (1900, 4), keep_alive=keep_alive, connections=50))
+            each = (cpu_seconds(bare.pid) - before) / len(run.records)
         yield f"uvicorn's own CPU for a refusal, {name} connection", f"{each * 1e6:.0f} µs", ""
 
 
@@ -132,10 +128,8 @@ def long_queue():
     yield "a decision with 10,000 waiting, against 10", mark(figure, ratio <= 2), "2x"
 
 
-PARTS = {
-    part.__name__: part
-    for part in (throughput, refusals, floor, trivial_overload, background, idle, long_queue)
-}
+MEASURES = (throughput, refusals, floor, trivial_overload, background, idle, long_queue)
+PARTS = {measure.__name__: measure for measure in MEASURES}
 
 
 def main():

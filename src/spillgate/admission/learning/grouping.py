@@ -7,7 +7,7 @@ find itself innocent. A route that is healthy among them, or far slower than the
 from collections.abc import Sequence
 from statistics import median
 
-from spillgate.admission.learning.estimate import usual_most
+from spillgate.admission.learning.estimate import MOST_SAMPLES, usual_most
 from spillgate.admission.learning.watch import SLOW, SURE, Watch
 
 FEWEST = 5  # in flight: below this there is nothing to limit
@@ -39,8 +39,9 @@ def waits_with(watch: Watch, members: Sequence[Watch]) -> bool:
     if watch.apart or watch.slowdown < SLOWISH:
         return False
     delay = median(member.excess for member in members)
-    plain_to_see = watch.baseline.mean < ALIKE * delay
-    return watch.excess > delay / ALIKE > 0 and watch.surprise > (SURE / 2 if plain_to_see else SURE)
+    # A rare route has few samples to show, while a frequent one would soon look slow by chance.
+    lenient = watch.baseline.mean < ALIKE * delay and watch.baseline.weight < MOST_SAMPLES
+    return watch.excess > delay / ALIKE > 0 and watch.surprise > (SURE / 2 if lenient else SURE)
 
 
 def accomplices(running: Sequence[int], routes: Sequence[Watch]) -> list[Watch]:
