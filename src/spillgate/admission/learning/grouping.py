@@ -38,6 +38,8 @@ def waits_with(watch: Watch, members: Sequence[Watch]) -> bool:
     """Beside a known bottleneck, it is enough to be delayed by about as long as its routes are."""
     if watch.apart or watch.slowdown < SLOWISH:
         return False
+    if watch.quick and watch.route.lane.in_flight < FEWEST:  # it waits for nothing; the process stalled
+        return False
     delay = median(member.excess for member in members)
     # A rare route has few samples to show, while a frequent one would soon look slow by chance.
     lenient = watch.baseline.mean < ALIKE * delay and watch.baseline.weight < MOST_SAMPLES
