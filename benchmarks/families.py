@@ -158,6 +158,13 @@ def hung_route():
     return flooded([pooled("work", 0.05, 100, 2)], 10, 0.1, 3, [bystander(), hangs], [change])
 
 
+def stalling(time, seed=0):
+    """The host stops the process for a quarter of the time, about 30 ms at once."""
+    random = Random(seed)
+    stalls = [Change(at=random.uniform(0, 33), pause=random.expovariate(1 / 0.03)) for _ in range(280)]
+    return flooded([pooled("work", 0.05, 100, 2)], 10, 0.1, 4, [bystander(time, 200)], stalls)
+
+
 MIXES = {
     "agent tasks among polls": (agent, 0.9),
     "8 routes on one pool": (lambda: many_routes(8), 0.85),
@@ -165,6 +172,7 @@ MIXES = {
     "long streams beside the pool": (streams_beside, 0.85),
     "long streams in the pool": (streams_within, 0.85),
     "one route hangs": (hung_route, 0.85),
+    "the process stalls a quarter of the time": (lambda: stalling(0.005), 0.85),
 }
 
 

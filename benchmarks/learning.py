@@ -44,10 +44,10 @@ def share_and_latency(seeds, scenario):
 
 
 def share_and_drift(seeds, scenario):
-    """Also the median latency in the last quarter of the measured time, against the second quarter."""
+    """Also the median latency in the last quarter of the measured time, against the third quarter."""
     share, results = against_best(scenario, seeds)
     edges = np.linspace(scenario.measure_from, scenario.duration, 5)
-    return share, median(r.summary(*edges[3:]).p50 / r.summary(*edges[1:3]).p50 for r in results)
+    return share, median(r.summary(*edges[3:]).p50 / r.summary(*edges[2:4]).p50 for r in results)
 
 
 def refused(seeds, scenario):

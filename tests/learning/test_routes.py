@@ -29,6 +29,15 @@ def test_a_flooded_pool_stays_full_and_a_bystander_is_left_alone(name):
     assert result.summary(route="bystander").served >= 0.99
 
 
+@pytest.mark.parametrize("time", [0.0002, 0.005])
+def test_pauses_of_the_process_do_not_drag_a_bystander_into_a_flood(time):
+    refused = [
+        simulate(families.stalling(time, seed)).summary(route="bystander").refused for seed in range(3)
+    ]
+
+    assert sum(refused) / 3 <= 0.02
+
+
 def test_a_hung_route_is_refused_and_does_not_take_the_limit_of_another():
     result = simulate(families.hung_route())
 

@@ -7,6 +7,7 @@ find itself innocent. A route that is healthy among them, or far slower than the
 from collections.abc import Sequence
 from statistics import median
 
+from spillgate.admission.lane import Lane
 from spillgate.admission.learning.estimate import MOST_SAMPLES, usual_most
 from spillgate.admission.learning.watch import SLOW, SURE, Watch
 
@@ -15,6 +16,8 @@ SLOWISH = 1.3  # times the baseline
 ALIKE = 3  # delays within this factor suggest one cause
 APART = 5  # delays beyond this factor show separate causes
 HEALTHY_COHORTS = 3
+LASTING = 5  # of a bottleneck's service times
+LONGEST_PAUSES = 1.0  # seconds
 
 
 def is_congested(watch: Watch, routes: Sequence[Watch], now: float) -> bool:
@@ -36,14 +39,20 @@ def is_congested(watch: Watch, routes: Sequence[Watch], now: float) -> bool:
 
 def waits_with(watch: Watch, members: Sequence[Watch]) -> bool:
     """Beside a known bottleneck, it is enough to be delayed by about as long as its routes are."""
-    if watch.apart or watch.slowdown < SLOWISH:
-        return False
-    if watch.quick and watch.route.lane.in_flight < FEWEST:  # it waits for nothing; the process stalled
+    if watch.slowdown < SLOWISH:
         return False
     delay = median(member.excess for member in members)
     # A rare route has few samples to show, while a frequent one would soon look slow by chance.
     lenient = watch.baseline.mean < ALIKE * delay and watch.baseline.weight < MOST_SAMPLES
     return watch.excess > delay / ALIKE > 0 and watch.surprise > (SURE / 2 if lenient else SURE)
+
+
+def may_be_a_pause(watch: Watch, lane: Lane, now: float) -> bool:
+    """Whether it is too soon to put the route in `lane`, where it would be refused for the others' flood.
+
+    A pause of the whole process makes a quick route's cohort look slow, but not the ones after it.
+    """
+    return not watch.lossy and now - watch.slow_since < min(LASTING * lane.service_time, LONGEST_PAUSES)
 
 
 def accomplices(running: Sequence[int], routes: Sequence[Watch]) -> list[Watch]:

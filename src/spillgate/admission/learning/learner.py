@@ -7,7 +7,14 @@ that have shown that they stand apart, which get one each.
 from spillgate.admission.events import LimitChanged
 from spillgate.admission.lane import Lane
 from spillgate.admission.learning.bottleneck import Bottleneck
-from spillgate.admission.learning.grouping import accomplices, is_bystander, is_congested, is_hung, waits_with
+from spillgate.admission.learning.grouping import (
+    accomplices,
+    is_bystander,
+    is_congested,
+    is_hung,
+    may_be_a_pause,
+    waits_with,
+)
 from spillgate.admission.learning.watch import Watch
 from spillgate.admission.limit import HARD_CAP, Basis, Limit
 from spillgate.admission.route import Route
@@ -46,9 +53,10 @@ class Learner:
     def _regroup(self, watch: Watch, now: float) -> None:
         bottleneck = watch.bottleneck
         if bottleneck is None:
-            if is_congested(watch, self._watches, now) or (
-                self._shared and waits_with(watch, self._shared.members)
-            ):
+            shared = None if watch.apart else self._shared
+            if shared and may_be_a_pause(watch, shared.lane, now):
+                return
+            if is_congested(watch, self._watches, now) or (shared and waits_with(watch, shared.members)):
                 self._join(watch, now)
         elif (hung := is_hung(watch, bottleneck.members)) or is_bystander(watch, bottleneck.members):
             self._leave(watch, bottleneck)
@@ -83,9 +91,11 @@ class Learner:
     def _dissolve(self, bottleneck: Bottleneck, allowance: float, now: float) -> None:
         if bottleneck is self._shared:
             self._shared = None
+            for watch in self._watches:
+                watch.apart = watch.apart and watch.bottleneck is not None
         for watch in list(bottleneck.members):
             self._leave(watch, bottleneck)
-            watch.apart = False
+            watch.apart = self._shared is not None
             watch.acquit(allowance, now)
             self._scheduler.dispatch(watch.own_lane, now)
 

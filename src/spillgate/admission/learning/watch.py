@@ -40,6 +40,7 @@ class Watch:
         self.slowdown = 1.0
         self.surprise = 0.0  # standard errors; 0 until a cohort has been read
         self.lossy = False
+        self.slow_since = inf  # every cohort since then has been slow
         # The learner's record of it:
         self.bottleneck: Bottleneck | None = None
         self.healthy_cohorts = 0  # in a row, while in a bottleneck
@@ -116,6 +117,7 @@ class Watch:
     def acquit(self, allowance: float, now: float) -> None:
         """Start afresh, with room for at least `allowance` requests."""
         self.slowdown, self.surprise, self.lossy, self.tried = 1.0, 0.0, False, True
+        self.slow_since = inf
         self.ramp.allow(allowance)
         self._next_cohort()
         self._set_ramp(now)
@@ -159,10 +161,10 @@ class Watch:
         if not (closed and reading.mature):
             # Bad news need not wait: however the rest end, the cohort is at least this slow.
             if reading.count and reading.least_slowdown > max(1.0, self.slowdown):
-                self._note(reading, reading.least_slowdown)
+                self._note(reading, reading.least_slowdown, now)
             return
         if reading.count:
-            self._note(reading, reading.slowdown)
+            self._note(reading, reading.slowdown, now)
             self.lossy = reading.lossy and reading.count >= SMALLEST_COHORT and now > self.ignore_losses_until
             healthy = self.bottleneck is not None and self.slowdown < HEALTHY
             self.healthy_cohorts = self.healthy_cohorts + 1 if healthy else 0
@@ -171,11 +173,12 @@ class Watch:
                 self.baseline.learn(reading, weight, reading.crowd)
         self._next_cohort()
 
-    def _note(self, reading: Reading, slowdown: float) -> None:
+    def _note(self, reading: Reading, slowdown: float, now: float) -> None:
         # A young baseline's spread is a guess, so the cohort's own stands in for it.
         guess = not self.baseline.known and reading.count >= 2 * SMALLEST_COHORT
         spread = (reading.spread or 0.0) if guess else self.baseline.spread
         self.slowdown = slowdown
+        self.slow_since = min(self.slow_since, now) if slowdown > HEALTHY else inf
         self.surprise = log(slowdown) / error(spread, reading.count, self.baseline.weight)
 
     def _least_crowded(self, reading: Reading, now: float) -> Reading:
