@@ -1,5 +1,7 @@
 """Spillgate keeps a service doing its most important work when demand passes capacity."""
 
+from spillgate.runtime.backoff import Backoff
+from spillgate.runtime.block import context
 from spillgate.runtime.context import RequestContext, current
 from spillgate.runtime.shedder import Shedder
 from spillgate.runtime.snapshot import Snapshot
@@ -8,6 +10,7 @@ from spillgate.server.rules import Rule
 from spillgate.terms import Criticality, Reason, Refused
 
 __all__ = [
+    "Backoff",
     "Criticality",
     "Reason",
     "Refused",
@@ -16,5 +19,6 @@ __all__ = [
     "ShedMiddleware",
     "Shedder",
     "Snapshot",
+    "context",
     "current",
 ]

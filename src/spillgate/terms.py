@@ -58,13 +58,44 @@ class Refusal:
 
 
 class Refused(Exception):
-    """Raised in place of work that was refused. None of the work began."""
+    """Raised in place of work that was refused. None of the work began.
 
-    def __init__(self, reason: Reason, retry_after: float | None = None) -> None:
+    `local` says that a call was not even sent, and `settled` that retrying it would only add load.
+    """
+
+    def __init__(self, reason: Reason, retry_after: float | None = None, *, local: bool = False) -> None:
         super().__init__(reason, retry_after)
         self.reason = reason
         self.retry_after = retry_after
+        self.local = self.settled = local
 
     def __str__(self) -> str:
         hint = "" if self.retry_after is None else f"; retry after {self.retry_after:.3g} s"
-        return f"refused: {self.reason}{hint}"
+        return f"refused{' locally' if self.local else ''}: {self.reason}{hint}"
+
+
+class Heard(StrEnum):
+    """What an attempt showed of its destination."""
+
+    ACCEPTED = "accepted"  # it took the work on, whatever came of it
+    REFUSED = "refused"
+    FAILED = "failed"  # unreachable, silent or broken
+    NOTHING = "nothing"  # the attempt ended for a reason of the caller's own
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """The end of one attempt, in any protocol."""
+
+    heard: Heard
+    retryable: bool = False  # another attempt could fare better
+    untouched: bool = False  # no work began
+    retry_after: float | None = None
+    reason: Reason = Reason.OVERLOAD  # of a refusal
+    status: int | None = None  # HTTP's; None when there was no answer
+    personal: bool = False  # a limit on this caller, which says nothing about others
+
+    @property
+    def turned_away(self) -> bool:
+        """Whether the destination would not, or could not, take the work."""
+        return self.heard is Heard.REFUSED or self.reason is Reason.EXPIRED or self.untouched

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from spillgate.cli import main
 from spillgate.cli.app import app
 from spillgate.lab.process import free_port
-from tests.lab.stub import answer, stub_server
+from tests.support.stub import answer, stub_server
 
 BRIEFLY = ("--rate", "200:0.1,300:0.1", "--timeout", "20")
 

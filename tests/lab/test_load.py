@@ -12,7 +12,7 @@ from spillgate.lab.plan import LoadError, Step, Stream
 from spillgate.lab.process import free_port
 from spillgate.lab.records import Fate
 from spillgate.terms import Criticality
-from tests.lab.stub import Last, answer, stub_server
+from tests.support.stub import Last, answer, stub_server
 
 STEPS = [Step(150, 0.1)]
 DUE = len(list(Stream(steps=STEPS).arrivals(0)))

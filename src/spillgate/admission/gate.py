@@ -8,10 +8,11 @@ from collections.abc import Callable
 from math import inf
 
 from spillgate.admission.directory import Directory
+from spillgate.admission.events import LimitChanged
 from spillgate.admission.lane import BRIEF, Lane
 from spillgate.admission.limit import Basis, Limit
 from spillgate.admission.policy import Policy
-from spillgate.admission.request import EVENT_LOOP, Permit, Request, Ticket
+from spillgate.admission.request import EVENT_LOOP, IDLE_LANES, Permit, Request, Ticket
 from spillgate.admission.route import Route
 from spillgate.admission.scheduler import OVERLOAD, Scheduler
 from spillgate.admission.shadow import Shadow
@@ -80,7 +81,7 @@ class Gate:
         """
         lane, scheduler = self.parking.lane, self._scheduler
         lane.service_time = max(BRIEF, count * cost + drain)
-        lane.limit.value = 2 * (count + 2)  # so that it keeps the next batch, and a few to choose from
+        lane.limit.set(2 * (count + 2))  # so that it keeps the next batch, and a few to choose from
         self._dear_until = now + 2 * lane.service_time if cost > DEAR else -inf
         if roomy:
             lane.mood.forgive()
@@ -111,6 +112,8 @@ class Gate:
             route.note_served(now - permit.started, now)
             if route.watch is None or lane.queue.size or lane.mood.strict_below:
                 lane.note_release(permit.request.criticality, now - permit.started)
+        if lane.limit.ceiling is not None:
+            lane.limit.review_ceiling(outcome is SERVED, lane.service_time, now)
         if route.watch is not None:
             route.watch.end(permit, outcome, now)
         if route.lane.queue.size:
@@ -171,6 +174,16 @@ class Gate:
         """The caller of running work has gone. The work goes on, and keeps its slot."""
         if permit.sample is not None and permit.route is not None and permit.route.watch is not None:
             permit.route.watch.hung_up(permit.sample, now)
+
+    def push_back(self, permit: Permit, now: float) -> None:
+        """A shared upstream refused a call that this work made, so its lane should run less at once."""
+        if (route := permit.route) is None or self._shadow is not None or route.lane.name in IDLE_LANES:
+            return
+        limit = route.lane.limit
+        before = limit.value
+        limit.push_back(permit.started, route.lane.in_flight, now)
+        if limit.value != before:
+            self.outbox.append(LimitChanged((route.name,), before, limit.value, "a shared upstream refused"))
 
     def tick(self, now: float) -> None:
         """Notice that shedding has stopped, without waiting for another request."""

@@ -1,7 +1,8 @@
 """What a lane needs to know about its limit."""
 
-from dataclasses import dataclass
 from enum import Enum
+
+from spillgate.admission.ceiling import Ceiling
 
 HARD_CAP = 20_000  # requests in any one lane, whatever has been learned
 
@@ -15,11 +16,36 @@ class Basis(Enum):
     RAMP = "ramp"  # no evidence at all: it may delay a request, but never refuses one
 
 
-@dataclass(slots=True)
 class Limit:
-    value: int
-    basis: Basis = Basis.FIXED
-    overdraft: int = 0  # further slots for a tier while lower ones hold some: they pay for an experiment
+    """`value` and `basis` are those in force: the lane's own, unless a ceiling is lower."""
+
+    __slots__ = ("_own", "_own_basis", "basis", "ceiling", "overdraft", "value")
+
+    def __init__(self, value: int, basis: Basis = Basis.FIXED) -> None:
+        self.value = self._own = value
+        self.basis = self._own_basis = basis
+        self.overdraft = 0  # further slots for a tier while lower ones hold some: they pay for an experiment
+        self.ceiling: Ceiling | None = None
+
+    def set(self, value: int | None = None, basis: Basis | None = None) -> None:
+        self.value = self._own = value or self._own
+        self.basis = self._own_basis = basis or self._own_basis
+        if self.ceiling is not None and self.ceiling.value < self._own:
+            self.value = self.ceiling.value
+            self.basis = Basis.FIXED if self._own_basis is Basis.FIXED else Basis.PROVEN
+
+    def push_back(self, started: float, in_flight: int, now: float) -> None:
+        self.ceiling = self.ceiling or Ceiling()
+        self.ceiling.push_back(started, in_flight, now)
+        self.set()
+
+    def review_ceiling(self, served: bool, service_time: float, now: float) -> None:
+        assert self.ceiling is not None
+        if served:
+            self.ceiling.note_served()
+        if self.ceiling.value > 2 * self._own or self.ceiling.lapsed(service_time, now):
+            self.ceiling = None
+        self.set()
 
     def gives_way(self, in_flight: int) -> bool:
         """Whether a waiter whose time is up is started rather than refused."""

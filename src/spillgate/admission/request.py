@@ -44,6 +44,7 @@ class Permit:
     sample: Sample | None = None  # set when the learner is timing this request
     watched: bool = False  # the learner asks to hear if the caller hangs up
     excused: bool = False  # in shadow mode: it would have been refused
+    let_down: bool = False  # a call that it made ended in a refusal, or used up its retries
     outcome: Outcome = Outcome.SERVED  # the holder may change this before the release
 
 

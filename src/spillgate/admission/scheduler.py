@@ -44,6 +44,9 @@ class Scheduler:
     def _contend(self, request: Request, route: Route, now: float) -> Permit | Ticket | Refusal:
         lane = route.lane
         tier = request.criticality
+        if lane.limit.ceiling is not None:
+            lane.limit.review_ceiling(False, lane.service_time, now)
+            self.dispatch(lane, now)
         self.review_mood(lane, now)
         wanted = min(lane.limit.value, lane.running[tier] + lane.queue.ahead_of(request) + 1)
         lane.headroom.note_arrival(tier, wanted, now)

@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from spillgate.cli.load_options import read_body, read_headers, read_steps, read_tiers
 from spillgate.cli.output import INTERRUPTED, check_writable, fail, live_progress, save, show_table, warn
+from spillgate.lab.behaviour import Behaviour
 from spillgate.lab.findings import Findings
 from spillgate.lab.load import run_load
 from spillgate.lab.plan import LoadError, Stream
@@ -40,6 +41,9 @@ def load(
         list[str] | None, Option(metavar="MIX", help="A criticality, or a mix: `critical=1,sheddable=4`.")
     ] = None,
     timeout: Annotated[float, Option(metavar="SECONDS", help="When a caller hangs up.")] = 2,
+    behaviour: Annotated[
+        Behaviour, Option(case_sensitive=False, help="What a caller does when it is refused.")
+    ] = Behaviour.ONCE,
     connections: Annotated[
         int, Option("--connections", "-c", metavar="N", help="Connections to open first and use in turn.")
     ] = 0,
@@ -58,6 +62,7 @@ def load(
             headers=read_headers(header or []),
             body=read_body(data or []),
             tier=read_tiers(",".join(tier)) if tier else None,
+            behaviour=behaviour,
             keep_alive=not no_keepalive,
             connections=connections,
         )

@@ -6,7 +6,10 @@ from typing import Protocol, cast
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
+from spillgate.lab.behaviour import Course
 from spillgate.terms import Criticality
+
+_KEPT = {b"spillgate-refused", b"spillgate-attempt-id", b"retry-after", b"retry-after-ms", b"x-should-retry"}
 
 
 @dataclass(slots=True)
@@ -16,15 +19,20 @@ class Call:
     at: float
     tier: Criticality | None
     settled: bool = False
-    carrier: "Connection | asyncio.Task[None] | None" = None  # a task while it waits to connect
+    # A task while it waits to connect, and a timer while it waits to retry.
+    carrier: "Connection | asyncio.Task[None] | asyncio.Handle | None" = None
+    request: bytes = b""  # its present attempt
+    attempts: int = 0
+    attempt_id: str | None = None
+    course: Course | None = None  # None for a caller that never retries
 
 
 class Owner(Protocol):
     """Hears what happens on a connection."""
 
-    def answered(self, call: Call, status: int, marked: bool) -> None: ...
+    def answered(self, call: Call, status: int, headers: dict[str, str]) -> None: ...
     def failed(self, call: Call, cause: str) -> None: ...
-    def resend(self, call: Call) -> None: ...
+    def cut_off(self, call: Call, was_idle: bool) -> None: ...
     def freed(self, connection: "Connection") -> None: ...
     def closed(self, connection: "Connection") -> None: ...
 
@@ -40,17 +48,19 @@ class Connection(asyncio.Protocol):
         self._parser: HttpResponseParser | None = None
         self._call: Call | None = None
         self._status = 0
-        self._was_idle = self._heard = self._marked = self._framed = False
+        self._headers: dict[str, str] = {}
+        self._was_idle = self._heard = self._framed = False
         self._complete = self._reusable = False
         self.open = False
 
-    def send(self, call: Call, request: bytes, *, was_idle: bool) -> None:
+    def send(self, call: Call, *, was_idle: bool) -> None:
         call.carrier = self
         self._call, self._was_idle, self._status = call, was_idle, 0
-        self._heard = self._marked = self._framed = self._complete = False
+        self._heard = self._framed = self._complete = False
+        self._headers = {}
         if self._parser is None or self._head:  # after HEAD, a parser still waits for the body
             self._parser = HttpResponseParser(self)
-        self._transport.write(request)
+        self._transport.write(call.request)
 
     def close(self) -> None:
         self._call = self._parser = None
@@ -79,7 +89,7 @@ class Connection(asyncio.Protocol):
                 return
         if self._complete:
             self._call = None
-            self._owner.answered(call, self._status, self._marked)
+            self._owner.answered(call, self._status, self._headers)
             if self._reusable:
                 self._owner.freed(self)
             else:
@@ -91,16 +101,14 @@ class Connection(asyncio.Protocol):
         if call is None:
             return
         if self._status >= 200 and not self._framed and exc is None:  # the close ends such a body
-            self._owner.answered(call, self._status, self._marked)
-        elif self._was_idle and not self._heard:  # the server's idle timeout crossed our request
-            self._owner.resend(call)
+            self._owner.answered(call, self._status, self._headers)
         else:
-            self._owner.failed(call, "connection closed before a whole answer")
+            self._owner.cut_off(call, self._was_idle and not self._heard)
 
     def on_header(self, name: bytes, value: bytes) -> None:
         name = name.lower()
-        if name == b"spillgate-refused":
-            self._marked = True
+        if name in _KEPT:
+            self._headers[name.decode()] = value.decode("latin-1")
         elif name in (b"content-length", b"transfer-encoding"):
             self._framed = True
 

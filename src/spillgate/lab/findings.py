@@ -39,6 +39,7 @@ class Findings:
             "method": stream.method,
             "header_names": [name for name, _ in stream.headers],
             "body_bytes": len(stream.body),
+            "behaviour": stream.behaviour.value,
             "keep_alive": stream.keep_alive,
             "connections": stream.connections,
             "timeout": timeout,

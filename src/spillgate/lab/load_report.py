@@ -36,6 +36,7 @@ def load_report(findings: Findings) -> str:
         warnings=findings.run.warnings,
         settings=[
             ("Caller's timeout", f"{settings['timeout']:g} s"),
+            ("Caller's behaviour", settings["behaviour"]),
             ("Connections", _connections(settings["keep_alive"], settings["connections"])),
             ("Headers (values withheld)", ", ".join(settings["header_names"]) or "none"),
             ("Body", f"{settings['body_bytes']:,} bytes"),
@@ -48,6 +49,8 @@ def timeline_chart(title: str, run: Run, *, wide: bool = True) -> Chart:
     """The rate of each fate that occurred, by the time of the scheduled send."""
     slices = run.timeline(min(max(round(run.seconds * 2), 4), 80))
     series = [Series("offered", [(at, part.offered) for at, part in slices], GREY, dashed=True)]
+    if any(part.sent != part.offered for _, part in slices):
+        series.append(Series("attempts sent", [(at, part.sent) for at, part in slices], BLUE, dashed=True))
     for fate, color in _FATE_COLORS.items():
         points = [(at, part.offered * getattr(part, fate)) for at, part in slices]
         if any(rate for _, rate in points):

@@ -7,6 +7,7 @@ from itertools import accumulate
 from random import Random
 from typing import NamedTuple
 
+from spillgate.lab.behaviour import Behaviour
 from spillgate.terms import Criticality
 
 MAX_REQUESTS = 2_000_000  # each leaves a record in memory
@@ -43,6 +44,7 @@ class Stream:
     headers: Sequence[tuple[str, str]] = ()
     body: bytes = b""
     tier: Criticality | Mapping[Criticality, float] | None = None  # one tier, or a weight for each
+    behaviour: Behaviour = Behaviour.ONCE
     keep_alive: bool = True  # False opens a connection for every request
     connections: int = 0  # opened before the run and kept open; more are opened when none is free
 

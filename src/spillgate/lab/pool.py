@@ -2,13 +2,21 @@
 
 import asyncio
 from collections import OrderedDict
+from secrets import token_hex
+from time import time
 
+from spillgate.backoff.call import Attempt, LocalRefusal
+from spillgate.lab.behaviour import Behaviour, Callers
 from spillgate.lab.connection import Call, Connection
 from spillgate.lab.dialer import OUT_OF_SOCKETS, Dialer, explain
 from spillgate.lab.ledger import Ledger
 from spillgate.lab.plan import Stream
 from spillgate.lab.records import Fate, Record
-from spillgate.lab.target import Target
+from spillgate.lab.target import Target, with_headers
+from spillgate.runtime.chance import chance
+from spillgate.terms import Criticality, Heard, Reply
+from spillgate.wire.claims import write_claims
+from spillgate.wire.replies import IDEMPOTENT, read_reply
 
 OPENED_AT_ONCE = 100  # by one top-up; fits the smallest usual accept queue
 
@@ -21,20 +29,52 @@ class Pool:
         self._dialer = dialer
         self._ledger = ledger
         self._requests = {tier: target.request(stream, tier) for tier in stream.mix}
+        self._callers = None
+        if stream.behaviour is not Behaviour.ONCE:
+            self._callers = Callers(stream.behaviour, stream.method in IDEMPOTENT, chance)
         self._open: set[Connection] = set()
         self._idle: OrderedDict[Connection, None] = OrderedDict()  # longest idle first, so all stay warm
         self._opening: set[asyncio.Task[None]] = set()
 
     def send(self, call: Call) -> None:
         self._ledger.waiting += 1
+        call.request = self._requests[call.tier]
+        if self._callers is None:
+            call.attempts = 1
+            self._transmit(call)
+        else:
+            tier = Criticality.CRITICAL if call.tier is None else call.tier
+            call.course = self._callers.begin(tier, call.at + self._ledger.timeout, self._ledger.now())
+            self._go_on(call)
+
+    def _go_on(self, call: Call) -> None:
+        assert call.course is not None
+        now, call.carrier = self._ledger.now(), None
+        step = call.course.next(now)
+        if isinstance(step, LocalRefusal):
+            self._settle(call, Fate.REFUSED)
+        elif not isinstance(step, Attempt):
+            call.carrier = asyncio.get_running_loop().call_later(step, self._go_on, call)
+        else:
+            call.attempts = step.number
+            if self.stream.behaviour is Behaviour.SPILLGATE:
+                call.attempt_id = token_hex(8)
+                time_left = call.at + self._ledger.timeout - now
+                claims = write_claims(None, time_left, step.number, call.attempt_id, None)
+                call.request = with_headers(self._requests[call.tier], claims)
+            self._transmit(call)
+
+    def _transmit(self, call: Call) -> None:
         if self._idle:
             connection, _ = self._idle.popitem(last=False)
-            connection.send(call, self._requests[call.tier], was_idle=True)
+            connection.send(call, was_idle=True)
         else:
-            self.resend(call)
+            self._send_afresh(call)
 
     def hang_up(self, call: Call) -> None:
         carrier = call.carrier
+        if call.course is not None and isinstance(carrier, Connection | asyncio.Task):
+            call.course.heard(Reply(Heard.FAILED), self._ledger.now())
         self._settle(call, Fate.NO_ANSWER)
         if isinstance(carrier, Connection):
             carrier.close()
@@ -60,18 +100,34 @@ class Pool:
             task.cancel()
         await asyncio.gather(*self._opening, return_exceptions=True)
 
-    def answered(self, call: Call, status: int, marked: bool) -> None:
-        self._settle(call, Fate.of(status, marked=marked), status)
+    def answered(self, call: Call, status: int, headers: dict[str, str]) -> None:
+        if call.course is None or not self._retries(
+            call, read_reply(status, headers.get, call.attempt_id, time())
+        ):
+            self._settle(call, Fate.of(status, marked="spillgate-refused" in headers), status)
 
-    def failed(self, call: Call, cause: str) -> None:
-        self._settle(call, Fate.ERROR, cause=cause)
+    def failed(self, call: Call, cause: str, fate: Fate | None = Fate.ERROR) -> None:
+        if call.course is None or not self._retries(call, Reply(Heard.FAILED, retryable=fate is not None)):
+            self._settle(call, fate, cause=cause)
 
-    def resend(self, call: Call) -> None:
-        """Send on a new connection, where a close can only be the server's answer to this request."""
+    def cut_off(self, call: Call, was_idle: bool) -> None:
+        if was_idle and self.stream.method in IDEMPOTENT:  # the server's idle timeout crossed our request
+            self._send_afresh(call)
+        else:
+            self.failed(call, "connection closed before a whole answer")
+
+    def _retries(self, call: Call, reply: Reply) -> bool:
+        assert call.course is not None
+        if again := call.course.heard(reply, self._ledger.now()):
+            call.carrier = asyncio.get_running_loop().call_soon(self._go_on, call)
+        return again
+
+    def _send_afresh(self, call: Call) -> None:
+        """On a new connection, a close can only be the server's answer to this request."""
         if self._dialer.sockets < self._dialer.limit:
             call.carrier = self._start_opening(call)
         else:
-            self._settle(call, None)
+            self.failed(call, "", None)
 
     def freed(self, connection: Connection) -> None:
         if self.stream.keep_alive:
@@ -104,15 +160,14 @@ class Pool:
                 raise ConnectionResetError
         except OSError as error:
             if call is not None:
-                fate = None if error.errno in OUT_OF_SOCKETS else Fate.ERROR
-                self._settle(call, fate, cause=explain(error))
+                self.failed(call, explain(error), None if error.errno in OUT_OF_SOCKETS else Fate.ERROR)
             return
         self._open.add(connection)
         self._dialer.sockets += 1
         if call is None:
             self.freed(connection)
         else:
-            connection.send(call, self._requests[call.tier], was_idle=False)
+            connection.send(call, was_idle=False)
 
     def _settle(self, call: Call, fate: Fate | None, status: int = 0, cause: str = "") -> None:
         """A fate of None means that we had no socket, which says nothing about the server."""
@@ -123,4 +178,6 @@ class Pool:
             ledger.no_socket += 1
         else:
             latency = ledger.now() - call.at
-            ledger.add(Record(self.stream.name, call.tier, call.at, latency, fate, status), cause)
+            ledger.add(
+                Record(self.stream.name, call.tier, call.at, latency, fate, status, call.attempts), cause
+            )

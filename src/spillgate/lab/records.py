@@ -45,6 +45,7 @@ class Record(NamedTuple):
     latency: float  # from `at` to the end of the answer, or to the caller's giving up
     fate: Fate
     status: int = 0  # 0 when none arrived
+    attempts: int = 1  # that were sent; 0 when its own client refused it
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +55,7 @@ class Summary:
     seconds: float
     requests: int
     offered: float  # requests per second
+    sent: float  # attempts per second: more with retries, and fewer with throttling
     goodput: float  # served per second
     served: float  # the four fates, as fractions of `requests`
     refused: float
@@ -67,12 +69,14 @@ class Summary:
 def summarize(records: Iterable[Record], seconds: float) -> Summary:
     """Sum up requests that were offered over `seconds`."""
     latencies: dict[Fate, list[float]] = {fate: [] for fate in Fate}
+    attempts = 0
     for record in records:
         latencies[record.fate].append(record.latency)
-    return summarize_latencies(latencies, seconds)
+        attempts += record.attempts
+    return summarize_latencies(latencies, seconds, attempts)
 
 
-def summarize_latencies(latencies: Mapping[Fate, Latencies], seconds: float) -> Summary:
+def summarize_latencies(latencies: Mapping[Fate, Latencies], seconds: float, attempts: int) -> Summary:
     """The same, from the latencies of each of the four fates."""
     requests = sum(map(len, latencies.values()))
     share = {fate: len(latencies[fate]) / max(requests, 1) for fate in Fate}
@@ -80,6 +84,7 @@ def summarize_latencies(latencies: Mapping[Fate, Latencies], seconds: float) -> 
         seconds=seconds,
         requests=requests,
         offered=requests / seconds if seconds > 0 else 0.0,
+        sent=attempts / seconds if seconds > 0 else 0.0,
         goodput=len(latencies[Fate.SERVED]) / seconds if seconds > 0 else 0.0,
         served=share[Fate.SERVED],
         refused=share[Fate.REFUSED],

@@ -5,17 +5,21 @@ from collections.abc import Iterable
 from spillgate.lab.page import Table
 from spillgate.lab.records import Summary
 
-_COLUMNS = ("offered/s", "goodput/s", "refused", "errors", "no answer", "p50 ms", "p99 ms", "refusal p99 ms")
+_SHARES_AND_TIMES = ("refused", "errors", "no answer", "p50 ms", "p99 ms", "refusal p99 ms")
 
 
 def summary_table(title: str, key: str, rows: Iterable[tuple[str, Summary]], note: str = "") -> Table:
     """One row for each named summary. `key` heads the column of names."""
-    return Table(title, (key, *_COLUMNS), [(name, *_cells(summary)) for name, summary in rows], note)
+    rows = list(rows)
+    retried = any(summary.sent != summary.offered for _, summary in rows)
+    rates = ("offered", "sent", "goodput") if retried else ("offered", "goodput")
+    columns = (key, *(f"{rate}/s" for rate in rates), *_SHARES_AND_TIMES)
+    return Table(title, columns, [(name, *_cells(summary, rates)) for name, summary in rows], note)
 
 
-def _cells(summary: Summary) -> list[str]:
+def _cells(summary: Summary, rates: Iterable[str]) -> list[str]:
     return [
-        *map(number, (summary.offered, summary.goodput)),
+        *(number(getattr(summary, rate)) for rate in rates),
         *map(percent, (summary.refused, summary.error, summary.no_answer)),
         *(number(milliseconds(seconds)) for seconds in (summary.p50, summary.p99, summary.refusal_p99)),
     ]

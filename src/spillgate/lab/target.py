@@ -72,5 +72,10 @@ class Target:
         return "\r\n".join([*lines, "", ""]).encode(errors="surrogateescape") + stream.body
 
 
+def with_headers(request: bytes, headers: list[tuple[str, str]]) -> bytes:
+    lines = "".join(f"\r\n{name}: {value}" for name, value in headers)
+    return request.replace(b"\r\n", f"{lines}\r\n".encode(), 1)
+
+
 def _escaped(path: str) -> str:
     return quote(path, safe=_KEPT_IN_PATH, errors="surrogateescape")

@@ -57,6 +57,18 @@ class RequestContext:
             return False
         return driver.call(driver.gate.under_pressure, self._permit)
 
+    def note_call(self, *, pushed_back: bool = False, let_down: bool = False) -> None:
+        """How a call made for this request fared. `pushed_back` says that a shared upstream refused it."""
+        if self._driver is not None and self._permit is not None:
+            self._permit.let_down |= let_down
+            if pushed_back:
+                self._driver.call(self._driver.gate.push_back, self._permit)
+
+    @property
+    def stated(self) -> bool:
+        """Whether a request or a block gave the criticality, which is otherwise only the default."""
+        return self._request is not NO_REQUEST
+
     def end(self) -> None:
         """The caller has its answer. Tasks that live on inherit nothing from it."""
         self._request = NO_REQUEST
@@ -77,9 +89,10 @@ class RequestContext:
         return None
 
 
+OUTSIDE = RequestContext()
 CURRENT: ContextVar[RequestContext] = ContextVar("spillgate")
 
 
 def current() -> RequestContext:
     """The request being served. Outside one: critical, with no deadline and no pressure."""
-    return CURRENT.get(None) or RequestContext()
+    return CURRENT.get(OUTSIDE)

@@ -15,7 +15,8 @@ from typing import Any, TypeVar, cast
 from spillgate.admission.request import DEFAULT_LANE, Permit, Request, Ticket
 from spillgate.runtime.context import CURRENT, RequestContext, current
 from spillgate.runtime.driver import Driver
-from spillgate.terms import Criticality, Outcome, Refusal, Refused
+from spillgate.runtime.escapes import outcome_of
+from spillgate.terms import Criticality, Refusal, Refused
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -31,12 +32,6 @@ class Work:
     job: str | None
     time_left: float | None
     attempt: int
-
-
-def outcome_of(error: BaseException) -> Outcome:
-    if isinstance(error, Refused):
-        return Outcome.UPSTREAM_OVERLOADED
-    return Outcome.FAILED if isinstance(error, Exception) else Outcome.ABANDONED
 
 
 class Guard:

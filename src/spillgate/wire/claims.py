@@ -3,12 +3,14 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from hashlib import sha256
 from math import inf
 
 from spillgate.terms import Criticality
 
 LONGEST_VALUE = 128  # bytes
 OLDEST_STAMP = 3600.0  # seconds: an older X-Request-Start comes from a wrong clock, not from a queue
+LONGEST_TIME_LEFT = 1e9  # seconds: more is written as none
 
 _NUMBER = re.compile(rb"[0-9]{1,19}(\.[0-9]{1,9})?")
 _COUNT = re.compile(rb"[0-9]{1,9}")
@@ -107,3 +109,24 @@ def read_claims(headers: Iterable[tuple[bytes, bytes]]) -> Claims | None:
         except ValueError:
             claims.malformed += 1
     return claims
+
+
+def is_job(name: str) -> bool:
+    return name.isascii() and len(name) <= LONGEST_VALUE and _VISIBLE.fullmatch(name.encode()) is not None
+
+
+def write_claims(
+    criticality: Criticality | None, time_left: float, attempt: int, attempt_id: str | None, job: str | None
+) -> list[tuple[str, str]]:
+    """The headers of one attempt. A job whose name could not stand in a header goes by its hash."""
+    headers = [("spillgate-attempt", str(attempt))]
+    if attempt_id is not None:
+        headers.append(("spillgate-attempt-id", attempt_id))
+    if criticality is not None:
+        headers.append(("spillgate-criticality", criticality.label))
+    if time_left < LONGEST_TIME_LEFT:
+        headers.append(("spillgate-timeout-ms", str(max(1, int(time_left * 1000)))))
+    if job:
+        name = job if is_job(job) else sha256(job.encode(errors="replace")).hexdigest()[:32]
+        headers.append(("spillgate-job", name))
+    return headers

@@ -7,6 +7,7 @@ from math import ceil
 from spillgate.terms import Reason, Refusal
 
 REFUSED = b"spillgate-refused"
+DO_NOT_RETRY = b"x-should-retry", b"false"
 OVERLOAD_STATUSES = (503, 429)
 
 _DETAILS = {
@@ -48,6 +49,6 @@ class RefusalWriter:
         return status, headers, body
 
     def write_unfinished(self, refusal: Refusal) -> tuple[int, Headers, bytes]:
-        """The same without the promise that no work began."""
+        """The same without the promise that no work began. Any retrying was for the layer below to do."""
         status, headers, body = self.write(refusal, None)
-        return status, [pair for pair in headers if pair[0] != REFUSED], body
+        return status, [*(pair for pair in headers if pair[0] != REFUSED), DO_NOT_RETRY], body

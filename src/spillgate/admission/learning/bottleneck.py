@@ -84,7 +84,7 @@ class Bottleneck:
         knee = self._knee = hold.knee.mean
         # Doing less than in calm times could be a slowdown that comes and goes, so that takes more proof.
         if hold.saturated >= (1 if knee > self._calm_crowd else 3):
-            lane.limit.basis = Basis.PROVEN
+            lane.limit.set(basis=Basis.PROVEN)
         unclean = hold.saturated and (self._unit.crowd > max(1.2, CLEAN * knee) or not self._unit.known)
         protected = lane.patient_use  # an experiment should not cost the tiers that are being served
         due = now > self._next_dip and protected < SHALLOW * knee
@@ -96,12 +96,12 @@ class Bottleneck:
             target = self._crowd / CUT if hold.doubtful else knee * (DEEP if unclean else SHALLOW)
             self._dip(max(target, min(protected, self._crowd / GAIN)), now)
             if hold.doubtful:
-                lane.limit.basis = Basis.TESTING
+                lane.limit.set(basis=Basis.TESTING)
 
     def _conclude(self, dip: Dip, verdict: Verdict, now: float) -> None:
         self.evidence = f"with {dip.target} in flight instead of {dip.crowd}, {verdict.value}"
         if verdict is Verdict.STUCK:
-            self.lane.limit.basis = Basis.PROVEN
+            self.lane.limit.set(basis=Basis.PROVEN)
             self._hold(self.lane.in_flight / 2, now)
         elif verdict is not Verdict.FOLLOWED and dip.reading.slowdown > GAIN and self._recruit(self, now):
             return
@@ -127,7 +127,7 @@ class Bottleneck:
         if self._knee is not None or reading.slowdown < SATURATED or dip.target <= dip.busy:
             moved = self._rebase(dip, now)  # the dip went below the knee, so it measured the baseline
         elif dip.busy > self._calm_crowd:
-            self.lane.limit.basis = Basis.PROVEN
+            self.lane.limit.set(basis=Basis.PROVEN)
         self._knee = knee * moved
         if verdict is Verdict.FLAT and moved > GAIN:  # the service has become slower
             self.allowance = GAIN * moved * self._crowd
@@ -168,8 +168,8 @@ class Bottleneck:
     def _apply(self) -> None:
         assert self._phase is not None
         limit = self.lane.limit
-        limit.value = min(HARD_CAP, self._phase.limit)
-        limit.overdraft = max(0, self._crowd - limit.value) if isinstance(self._phase, Dip) else 0
+        limit.set(min(HARD_CAP, self._phase.limit))
+        limit.overdraft = max(0, self._crowd - self._phase.limit) if isinstance(self._phase, Dip) else 0
 
     def _busy(self) -> float:
         return sum(watch.busy for watch in self.members)

@@ -124,7 +124,7 @@ class Watch:
 
     def _set_ramp(self, now: float) -> None:
         self.ramp.update(self.baseline, now)
-        self.own_lane.limit.value = self.ramp.limit
+        self.own_lane.limit.set(self.ramp.limit)
         self.own_lane.service_time = self.baseline.service_time
 
     def _next_cohort(self) -> None:
@@ -148,7 +148,7 @@ class Watch:
         if not reading.count and len(cohort) == self._seats:
             self._next_cohort()
         elif self.ramp.served:
-            lane.limit.value = self.ramp.first_limit(lane.in_flight)
+            lane.limit.set(self.ramp.first_limit(lane.in_flight))
             lane.service_time = longest
 
     def _judge_cohort(self, now: float) -> None:

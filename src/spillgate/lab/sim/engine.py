@@ -18,13 +18,17 @@ from spillgate.admission.events import LimitChanged
 from spillgate.admission.gate import Gate
 from spillgate.admission.policy import Policy
 from spillgate.admission.request import Permit, Request, Ticket
+from spillgate.backoff.call import Attempt, LocalRefusal
+from spillgate.lab.behaviour import Behaviour
 from spillgate.lab.sim.result import NO_ANSWER, REFUSED, SERVED, Result
+from spillgate.lab.sim.retries import Retries
 from spillgate.lab.sim.scenario import ScenarioError
 from spillgate.lab.sim.station import Job, Station
 from spillgate.lab.sim.workload import MAX_REQUESTS, Curve, Workload, lognormal
-from spillgate.terms import Outcome, Refusal
+from spillgate.terms import Outcome, Reason, Refusal
 
-ROUND_TRIP = 0.001  # the least time between a closed-loop caller's requests
+ROUND_TRIP = 0.001  # the least time between a caller's requests
+NO_HINT = Refusal(Reason.OVERLOAD)  # a counter's refusal
 
 _next_end = attrgetter("next_end")
 
@@ -51,6 +55,8 @@ class _Engine:
         self._sent, self._streams = workload.times.copy(), workload.streams.copy()
         self._fates = bytearray([NO_ANSWER]) * total
         self._latencies = [0.0] * total
+        self._attempts = bytearray([1]) * total
+        self._retries = Retries(scenario, workload.seed)
         self._limits: list[tuple[float, LimitChanged]] = []
         stations = {name: Station(spec) for name, spec in scenario.bottlenecks.items()}
         free = Station(None)
@@ -91,7 +97,13 @@ class _Engine:
             if gate is not None and gate.outbox:
                 self._deliver(gate, now)
         return Result(
-            workload.scenario, self._sent, self._streams, self._fates, self._latencies, self._limits
+            workload.scenario,
+            self._sent,
+            self._streams,
+            self._fates,
+            self._latencies,
+            self._attempts,
+            self._limits,
         )
 
     def _at(self, time: float, action: Callable[[Any, float], None], argument: Any) -> None:
@@ -112,16 +124,49 @@ class _Engine:
         self._streams.append(stream)
         self._fates.append(NO_ANSWER)
         self._latencies.append(0.0)
+        self._attempts.append(1)
         self._arrive(len(self._sent) - 1, stream, now, work, now)
 
     def _arrive(self, index: int, stream: int, sent: float, work: float, now: float) -> None:
+        if self._retries.callers[stream] is None:
+            self._offer(index, stream, sent, work, 1, now)
+        else:
+            self._retries.begin(index, stream, sent, work, now)
+            self._attempts[index] = 0
+            self._go_on(index, now)
+
+    def _go_on(self, index: int, now: float) -> None:
+        request = self._retries.open[index]
+        step = request.course.next(now)
+        if isinstance(step, Attempt):
+            self._attempts[index] = step.number
+            self._offer(index, request.stream, request.sent, request.work, step.number, now)
+        elif isinstance(step, LocalRefusal):
+            del self._retries.open[index]
+            self._settle(index, request.stream, REFUSED, now)
+        else:
+            self._at(now + step, self._go_on, index)
+
+    def _refuse(self, index: int, stream: int, refusal: Refusal, now: float) -> None:
+        if index in self._retries.open and self._retries.refused(index, refusal, now):
+            self._at(now + ROUND_TRIP, self._go_on, index)
+        else:
+            self._settle(index, stream, REFUSED, now)
+
+    def _offer(self, index: int, stream: int, sent: float, work: float, attempt: int, now: float) -> None:
         route, gate = self._routes[stream], self._gate
         answer: Permit | Ticket | Refusal | None = None
         if gate is not None:
-            deadline = sent + route.timeout if route.send_deadline else inf
-            answer = gate.offer(Request(route.name, route.criticality, deadline=deadline), now)
-        if type(answer) is Refusal or (self._cap is not None and self._in_flight >= self._cap):
-            self._settle(index, stream, REFUSED, now)
+            ours = route.behaviour is Behaviour.SPILLGATE  # other callers do not number their attempts
+            deadline = sent + route.timeout if route.send_deadline or ours else inf
+            request = Request(
+                route.name, route.criticality, deadline=deadline, attempt=attempt if ours else 1
+            )
+            answer = gate.offer(request, now)
+        elif self._cap is not None and self._in_flight >= self._cap:
+            answer = NO_HINT
+        if isinstance(answer, Refusal):
+            self._refuse(index, stream, answer, now)
             return
         job = Job(index, stream, sent, work)
         if isinstance(answer, Ticket):
@@ -130,8 +175,8 @@ class _Engine:
             self._at(sent + route.timeout, self._give_up, job)
             self._nap(job, now)
             return
-        assert not isinstance(answer, Refusal)
-        if route.callers or route.on_timeout == "cancel" or (answer is not None and answer.watched):
+        watched = (answer is not None and answer.watched) or index in self._retries.open
+        if route.callers or route.on_timeout == "cancel" or watched:
             self._at(sent + route.timeout, self._give_up, job)
         self._start(job, answer, now)
 
@@ -155,9 +200,9 @@ class _Engine:
                 job = self._waiting.pop(item)
                 if isinstance(item.answer, Permit):
                     self._start(job, item.answer, now)
-                elif not job.settled:
+                elif item.answer is not None and not job.settled:
                     job.settled = True
-                    self._settle(job.index, job.stream, REFUSED, now)
+                    self._refuse(job.index, job.stream, item.answer, now)
             elif isinstance(item, LimitChanged):
                 self._limits.append((now, item))
         gate.outbox.clear()
@@ -190,6 +235,8 @@ class _Engine:
             gate.hung_up(job.permit, now)
 
     def _settle(self, index: int, stream: int, fate: int, now: float) -> None:
+        if index in self._retries.open:
+            self._retries.end(index, fate, now)
         self._fates[index] = fate
         self._latencies[index] = now - self._sent[index]
         if (route := self._routes[stream]).callers:

@@ -21,6 +21,7 @@ class Result:
         streams: list[int],
         fates: bytearray,
         latencies: list[float],
+        attempts: bytearray,
         limits: list[tuple[float, LimitChanged]],
     ) -> None:
         self.scenario = scenario
@@ -30,6 +31,7 @@ class Result:
         self._streams = np.array(streams, dtype=np.int16)[order]
         self._fates = np.frombuffer(fates, dtype=np.uint8)[order]
         self._latencies = np.array(latencies)[order]
+        self._attempts = np.frombuffer(attempts, dtype=np.uint8)[order]
         served = self._fates == SERVED
         times = (self._sent + self._latencies)[served]
         order = np.argsort(times, kind="stable")
@@ -56,7 +58,9 @@ class Result:
         chosen = wanted[self._streams[window]]
         fates, latencies = self._fates[window][chosen], self._latencies[window][chosen]
         by_fate = {fate: latencies[fates == code] for code, fate in _FATES.items()}
+        attempts = int(self._attempts[window][chosen].sum())
         answered = self._answers[slice(*np.searchsorted(self._answer_times, [start, end]))]
         return replace(
-            summarize_latencies(by_fate, end - start), goodput=int(wanted[answered].sum()) / (end - start)
+            summarize_latencies(by_fate, end - start, attempts),
+            goodput=int(wanted[answered].sum()) / (end - start),
         )

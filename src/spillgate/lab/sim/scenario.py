@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from spillgate.lab.behaviour import Behaviour
 from spillgate.terms import Criticality
 
 MAX_ROUTES = 200
@@ -87,6 +88,7 @@ class Route(Model):
     timeout: Seconds
     send_deadline: bool = False
     on_timeout: Annotated[Literal["hang_up", "cancel", "unseen"], BeforeValidator(_word)] = "hang_up"
+    behaviour: Annotated[Behaviour, BeforeValidator(_word)] = Behaviour.ONCE
     rate: Rate | None = None
     burst: Size = 1  # requests that arrive together
     callers: Size | None = None  # a closed loop: each sends again once it has its answer

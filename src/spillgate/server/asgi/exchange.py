@@ -1,12 +1,15 @@
 """An admitted HTTP request's `receive` and `send`, which tell whether it is working or only waiting."""
 
+import sys
+
 from spillgate.admission.request import STALLED, SUBSCRIPTIONS, Permit, Ticket
 from spillgate.runtime.context import RequestContext
 from spillgate.runtime.driver import Driver
+from spillgate.runtime.escapes import escaped_refusal
 from spillgate.server.asgi.stalls import Stalls
 from spillgate.server.asgi.types import Message, Receive, Send
 from spillgate.terms import SERVED, Outcome
-from spillgate.wire.refusals import REFUSED
+from spillgate.wire.refusals import DO_NOT_RETRY, REFUSED
 
 GRACE = 2  # sweeps that may find a request waiting before it gives up its slot; a body often lags its headers
 
@@ -15,6 +18,13 @@ def without_promise(message: Message) -> Message:
     """The app has run, so a relayed `Spillgate-Refused` would be a false promise."""
     headers = [pair for pair in message.get("headers", ()) if pair[0].lower() != REFUSED]
     return {**message, "headers": headers}
+
+
+def _not_to_be_retried(message: Message) -> Message:
+    """Unless the app has its own advice."""
+    headers = list(message.get("headers", ()))
+    advised = any(name.lower() == DO_NOT_RETRY[0] for name, _ in headers)
+    return {**message, "headers": headers if advised else [*headers, DO_NOT_RETRY]}
 
 
 def promising_nothing(send: Send) -> Send:
@@ -42,6 +52,7 @@ class Exchange:
         "_unread",
         "answered",
         "answering",
+        "withheld",
     )
 
     def __init__(
@@ -64,6 +75,7 @@ class Exchange:
         self._send = send
         self._strikes = 0
         self._outcome = SERVED  # as the status tells it, once the answer is complete
+        self.withheld: list[Message] | None = None
         self._unread: Message | None = None
         self._lane: str | None = None  # the idle lane that it has moved to
 
@@ -94,7 +106,13 @@ class Exchange:
 
     async def send(self, message: Message) -> None:
         kind = message["type"]
+        if self.withheld:
+            self.withheld.append(message)
+            return
         if kind == "http.response.start":
+            if message["status"] == 500 and self.withheld is None and self._for_a_refusal():
+                self.withheld = [message]
+                return
             message = self._start(message)
         elif not message.get("more_body") and kind in ("http.response.body", "http.response.pathsend"):
             self.answered = True
@@ -114,11 +132,23 @@ class Exchange:
         if self._lane is STALLED:
             await self._resume()
 
+    def _for_a_refusal(self) -> bool:
+        """A framework that we wrap sends its 500 while it handles the error, and then raises that again."""
+        return escaped_refusal(sys.exception(), self._permit.let_down) is not None
+
+    async def flush(self) -> None:
+        """The app did not raise, so the answer that was withheld is one that it meant."""
+        messages, self.withheld = self.withheld or [], []
+        for message in messages:
+            await self.send(message)
+
     def _start(self, message: Message) -> Message:
         self.answering = True
         if message["status"] >= 400:
             self._outcome = Outcome.FAILED if message["status"] >= 500 else Outcome.DECLINED
             self._permit.outcome = self._outcome
+            if self._permit.let_down and (message["status"] >= 500 or message["status"] == 429):
+                message = _not_to_be_retried(message)
         if type(message.get("headers")) is not list:  # any iterable is allowed, and we read it first
             message = without_promise(message)
         for name, value in message["headers"]:

@@ -7,7 +7,8 @@ from typing import TypedDict, Unpack
 
 from spillgate.admission.request import Permit, Ticket
 from spillgate.runtime.context import CURRENT, RequestContext
-from spillgate.runtime.guard import outcome_of
+from spillgate.runtime.escapes import escaped_refusal, outcome_of
+from spillgate.runtime.holding import Holding
 from spillgate.runtime.log import Hook
 from spillgate.runtime.pacer import Pacer
 from spillgate.runtime.shedder import Shedder
@@ -21,7 +22,7 @@ from spillgate.server.asgi.startup import built_by_starlette, check_options, fai
 from spillgate.server.asgi.types import App, Receive, Scope, Send, expects_continue
 from spillgate.server.asgi.waiting import wait_for_turn
 from spillgate.server.trust import apply_claims
-from spillgate.terms import Reason, Refusal, Refused
+from spillgate.terms import Outcome, Reason, Refusal
 from spillgate.wire.claims import read_claims
 from spillgate.wire.refusals import RefusalWriter
 
@@ -41,6 +42,7 @@ class ShedMiddleware:
         trust: Whether callers' headers may raise their tier and be passed on; or a function of the scope.
         status: 503 or 429, for overload.
         cancel: Cancel a handler when its caller hangs up or a trusted deadline passes, even mid-write.
+        hold: Seconds to keep a refusal back, which slows callers that retry at once.
     """
 
     def __init__(
@@ -52,12 +54,13 @@ class ShedMiddleware:
         trust: bool | Callable[[Scope], bool] = False,
         status: int = 503,
         cancel: bool = False,
+        hold: float = 0.0,
         **unknown: Unpack[_NoMore],
     ) -> None:
         self.app = app
         self._mistake: Exception | None = None
         try:
-            check_options(shedder, trust, status, cancel, unknown)
+            check_options(shedder, trust, status, cancel, hold, unknown)
             self._classifier = Classifier(app, rules)
             self.shedder = shedder or Shedder()
         except (TypeError, ValueError) as mistake:
@@ -68,6 +71,7 @@ class ShedMiddleware:
         self._driver = self.shedder.driver
         self._trust = Hook("trust", trust, False) if callable(trust) else lambda scope: trust
         self._writer = RefusalWriter(status)
+        self._holding = Holding(hold) if hold else None
         self._off = self.shedder.mode == "off"
         self._cancel = cancel and self.shedder.mode == "enforce"
         self._paced = self.shedder.mode == "enforce" and self.shedder.policy.max_wait != 0
@@ -100,6 +104,8 @@ class ShedMiddleware:
             answer, inbox = await wait_for_turn(answer, driver, pacer, scope, receive)
         if type(answer) is not Permit:
             if type(answer) is Refusal:
+                if self._holding is not None:
+                    answer = await self._holding.keep(answer, request.deadline - driver.clock())
                 attempt_id = claims.attempt_id if claims else None
                 await send_answer(scope, send, *self._writer.write(answer, attempt_id))
             return None
@@ -108,21 +114,26 @@ class ShedMiddleware:
         token, exchange = CURRENT.set(context), None
         try:
             if not http:
-                await self.app(scope, inbox.receive if inbox else receive, promising_nothing(send))
-            elif inbox is None and not (answer.watched or self._cancel):
-                exchange = Exchange(driver, stalls, answer, context, scope["method"] == "GET", receive, send)
-                await self.app(scope, exchange.receive, exchange.send)
-            else:
+                return await self.app(scope, inbox.receive if inbox else receive, promising_nothing(send))
+            if listening := answer.watched or self._cancel:
                 inbox = inbox or Inbox(receive)
-                is_get = scope["method"] == "GET"
-                exchange = Exchange(driver, stalls, answer, context, is_get, inbox.receive, send)
-                listening = (answer.watched or self._cancel) and not expects_continue(scope)
-                await self._serve(scope, send, exchange, inbox if listening else None, context)
+            is_get = scope["method"] == "GET"
+            exchange = Exchange(
+                driver, stalls, answer, context, is_get, inbox.receive if inbox else receive, send
+            )
+            if listening:
+                await self._serve(scope, send, exchange, None if expects_continue(scope) else inbox, context)
+            else:
+                await self.app(scope, exchange.receive, exchange.send)
+            if exchange.withheld:
+                await exchange.flush()
         except BaseException as error:
-            answer.outcome = outcome_of(error)
-            if not isinstance(error, Refused) or exchange is None or exchange.answering:
+            refusal = escaped_refusal(error, answer.let_down)
+            answer.outcome = outcome_of(error) if refusal is None else Outcome.UPSTREAM_OVERLOADED
+            if refusal is None or exchange is None or exchange.answering:
+                if exchange is not None and exchange.withheld:
+                    await exchange.flush()
                 raise
-            refusal = Refusal(error.reason, error.retry_after)
             await send_answer(scope, send, *self._writer.write_unfinished(refusal))
         finally:
             context.end()

@@ -1,0 +1,45 @@
+"""Retries are paid for, so that they can add only about a tenth to a destination's load."""
+
+from math import exp
+
+RATIO = 0.09  # retries earned by a first attempt; the reserve makes up the rest of a tenth
+MEMORY = 10.0  # seconds: a long calm buys no storm
+RESERVE = 8.0  # retries
+REFILL = 0.2  # retries a second
+
+
+class Earnings:
+    """What one kind of call has earned by its first attempts."""
+
+    __slots__ = ("_updated", "tokens")
+
+    def __init__(self, now: float) -> None:
+        self.tokens = 0.0
+        self._updated = now
+
+    def add(self, tokens: float, now: float) -> None:
+        self.tokens = self.tokens * exp((self._updated - now) / MEMORY) + tokens
+        self._updated = now
+
+    def spend(self, now: float) -> bool:
+        self.add(0, now)
+        affordable = self.tokens >= 1
+        self.tokens -= affordable
+        return affordable
+
+
+class Reserve:
+    """For callers too slow to earn. Tenants share it, so that their number does not multiply it."""
+
+    __slots__ = ("_updated", "tokens")
+
+    def __init__(self, now: float) -> None:
+        self.tokens = RESERVE
+        self._updated = now
+
+    def spend(self, now: float, leave: float) -> bool:
+        self.tokens = min(RESERVE, self.tokens + (now - self._updated) * REFILL)
+        self._updated = now
+        affordable = self.tokens >= 1 + leave
+        self.tokens -= affordable
+        return affordable

@@ -1,0 +1,226 @@
+"""One call, from its first attempt to its end.
+
+The driver asks for the `next` step and carries it out, and tells the call what each attempt `heard`. Attempts
+come in rounds. A round tries each equivalent endpoint at once; between rounds come a wait and the budget.
+
+What must stay true:
+
+- Nothing is sent twice unless that is safe, and nothing is sent to an endpoint before its hint has passed.
+- Every attempt is reported exactly once, if only as `Heard.NOTHING`.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from math import inf
+
+from spillgate.backoff.channel import Channel, Channels, Key
+from spillgate.backoff.places import Address, Places, is_under
+from spillgate.backoff.waits import jitter
+from spillgate.terms import Criticality, Heard, Reason, Refusal, Reply
+
+LOCAL_HINT = 1.0  # seconds, where the destination has given none
+TICK = 1e-6  # seconds: a shorter wait might not move the clock
+LEAST_ROOM = 0.01  # seconds past the hint, below which no attempt would fit
+
+
+class Cause(StrEnum):
+    """Why a call was refused locally."""
+
+    THROTTLE = "throttle"
+    BREAKER = "breaker"
+    BUDGET = "budget"
+    DEADLINE = "deadline"
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    attempts: int = 4  # rounds
+    max_wait: float = 30.0  # seconds, of all of a call's waits together
+    places: Places = field(default_factory=Places)
+
+
+@dataclass(slots=True)
+class Errand:
+    """What is known about a call before it is made."""
+
+    address: Address
+    idempotent: bool = False
+    replayable: bool = True  # its body can be sent again
+    criticality: Criticality = Criticality.CRITICAL
+    deadline: float = inf
+    tenant: str | None = None
+    credential: Hashable = None
+    kind: str = ""
+    attempt: int = 1  # above 1 when a layer above is retrying
+    retried_above: bool = False  # a layer above retries errors, as the openai and anthropic SDKs do
+    pinned: bool = False  # no other endpoint will do
+
+
+@dataclass(slots=True)
+class Attempt:
+    address: Address
+    number: int
+
+
+@dataclass(slots=True)
+class LocalRefusal:
+    refusal: Refusal
+    cause: Cause
+    status: int | None  # that of the destination's own latest refusal
+    untouched: bool  # no attempt of this call can have begun any work
+
+
+@dataclass(slots=True)
+class _Endpoint:
+    address: Address
+    key: Key
+    not_before: float = -inf
+    tried: bool = False
+
+
+class Call:
+    def __init__(
+        self, errand: Errand, rules: Rules, channels: Channels, chance: Callable[[], float], now: float
+    ) -> None:
+        self.errand = errand
+        self.settled = False  # retrying it further, at any layer, would only add load
+        self._rules = rules
+        self._channels = channels
+        self._chance = chance
+        self._began = self._wake = self._slept = now
+        alone = errand.pinned or not rules.places.groups
+        found = rules.places.equivalents(errand.address)[: 1 if alone else None]
+        self._endpoints = [
+            _Endpoint(address, Key(name, errand.criticality, errand.tenant, errand.kind))
+            for name, address in found
+        ]
+        if not alone:  # so that what one endpoint refuses is spread over the others
+            self._endpoints[1:] = sorted(self._endpoints[1:], key=lambda _: chance())
+        self._untried = self._endpoints.copy()  # in this round
+        self._round = self._number = errand.attempt
+        self._unpaid = errand.attempt > 1
+        self._untouched = True
+        self._waited = self._jitter = 0.0
+        self._ready: tuple[_Endpoint, Channel] | None = None
+        self._sending: tuple[_Endpoint, Channel, int, bool] | None = None
+
+    def next(self, now: float) -> Attempt | float | LocalRefusal:
+        """An attempt to make, seconds to wait, or the end."""
+        if now >= self.errand.deadline:
+            return LocalRefusal(Refusal(Reason.EXPIRED), Cause.DEADLINE, None, self._untouched)
+        if now < self._wake:
+            return max(TICK, self._wake - now)
+        ready, self._ready = self._ready or self._pick(now), None
+        channel = self._channel(self._endpoints[0], now) if ready is None else ready[1]
+        if ready is None and channel.breaker.is_open:
+            return self._refuse(Cause.BREAKER, channel, now)
+        if ready is None or (self._unpaid and not channel.pay(now)):
+            return self._put_off(channel, now) or self._refuse(
+                Cause.BUDGET if ready else Cause.THROTTLE, channel, now
+            )
+        endpoint = ready[0]
+        first = not endpoint.tried and self.errand.attempt == 1
+        self._unpaid, endpoint.tried = False, True
+        self._sending = endpoint, channel, channel.breaker.epoch, first
+        channel.sent(first, now)
+        self._number += 1
+        return Attempt(endpoint.address, self._number - 1)
+
+    def heard(self, reply: Reply, now: float) -> bool:
+        """Report the attempt's end. True if the call goes on, and this reply is to be discarded."""
+        assert self._sending is not None
+        (endpoint, channel, epoch, first), self._sending = self._sending, None
+        errand = self.errand
+        channel.in_flight -= 1
+        if reply.heard is Heard.FAILED and now >= errand.deadline:  # the caller's haste is no failure
+            reply = Reply(Heard.NOTHING)
+        if reply.personal and errand.credential is not None:
+            channel.breaker.answered(epoch)
+            channel = self._channels.find(self._personal(endpoint.key), now)
+        channel.hear(reply, epoch, first, self._began, now, self._chance())
+        if not reply.retryable:
+            return False
+        self._untouched &= reply.untouched
+        if not self._may_resend(reply, endpoint.address):
+            return False
+        endpoint.not_before = now + (reply.retry_after or 0.0)
+        refused = reply.heard is Heard.REFUSED
+        if refused or reply.untouched:
+            self._ready = self._pick(now)
+            if self._ready is not None:
+                return True
+        if errand.retried_above and reply.status is None:  # an exception cannot tell that layer to stop
+            return False
+        self.settled = True
+        return self._next_round(channel, refused, now)
+
+    def _put_off(self, channel: Channel, now: float) -> float | None:
+        """The throttle and the budget are there for floods. A burst that is getting through only waits."""
+        hopeful = channel.in_flight or channel.last_accept > self._slept
+        if not (hopeful and channel.in_burst(self._began) and self._plan_wait(True, now)):
+            return None
+        self._untried = self._endpoints.copy()
+        return max(TICK, self._wake - now)
+
+    def _may_resend(self, reply: Reply, address: Address) -> bool:
+        errand = self.errand
+        declared = reply.status == 429 and is_under(address, self._rules.places.safe_on_429)
+        return errand.replayable and (errand.idempotent or reply.untouched or declared)
+
+    def _next_round(self, channel: Channel, refused: bool, now: float) -> bool:
+        if (
+            self._round >= self._rules.attempts
+            or channel.breaker.is_open
+            or not self._plan_wait(refused, now)
+        ):
+            return False
+        # A burst may wait unpaid: its first retries, once accepted, pay for the rest.
+        self._unpaid = not channel.pay(now)
+        if self._unpaid and not (refused and channel.in_burst(self._began)):
+            return False
+        self._round += 1
+        self._untried = self._endpoints.copy()
+        if not refused and len(self._untried) > 1:  # the endpoint that failed is the least promising
+            self._untried.sort(key=lambda endpoint: endpoint.not_before)
+        return True
+
+    def _plan_wait(self, refused: bool, now: float) -> bool:
+        """False when the wait would outlast the deadline or the cap."""
+        hint = max(0.0, min((each.not_before for each in self._endpoints if each.tried), default=now) - now)
+        room = min(self.errand.deadline - now, self._rules.max_wait - self._waited) - hint
+        if room < LEAST_ROOM:
+            return False
+        self._jitter = jitter(refused, hint, self._jitter, room, self._chance())
+        self._waited += hint + self._jitter
+        self._slept, self._wake = now, now + hint + self._jitter
+        return True
+
+    def _pick(self, now: float) -> tuple[_Endpoint, Channel] | None:
+        """The round's next endpoint to call. The budget bounds retries, and the throttle the rest."""
+        while self._untried:
+            endpoint = self._untried.pop(0)
+            channel = self._channel(endpoint, now)
+            if now < endpoint.not_before or now < channel.breaker.open_until:
+                continue
+            if endpoint.tried or (share := channel.throttle.share(now)) == 1 or self._chance() < share:
+                return endpoint, channel
+        return None
+
+    def _channel(self, endpoint: _Endpoint, now: float) -> Channel:
+        key = endpoint.key
+        if self.errand.credential is not None and self._personal(key) in self._channels.table:
+            key = self._personal(key)
+        return self._channels.find(key, now)
+
+    def _personal(self, key: Key) -> Key:
+        """A credential that has met a rate limit is a tenant of its own."""
+        return key._replace(tenant=(key.tenant, self.errand.credential))
+
+    def _refuse(self, cause: Cause, channel: Channel, now: float) -> LocalRefusal:
+        model = channel.last_refusal
+        if cause is Cause.BREAKER or model is None:
+            refusal = Refusal(Reason.OVERLOAD, max(LOCAL_HINT, channel.breaker.open_until - now))
+            return LocalRefusal(refusal, cause, None, self._untouched)
+        refusal = Refusal(model.reason, (model.retry_after or LOCAL_HINT) * (1 + self._chance() / 2))
+        return LocalRefusal(refusal, cause, model.status, self._untouched)

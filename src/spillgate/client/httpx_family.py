@@ -1,0 +1,148 @@
+"""The one implementation for httpx and httpx2, which differ only in the name of the module.
+
+It wraps the step at which a client picks a transport and sends one request. So every mount and proxy is
+guarded, an equivalent endpoint gets its own mount, and auth flows, redirects and hooks see one answer.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from math import inf
+from types import ModuleType
+from typing import Any
+
+import anyio
+
+from spillgate.backoff.call import Attempt
+from spillgate.backoff.places import Address, origin_of
+from spillgate.client.http import (
+    BROKEN,
+    SILENT,
+    UNREACHABLE,
+    HttpCarrier,
+    check_options,
+    is_bad_certificate,
+    is_short,
+)
+from spillgate.runtime.backoff import Backoff
+from spillgate.runtime.caller import NOTHING, finish
+from spillgate.terms import Refused, Reply
+from spillgate.wire.refusals import Headers
+
+_PHASES = ("connect", "read", "write", "pool")
+
+
+class Carrier(HttpCarrier[Any]):
+    def __init__(self, client: "_Guarded", send: Callable[[Any], Any], request: Any) -> None:
+        self._library = library = client.library
+        self._send = send
+        url = request.url
+        address = Address(origin_of(url.scheme, url.raw_host.decode(), url.port), url.raw_path.decode())
+        replayable = isinstance(request.stream, library.ByteStream)
+        super().__init__(client.backoff, client.fallback, request, address, request.headers.raw, replayable)
+
+    async def send(self, attempt: Attempt, time_left: float) -> Any:
+        return self._send(self._copy(attempt, time_left))
+
+    def _copy(self, attempt: Attempt, time_left: float) -> Any:
+        """The user's request stays as it is: redirects are built from it, and it may be sent again."""
+        request, library = self.request, self._library
+        url, extensions = request.url, request.extensions
+        headers = [*self.headers, *self.claims(attempt, time_left)]
+        copy = library.Request(
+            request.method, url, headers=headers, stream=request.stream, extensions=extensions
+        )
+        if attempt.address is not self.errand.address:
+            copy.url = library.URL("".join(attempt.address))
+            if request.headers.get("host") == url.netloc.decode():
+                copy.headers["host"] = copy.url.netloc.decode()
+        if time_left != inf:
+            own = extensions.get("timeout", {})
+            timeout = {
+                key: time_left if own.get(key) is None else min(own[key], time_left) for key in _PHASES
+            }
+            copy.extensions = {**extensions, "timeout": timeout}
+        if self.errand.replayable:
+            copy.read()
+        return copy
+
+    def read_error(self, error: Exception) -> Reply:
+        library = self._library
+        if isinstance(error, library.ConnectError | library.ConnectTimeout):
+            return SILENT if is_bad_certificate(error) else UNREACHABLE
+        if isinstance(error, library.ReadTimeout | library.WriteTimeout):
+            return SILENT
+        return BROKEN if isinstance(error, library.NetworkError | library.RemoteProtocolError) else NOTHING
+
+    def _worth_draining(self, answer: Any) -> bool:
+        return not answer.is_closed and is_short(answer.headers.get("content-length"))
+
+    async def discard(self, answer: Any) -> None:
+        try:
+            with suppress(self._library.TransportError):
+                for _ in answer.iter_raw() if self._worth_draining(answer) else ():
+                    pass
+        finally:
+            answer.close()
+
+    def build(self, status: int, headers: Headers, body: bytes) -> Any:
+        return self.adopt(self._library.Response(status, headers=headers, content=body))
+
+    def adopt(self, substitute: Any) -> Any:
+        if not isinstance(substitute, self._library.Response):
+            raise TypeError(f"the fallback must return a Response or None, got {substitute!r}")
+        substitute.request, substitute.elapsed = self.request, timedelta()
+        return substitute
+
+
+class AsyncCarrier(Carrier):
+    async def send(self, attempt: Attempt, time_left: float) -> Any:
+        return await self._send(self._copy(attempt, time_left))
+
+    async def discard(self, answer: Any) -> None:
+        try:
+            if self._worth_draining(answer):
+                with suppress(self._library.TransportError):
+                    async for _ in answer.aiter_raw():
+                        pass
+        finally:
+            await answer.aclose()
+
+    async def sleep(self, seconds: float) -> None:
+        await anyio.sleep(seconds)
+
+
+class _Guarded:
+    library: ModuleType
+
+    def __init__(
+        self,
+        *,
+        backoff: Backoff | None = None,
+        fallback: Callable[[Any, Refused], Any] | None = None,
+        **options: Any,
+    ) -> None:
+        """Takes the library's own options, and two more.
+
+        Args:
+            backoff: For its options, or to share what it has learned with other clients.
+            fallback: Given the request and the `Refused` that ends a call, it returns a response or None.
+        """
+        check_options(backoff, fallback, blocking=isinstance(self, Guarded))
+        if not hasattr(super(), "_send_single_request"):  # or calls would go out unguarded, and silently
+            raise RuntimeError(f"Spillgate cannot guard this version of {self.library.__name__}")
+        self.backoff = backoff or Backoff()
+        self.fallback = fallback
+        super().__init__(**options)
+
+
+class Guarded(_Guarded):
+    def _send_single_request(self, request: Any) -> Any:
+        carrier = Carrier(self, super()._send_single_request, request)  # type: ignore[misc]
+        return finish(self.backoff.caller.run(carrier.errand, carrier.context, carrier))
+
+
+class AsyncGuarded(_Guarded):
+    async def _send_single_request(self, request: Any) -> Any:
+        carrier = AsyncCarrier(self, super()._send_single_request, request)  # type: ignore[misc]
+        return await self.backoff.caller.run(carrier.errand, carrier.context, carrier)

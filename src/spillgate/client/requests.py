@@ -1,0 +1,135 @@
+"""A requests session that backs off. Every adapter that is mounted on it is guarded."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from http import HTTPStatus
+from io import BytesIO
+from math import inf
+from typing import Any
+
+from spillgate.backoff.call import Attempt
+from spillgate.backoff.places import Address
+from spillgate.client.http import BROKEN, SILENT, UNREACHABLE, HttpCarrier, check_options, is_short
+from spillgate.extras import needs
+from spillgate.runtime.backoff import Backoff
+from spillgate.runtime.caller import NOTHING, finish
+from spillgate.terms import Refused, Reply
+from spillgate.wire.refusals import Headers
+
+with needs("requests"):
+    import requests
+    import urllib3
+    from requests import PreparedRequest, Response
+    from requests.adapters import BaseAdapter
+    from requests.structures import CaseInsensitiveDict
+
+__all__ = ["Session"]
+
+
+class Session(requests.Session):
+    """Args:
+    backoff: For its options, or to share what it has learned with other clients.
+    fallback: Given the request and the `Refused` that ends a call, it returns a response or None.
+    """
+
+    def __init__(
+        self,
+        *,
+        backoff: Backoff | None = None,
+        fallback: Callable[[PreparedRequest, Refused], Response | None] | None = None,
+    ) -> None:
+        check_options(backoff, fallback, blocking=True)
+        super().__init__()
+        self.backoff = backoff or Backoff()
+        self.fallback = fallback
+
+    def get_adapter(self, url: str) -> Any:
+        return _Guard(self, super().get_adapter(url))
+
+
+class _Guard:
+    """Stands for a mounted adapter in everything but `send`."""
+
+    def __init__(self, session: Session, adapter: BaseAdapter) -> None:
+        self._session = session
+        self._adapter = adapter
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._adapter, name)
+
+    def send(self, request: PreparedRequest, **options: Any) -> Response:
+        carrier = _Carrier(self._session, request, options)
+        return finish(self._session.backoff.caller.run(carrier.errand, carrier.context, carrier))
+
+
+class _Carrier(HttpCarrier[Response]):
+    def __init__(self, session: Session, request: PreparedRequest, options: dict[str, Any]) -> None:
+        self._session = session
+        self._options = options
+        headers = [(_bytes(name), _bytes(value)) for name, value in request.headers.items()]
+        replayable = isinstance(request.body, bytes | str | None)
+        address = Address.parse(request.url or "")
+        super().__init__(session.backoff, session.fallback, request, address, headers, replayable)
+
+    async def send(self, attempt: Attempt, time_left: float) -> Response:
+        copy, options = self.request.copy(), self._options.copy()
+        copy.headers.update(self.claims(attempt, time_left))
+        if attempt.address is not self.errand.address:
+            copy.url = "".join(attempt.address)
+            options["proxies"] = self._proxies_for(copy)
+        if time_left != inf:
+            options["timeout"] = _within(options.get("timeout"), time_left)
+        answer = requests.Session.get_adapter(self._session, copy.url).send(copy, **options)
+        answer.request = self.request  # auth handlers send this again
+        return answer
+
+    def _proxies_for(self, copy: PreparedRequest) -> dict[str, str]:
+        """The call's proxies, with those that the environment chose for its first endpoint chosen anew."""
+        chosen = self._session.merge_environment_settings(self.request.url, {}, None, None, None)["proxies"]
+        given = {key: value for key, value in self._options["proxies"].items() if chosen.get(key) != value}
+        return dict(self._session.merge_environment_settings(copy.url, given, None, None, None)["proxies"])
+
+    def read_error(self, error: Exception) -> Reply:
+        if isinstance(error, requests.ReadTimeout | requests.exceptions.SSLError):
+            return SILENT
+        if not isinstance(error, requests.ConnectionError):
+            return NOTHING
+        reason = getattr(error.args[0], "reason", None) if error.args else None
+        # With retries of its own, urllib3 reports only its last try, and an earlier one may have been read.
+        retries = getattr(self._session.get_adapter(self.request.url), "max_retries", None)
+        if getattr(retries, "total", 0) != 0:
+            return SILENT
+        return UNREACHABLE if isinstance(reason, urllib3.exceptions.ConnectTimeoutError) else BROKEN
+
+    async def discard(self, answer: Response) -> None:
+        with answer, suppress(urllib3.exceptions.HTTPError, OSError):
+            if isinstance(answer.raw, urllib3.HTTPResponse) and is_short(
+                answer.headers.get("content-length")
+            ):
+                answer.raw.read(decode_content=False)
+                answer.raw.release_conn()
+
+    def build(self, status: int, headers: Headers, body: bytes) -> Response:
+        answer = Response()
+        answer.status_code, answer.reason, answer.raw = status, HTTPStatus(status).phrase, BytesIO(body)
+        answer.headers = CaseInsensitiveDict((name.decode(), value.decode()) for name, value in headers)
+        return self.adopt(answer)
+
+    def adopt(self, substitute: Response) -> Response:
+        if not isinstance(substitute, Response):
+            raise TypeError(f"the fallback must return a Response or None, got {substitute!r}")
+        substitute.request, substitute.url = self.request, self.request.url
+        return substitute
+
+
+def _bytes(text: str | bytes) -> bytes:
+    return text if isinstance(text, bytes) else str(text).encode(errors="replace")
+
+
+def _within(timeout: Any, time_left: float) -> Any:
+    if isinstance(timeout, urllib3.Timeout):
+        timeout = timeout.clone()
+        timeout.total = min(time_left, timeout.total if isinstance(timeout.total, int | float) else inf)
+        return timeout
+    phases = timeout if isinstance(timeout, tuple) else (timeout, timeout)
+    return tuple(time_left if phase is None else min(phase, time_left) for phase in phases)

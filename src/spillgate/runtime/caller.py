@@ -1,0 +1,121 @@
+"""Carries out a call's steps: the clock, the lock and the waiting. Adapters supply a `Carrier`.
+
+The loop is written once, as a coroutine. A blocking carrier never suspends it, so `finish` can run it
+in any thread, with no event loop.
+"""
+
+import threading
+from collections.abc import Callable, Coroutine
+from math import inf
+from typing import Any, Protocol, TypeVar, cast
+
+from spillgate.backoff.call import Attempt, Call, Errand, LocalRefusal, Rules
+from spillgate.backoff.channel import Channels
+from spillgate.backoff.places import is_under
+from spillgate.runtime.chance import chance
+from spillgate.runtime.context import RequestContext
+from spillgate.terms import Heard, Refused, Reply
+
+R = TypeVar("R")
+
+NOTHING = Reply(Heard.NOTHING)
+
+
+class Carrier(Protocol[R]):
+    """One call in some library, whose answers are of type R."""
+
+    async def send(self, attempt: Attempt, time_left: float) -> R: ...
+
+    def read(self, answer: R) -> Reply: ...
+
+    def read_error(self, error: Exception) -> Reply: ...
+
+    async def discard(self, answer: R) -> None: ...
+
+    async def sleep(self, seconds: float) -> None: ...
+
+    def refuse(self, local: LocalRefusal) -> R:
+        """Return or raise what the destination's own refusal would look like."""
+
+    def settle(self, ending: R | Exception) -> None:
+        """Tell the layers above not to retry."""
+
+    async def fall_back(self, refused: Refused) -> tuple[R] | None:
+        """The user's answer in place of a refusal, if there is one."""
+
+
+class Caller:
+    def __init__(self, rules: Rules, clock: Callable[[], float]) -> None:
+        self.rules = rules
+        self.clock = clock
+        self.channels = Channels()
+        self.lock = threading.RLock()
+
+    async def run(self, errand: Errand, context: RequestContext, carrier: Carrier[R]) -> R:
+        clock, lock, now = self.clock, self.lock, self.clock()
+        if (time_left := context.time_left) is not None:
+            errand.deadline = min(errand.deadline, now + time_left)
+        call = Call(errand, self.rules, self.channels, chance, now)
+        while True:
+            with lock:
+                step = call.next(now := clock())
+            if isinstance(step, LocalRefusal):
+                refused = Refused(step.refusal.reason, step.refusal.retry_after, local=True)
+                if substitute := await carrier.fall_back(refused):
+                    return substitute[0]
+                context.note_call(let_down=True)
+                return carrier.refuse(step)
+            if not isinstance(step, Attempt):
+                await carrier.sleep(step)
+                continue
+            reply, failure = NOTHING, None
+            try:
+                answer = await carrier.send(step, inf if errand.deadline == inf else errand.deadline - now)
+                reply = carrier.read(answer)
+            except Exception as error:
+                reply, failure = carrier.read_error(error), error
+            finally:
+                with lock:
+                    again = call.heard(reply, clock())
+            if reply.heard is Heard.ACCEPTED and not again and failure is None and not call.settled:
+                return answer
+            if reply.heard is Heard.REFUSED and is_under(step.address, self.rules.places.shared):
+                context.note_call(pushed_back=True)
+            if not again:
+                return await self._end(call, reply, failure or answer, context, carrier)
+            if failure is None:
+                await carrier.discard(answer)
+
+    async def _end(
+        self, call: Call, reply: Reply, ending: R | Exception, context: RequestContext, carrier: Carrier[R]
+    ) -> R:
+        if reply.turned_away:
+            try:
+                substitute = await carrier.fall_back(Refused(reply.reason, reply.retry_after))
+            except BaseException:
+                await _drop(ending, carrier)
+                raise
+            if substitute:
+                await _drop(ending, carrier)
+                return substitute[0]
+        if call.settled:
+            carrier.settle(ending)
+        context.note_call(let_down=call.settled or reply.turned_away)
+        if isinstance(ending, Exception):
+            raise ending
+        return ending
+
+
+async def _drop(ending: R | Exception, carrier: Carrier[R]) -> None:
+    if not isinstance(ending, Exception):
+        await carrier.discard(ending)
+
+
+def finish(call: Coroutine[Any, Any, R]) -> R:
+    """Run a call whose carrier blocks."""
+    try:
+        call.send(None)
+    except StopIteration as done:
+        return cast(R, done.value)
+    call.close()
+    raise RuntimeError("a blocking call cannot wait on an event loop")

@@ -1,0 +1,175 @@
+"""`Backoff.guard()`, and what only concurrent calls can show."""
+
+import asyncio
+
+import httpx
+import pytest
+
+import spillgate
+from spillgate import Backoff, Reason, Refused, Shedder
+from spillgate.client.httpx import AsyncClient
+from tests.support.virtual import now, settle, virtual
+
+
+def failing(*errors):
+    def function():
+        function.calls += 1
+        if function.calls <= len(errors):
+            raise errors[function.calls - 1]
+        return "done"
+
+    function.calls = 0
+    return function
+
+
+def test_a_refusal_is_retried_after_its_hint(clock):
+    guard = Backoff(clock=clock, sleep=clock.sleep).guard("db")
+
+    assert guard(failing(Refused(Reason.OVERLOAD, 0.503)))() == "done"
+    assert 0.503 <= clock.now <= 2.503
+
+
+@pytest.mark.parametrize(
+    ("error", "idempotent", "calls"),
+    [(ConnectionResetError(), False, 1), (ValueError(), True, 1), (Refused(Reason.OVERLOAD, 3600), True, 1)],
+)
+def test_what_is_raised_at_once(clock, error, idempotent, calls):
+    function = failing(error)
+
+    with pytest.raises(type(error)):
+        Backoff(clock=clock, sleep=clock.sleep).guard("db", idempotent=idempotent)(function)()
+
+    assert (function.calls, clock.waits) == (calls, [])
+
+
+def test_nested_guards_do_not_multiply(clock):
+    backoff = Backoff(clock=clock, sleep=clock.sleep)
+    function = failing(*(Refused(Reason.OVERLOAD) for _ in range(20)))
+
+    outer = backoff.guard("outer", fallback=lambda refused: "cached")(backoff.guard("inner")(function))
+
+    assert (outer(), function.calls) == ("cached", 4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"attempts": 0},
+        {"max_wait": -1},
+        {"endpoints": "http://a"},
+        {"endpoints": ["a:80"]},
+        {"shared": "llm"},
+    ],
+)
+def test_a_wrong_option_is_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        Backoff(**options)
+
+
+@pytest.fixture(params=["callable", "httpx"])
+def guarded(request):
+    """Makes a call that returns whether it was served, out of an async function that raises if it is not."""
+
+    def as_callable(function, backoff):
+        inner = backoff.guard("http://next", fallback=lambda refused: False)(function)
+
+        async def call():
+            try:
+                return await inner() is None
+            except ConnectionError:
+                return False
+
+        return call
+
+    def as_client(function, backoff):
+        async def handle(request):
+            try:
+                await function()
+            except Refused as refused:
+                return httpx.Response(429, headers={"retry-after": str(refused.retry_after)})
+            except ConnectionError:
+                return httpx.Response(500)
+            return httpx.Response(200)
+
+        client = AsyncClient(transport=httpx.MockTransport(handle), backoff=backoff)
+
+        async def call():
+            return (await client.get("http://next")).is_success
+
+        return call
+
+    return as_callable if request.param == "callable" else as_client
+
+
+@virtual
+async def test_a_cancelled_probe_is_replaced_and_an_old_answer_closes_nothing(guarded):
+    script, sent = [0.5, *[None] * 10, 100, 0], []
+
+    async def server():
+        sent.append(now())
+        if (seconds := script.pop(0)) is None:
+            raise ConnectionResetError
+        await asyncio.sleep(seconds)
+
+    call = guarded(server, Backoff(clock=now))
+    old = asyncio.create_task(call())
+    await settle()
+    for _ in range(10):
+        await call()
+    assert await old and not await call() and len(sent) == 11
+
+    await asyncio.sleep(1)
+    probe, *others = [asyncio.create_task(call()) for _ in range(10)]
+    assert not any(await asyncio.gather(*others)) and len(sent) == 12
+    probe.cancel()
+    await settle()
+
+    assert await call()
+
+
+@pytest.mark.parametrize("limit", [None, 500])
+@virtual
+async def test_a_shared_upstream_sets_the_limit_of_the_work_that_calls_it(guarded, limit):
+    slots, busy, fates = 20, 0, []
+
+    async def provider():
+        nonlocal busy
+        fates.append((now(), busy < slots))
+        if busy >= slots:
+            raise Refused(Reason.OVERLOAD, 1)
+        busy += 1
+        await asyncio.sleep(0.5 + len(fates) % 10 / 9)
+        busy -= 1
+
+    shedder, call = Shedder(limit=limit, clock=now), guarded(provider, Backoff(shared=["next"], clock=now))
+
+    async def handle():
+        async with shedder.admit(time_left=10):
+            await call()
+
+    tasks = []
+    for number in range(90 * 60):
+        slots = 20 if number < 60 * 60 else 100
+        tasks.append(asyncio.create_task(handle()))
+        await asyncio.sleep(1 / 60)
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+    settled = [accepted for at, accepted in fates if 15 <= at < 60]
+    assert sum(settled) >= 0.85 * 20 * 45
+    assert sum(settled) >= 0.9 * len(settled)
+    assert sum(at > 85 and at <= 90 for at, _ in fates) >= 0.95 * 60 * 5
+
+
+@virtual
+async def test_a_crowd_on_one_client_finishes_although_it_outruns_the_budget(guarded):
+    shedder = Shedder(limit=400, max_wait=0, clock=now)
+
+    @shedder.admit()
+    async def server():
+        await asyncio.sleep(0.5)
+
+    call = guarded(server, Backoff(clock=now))
+    with spillgate.context(time_left=60, clock=now):
+        served = await asyncio.gather(*(call() for _ in range(1000)))
+
+    assert sum(served) >= 990
