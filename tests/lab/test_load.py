@@ -7,6 +7,7 @@ import time
 import pytest
 
 from spillgate.lab import dialer
+from spillgate.lab.behaviour import Behaviour
 from spillgate.lab.load import run_load
 from spillgate.lab.plan import LoadError, Step, Stream
 from spillgate.lab.process import free_port
@@ -142,3 +143,20 @@ def test_https_checks_the_certificate_unless_told_not_to(tmp_path):
         with pytest.raises(LoadError, match="not trusted"):
             offer(stub)
         assert fates(offer(stub, verify=False)) == [Fate.SERVED] * DUE
+
+
+@pytest.mark.parametrize(("behaviour", "each"), [("once", 1), ("hammering", 10), ("patient", 10)])
+def test_a_behaviour_sets_how_often_a_refused_request_is_sent(behaviour, each):
+    with stub_server(lambda request: answer(503, "retry-after-ms: 1\r\n")) as stub:
+        run = offer(stub, behaviour=Behaviour(behaviour))
+
+    assert fates(run) == [Fate.REFUSED] * DUE
+    assert len(stub.seen) == sum(record.attempts for record in run.records) == each * DUE
+
+
+def test_our_own_behaviour_states_its_deadline_and_does_not_resend_an_unsafe_post():
+    with stub_server(lambda request: answer(503)) as stub:
+        run = offer(stub, behaviour=Behaviour.SPILLGATE, method="POST")
+
+    assert max(record.attempts for record in run.records) == 1
+    assert 0 < int(stub.seen[0].headers["spillgate-timeout-ms"]) <= 20_000
