@@ -4,7 +4,7 @@ from spillgate.admission.lane import Lane
 from spillgate.admission.learning.learner import Learner
 from spillgate.admission.limit import HARD_CAP, Limit
 from spillgate.admission.policy import Policy
-from spillgate.admission.request import DEFAULT_LANE, IDLE_LANES
+from spillgate.admission.request import DEFAULT_LANE, IDLE_LANES, READS
 from spillgate.admission.route import Route
 from spillgate.admission.scheduler import Scheduler
 
@@ -38,6 +38,6 @@ class Directory:
 
     def _new_group(self, name: str) -> Lane | Learner:
         policy = self._policy
-        if limit := policy.lanes.get(name, policy.limit):
+        if limit := policy.lanes.get(name, None if name == READS else policy.limit):
             return Lane(name, Limit(limit), policy.max_wait)
         return Learner(name, self._scheduler, policy.max_wait, experiments=not policy.shadow)

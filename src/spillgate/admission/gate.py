@@ -12,7 +12,7 @@ from spillgate.admission.events import LimitChanged
 from spillgate.admission.lane import BRIEF, Lane
 from spillgate.admission.limit import Basis, Limit
 from spillgate.admission.policy import Policy
-from spillgate.admission.request import EVENT_LOOP, IDLE_LANES, Permit, Request, Ticket
+from spillgate.admission.request import EVENT_LOOP, IDLE_LANES, STALLED, Permit, Request, Ticket
 from spillgate.admission.route import Route
 from spillgate.admission.scheduler import OVERLOAD, Scheduler
 from spillgate.admission.shadow import Shadow
@@ -65,7 +65,7 @@ class Gate:
         return scheduler.enqueue(request, self.parking, now)
 
     def _objection(self, request: Request, route: Route, now: float) -> Reason | None:
-        if route.too_late(request.deadline, now):
+        if route.too_late(request, now):
             return Reason.EXPIRED
         if request.deadline == inf and request.age > route.lane.base_patience:
             return Reason.STALE
@@ -112,6 +112,8 @@ class Gate:
             route.note_served(now - permit.started, now)
             if route.watch is None or lane.queue.size or lane.mood.strict_below:
                 lane.note_release(permit.request.criticality, now - permit.started)
+        if lane.lotteries and (lottery := lane.lotteries.get(permit.request.criticality)):
+            lottery.released += 1
         if lane.limit.ceiling is not None:
             lane.limit.review_ceiling(outcome is SERVED, lane.service_time, now)
         if route.watch is not None:
@@ -127,6 +129,19 @@ class Gate:
         self._leave(permit, permit.route, None, now)
         self._scheduler.seat(permit, route, now)
         return True
+
+    def vacate(self, permit: Permit, now: float) -> None:
+        """Give back a slot that no work has used, and so is no latency sample."""
+        if permit.route is not None:
+            self._leave(permit, permit.route, None, now)
+
+    def reenter(self, permit: Permit, now: float) -> Permit | Ticket:
+        """Like `resume`, for admitted work that gave its slot back. It never passes the limit."""
+        self._scheduler.seat(permit, self._route(STALLED, ""), now)
+        answer = self.resume(permit, now)
+        if isinstance(answer, Ticket):
+            answer.firm = True
+        return answer
 
     def resume(self, permit: Permit, now: float) -> Permit | Ticket:
         """Bring moved work back to its own lane. It goes before all other waiters, and is never refused."""

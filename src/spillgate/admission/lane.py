@@ -1,9 +1,11 @@
 """Work that shares one limit and one queue: who has room, who goes next and how long each may wait."""
 
+from collections.abc import Callable
 from math import inf
 
 from spillgate.admission.headroom import Headroom
 from spillgate.admission.limit import HARD_CAP, Basis, Limit
+from spillgate.admission.lottery import WINDOW, Lottery
 from spillgate.admission.mood import Mood
 from spillgate.admission.queue import Queue
 from spillgate.admission.request import EVENT_LOOP, Request, Ticket
@@ -30,6 +32,7 @@ class Lane:
         "headroom",
         "in_flight",
         "limit",
+        "lotteries",
         "max_wait",
         "mood",
         "name",
@@ -49,6 +52,7 @@ class Lane:
         self.mood = Mood()
         self._prospects = HARD_CAP  # as of the last review of a strict mood
         self.headroom = Headroom()
+        self.lotteries: dict[int, Lottery] = {}  # by tier, while its requests name jobs
 
     def note_release(self, tier: int, held: float) -> None:
         if self.limit.basis is Basis.FIXED:  # under a learned limit, the learner knows better
@@ -110,7 +114,24 @@ class Lane:
         mood, tier = self.mood, request.criticality
         if tier >= mood.strict_below or now - mood.reviewed > BRIEF / 8 or self.limit.overdraft:
             return False
+        if request.follow_up or request.luck is not None or self.lotteries:
+            return False
         return self.queue.ahead_of(request) >= self._prospects
+
+    def draw(self, request: Request, chance: Callable[[], float], now: float) -> bool | None:
+        """Whether the request wins its tier's lottery; None when there is none."""
+        tier, luck = request.criticality, request.luck
+        lottery = self.lotteries.get(tier)
+        if lottery is not None and (lottery.jobless > WINDOW or now - lottery.last_arrival > self.memory):
+            del self.lotteries[tier]
+            lottery = None
+        if request.follow_up or (lottery is None and luck is None):
+            return None
+        lottery = lottery or self.lotteries.setdefault(tier, Lottery())
+        lottery.jobless = lottery.jobless + 1 if luck is None else 0
+        return lottery.draw(
+            chance() if luck is None else luck, self.in_flight + self.queue.size, self.limit.value, now
+        )
 
     def free_slots(self, tier: int, now: float) -> int:
         if tier + 1 < self.mood.strict_below and 2 * self.in_flight >= self.limit.value:
@@ -156,7 +177,7 @@ class Lane:
     def due(self, ticket: Ticket) -> float:
         """When this waiter's time is up."""
         if ticket.resumes is not None:
-            return ticket.since + self.base_patience
+            return inf if ticket.firm and self.limit.basis is not _RAMP else ticket.since + self.base_patience
         request = ticket.request
         if request.deadline == inf:
             wait = self.patience
@@ -174,7 +195,11 @@ class Lane:
 
     def next_up(self, now: float) -> Ticket:
         oldest, newest = self.queue.best()
-        if oldest.resumes is None and self.newest_first(oldest.request.criticality, now):
+        if (
+            oldest.resumes is None
+            and not oldest.favoured
+            and self.newest_first(oldest.request.criticality, now)
+        ):
             return newest
         return oldest
 

@@ -5,16 +5,16 @@ from collections import OrderedDict
 from spillgate.admission.request import Request, Ticket
 from spillgate.terms import Criticality
 
-RESUMED = 2 * len(Criticality)
+RESUMED = 4 * len(Criticality)
 
 
 def rank(ticket: Ticket) -> int:
-    """Higher goes first: work already begun, then by tier, with first attempts before retries."""
+    """Higher goes first: work already begun, then by tier; follow-ups, and then first attempts."""
     return RESUMED if ticket.resumes is not None else _worth(ticket.request)
 
 
 def _worth(request: Request) -> int:
-    return 2 * request.criticality + (request.attempt <= 1)
+    return 4 * request.criticality + 2 * request.follow_up + (request.attempt <= 1)
 
 
 class Queue:

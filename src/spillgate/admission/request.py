@@ -17,6 +17,7 @@ DEFAULT_LANE = "default"
 SUBSCRIPTIONS = "subscriptions"  # open streams that mostly idle
 STALLED = "stalled"  # admitted work that is waiting on its caller
 EVENT_LOOP = "event loop"  # where requests are parked until the loop has caught up
+READS = "a2a reads"  # an agent's polls, which a limit meant for its tasks does not bind
 IDLE_LANES = (SUBSCRIPTIONS, STALLED)
 
 
@@ -32,6 +33,9 @@ class Request:
     age: float = 0.0  # how long it waited before it reached this process
     tenant: str | None = None
     job: str | None = None
+    luck: float | None = None  # its job's, from 0, the best, to 1
+    follow_up: bool = False  # it continues work that was admitted earlier
+    detached: bool = False  # its work outlives the answer, so the deadline bounds only its wait
 
 
 @dataclass(slots=True, eq=False)
@@ -56,6 +60,8 @@ class Ticket:
     route: Route | None  # where it waits; None once it has left
     since: float
     resumes: Permit | None = None  # work that has begun and needs its slot back
+    firm: bool = False  # it resumes, and waits for a slot however long that takes
+    favoured: bool = False  # it waits patiently even in a strict queue
     brief: bool = False  # it joined a strict queue
     cleared: bool = False  # it was parked, and may now be offered again
     answer: Permit | Refusal | None = None

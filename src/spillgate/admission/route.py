@@ -10,6 +10,7 @@ from spillgate.terms import Criticality
 if TYPE_CHECKING:
     from spillgate.admission.lane import Lane
     from spillgate.admission.learning.watch import Watch
+    from spillgate.admission.request import Request
 
 SMOOTHING = 1 / 16
 ENOUGH_SAMPLES = 5
@@ -33,10 +34,11 @@ class Route:
         self.served += 1
         self.last_served = now
 
-    def too_late(self, deadline: float, now: float) -> bool:
-        """Whether even a fast request would miss this deadline."""
+    def too_late(self, request: Request, now: float) -> bool:
+        """Whether even a fast request would miss its deadline."""
+        deadline = request.deadline
         if deadline - now >= self.fastest:
             return False
         # Old knowledge lapses, or a route that refused everything could never learn that it is fast again.
         known = self.served >= ENOUGH_SAMPLES and now - self.last_served < 10 * self.fastest
-        return known or deadline <= now
+        return (known and not request.detached) or deadline <= now

@@ -50,15 +50,20 @@ class Scheduler:
         self.review_mood(lane, now)
         wanted = min(lane.limit.value, lane.running[tier] + lane.queue.ahead_of(request) + 1)
         lane.headroom.note_arrival(tier, wanted, now)
-        if lane.free_slots(tier, now) > 0 and not lane.queue.ahead_of(request):
+        free, strict = lane.free_slots(tier, now), tier < lane.mood.strict_below
+        won = lane.draw(request, self._chance, now)
+        if strict and won is False and free <= lane.limit.value // 4:
+            return self.refuse(request, lane, OVERLOAD, now)
+        if free > 0 and not lane.queue.ahead_of(request):
             return self.grant(request, route, now)
         if lane.max_wait == 0 and lane.limit.gives_way(lane.in_flight):
             return self.grant(request, route, now)
-        return self.enqueue(request, route, now)
+        return self.enqueue(request, route, now, favoured=request.follow_up or bool(strict and won))
 
-    def enqueue(self, request: Request, route: Route, now: float) -> Ticket | Refusal:
+    def enqueue(self, request: Request, route: Route, now: float, favoured: bool = False) -> Ticket | Refusal:
         lane = route.lane
-        ticket = Ticket(request, None, now, brief=request.criticality < lane.mood.strict_below)
+        brief = request.criticality < lane.mood.strict_below and not favoured
+        ticket = Ticket(request, None, now, favoured=favoured, brief=brief)
         if lane.max_wait == 0 or (ticket.brief and lane.queue.ahead_of(request) >= lane.prospects):
             return self.refuse(request, lane, OVERLOAD, now)
         if lane.queue.size >= self.max_queue:
@@ -140,7 +145,7 @@ class Scheduler:
                 self.unseat(permit, permit.route)
                 self.seat(permit, route, now)
             self.answer(ticket, permit)
-        elif route.too_late(ticket.request.deadline, now):
+        elif route.too_late(ticket.request, now):
             self.answer(ticket, self.refuse(ticket.request, route.lane, Reason.EXPIRED, now))
         else:
             self.answer(ticket, self.grant(ticket.request, route, now))
@@ -180,7 +185,8 @@ class Scheduler:
         lane.mood.tighten(tier, now, lane)
         for ticket in lane.queue.tickets():
             request = ticket.request
-            if request.criticality <= tier and request.deadline == inf and ticket.resumes is None:
+            spared = ticket.favoured or ticket.resumes is not None or request.deadline != inf
+            if request.criticality <= tier and not spared:
                 self.answer(ticket, self.refuse(request, lane, Reason.STALE, now))
 
     def refuse(self, request: Request, lane: Lane, reason: Reason, now: float) -> Refusal:

@@ -52,15 +52,20 @@ class Errand:
     tenant: str | None = None
     credential: Hashable = None
     kind: str = ""
+    timeless: bool = False  # it is worth sending even after the deadline, as a cancel is
     attempt: int = 1  # above 1 when a layer above is retrying
     retried_above: bool = False  # a layer above retries errors, as the openai and anthropic SDKs do
+    luck: float | None = None  # its job's, so that the throttle keeps or refuses siblings together
+    places: Places | None = None  # its own equivalents, in place of the rules'
     pinned: bool = False  # no other endpoint will do
+    home: str | None = None  # the endpoint that it is pinned to, if not the one addressed
 
 
 @dataclass(slots=True)
 class Attempt:
     address: Address
     number: int
+    endpoint: str = ""
 
 
 @dataclass(slots=True)
@@ -89,13 +94,14 @@ class Call:
         self._channels = channels
         self._chance = chance
         self._began = self._wake = self._slept = now
-        alone = errand.pinned or not rules.places.groups
-        found = rules.places.equivalents(errand.address)[: 1 if alone else None]
+        found = (errand.places or rules.places).equivalents(errand.address)
+        if errand.pinned:
+            found = [each for each in found if each[0] == errand.home] or found[:1]
         self._endpoints = [
             _Endpoint(address, Key(name, errand.criticality, errand.tenant, errand.kind))
             for name, address in found
         ]
-        if not alone:  # so that what one endpoint refuses is spread over the others
+        if len(found) > 2:  # so that what one endpoint refuses is spread over the others
             self._endpoints[1:] = sorted(self._endpoints[1:], key=lambda _: chance())
         self._untried = self._endpoints.copy()  # in this round
         self._round = self._number = errand.attempt
@@ -125,7 +131,7 @@ class Call:
         self._sending = endpoint, channel, channel.breaker.epoch, first
         channel.sent(first, now)
         self._number += 1
-        return Attempt(endpoint.address, self._number - 1)
+        return Attempt(endpoint.address, self._number - 1, endpoint.key.destination)
 
     def heard(self, reply: Reply, now: float) -> bool:
         """Report the attempt's end. True if the call goes on, and this reply is to be discarded."""
@@ -203,7 +209,8 @@ class Call:
             channel = self._channel(endpoint, now)
             if now < endpoint.not_before or now < channel.breaker.open_until:
                 continue
-            if endpoint.tried or (share := channel.throttle.share(now)) == 1 or self._chance() < share:
+            share, luck = channel.throttle.share(now), self.errand.luck
+            if endpoint.tried or share == 1 or (self._chance() if luck is None else luck) < share:
                 return endpoint, channel
         return None
 

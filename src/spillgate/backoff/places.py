@@ -17,6 +17,10 @@ class Address(NamedTuple):
     origin: str  # or any name, for what is no URL
     path: str = ""  # with its query
 
+    @property
+    def name(self) -> str:
+        return self.origin + self.path
+
     @classmethod
     def parse(cls, text: str) -> "Address":
         if "://" not in text:
@@ -51,8 +55,8 @@ class Places:
         if not matches:
             return [(address.origin, address)]
         own, rest, group = min(matches, key=lambda match: len(match[1]))
-        others = [("".join(base), _under(base, rest)) for base in group if base != own]
-        return [("".join(own), address), *others]
+        others = [(base.name, _under(base, rest)) for base in group if base != own]
+        return [(own.name, address), *others]
 
 
 def _under(base: Address, rest: str) -> Address:

@@ -3,13 +3,14 @@
 import json
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from spillgate.cli.load_options import read_body, read_headers, read_steps, read_tiers
 from spillgate.cli.output import INTERRUPTED, check_writable, fail, live_progress, save, show_table, warn
+from spillgate.lab.agents import agent_stream
 from spillgate.lab.behaviour import Behaviour
 from spillgate.lab.findings import Findings
 from spillgate.lab.load import run_load
@@ -37,6 +38,10 @@ def load(
     data: Annotated[
         list[str] | None, Option("--data", "-d", metavar="BODY", help="The body, or `@file` to read it.")
     ] = None,
+    a2a: Annotated[
+        bool,
+        Option("--a2a", help="URL is an A2A agent: send it `-d` as a message, and count completed tasks."),
+    ] = False,
     tier: Annotated[
         list[str] | None, Option(metavar="MIX", help="A criticality, or a mix: `critical=1,sheddable=4`.")
     ] = None,
@@ -56,16 +61,21 @@ def load(
     """Offer a URL load at set rates, however slowly it answers, and report its goodput."""
     check_writable(report)
     try:
-        stream = Stream(
-            steps=read_steps(rate, duration),
-            method=method or ("POST" if data else "GET"),
-            headers=read_headers(header or []),
-            body=read_body(data or []),
-            tier=read_tiers(",".join(tier)) if tier else None,
-            behaviour=behaviour,
-            keep_alive=not no_keepalive,
-            connections=connections,
-        )
+        headers, body = read_headers(header or []), read_body(data or [])
+        options: dict[str, Any] = {
+            "steps": read_steps(rate, duration),
+            "headers": headers,
+            "tier": read_tiers(",".join(tier)) if tier else None,
+            "behaviour": behaviour,
+            "keep_alive": not no_keepalive,
+            "connections": connections,
+        }
+        if not a2a:
+            stream = Stream(method=method or ("POST" if data else "GET"), body=body, **options)
+        elif method is not None or not body:
+            raise LoadError("with --a2a, give the message's text with -d, and no -X")
+        else:
+            stream = agent_stream(url, body.decode(errors="replace"), verify=not insecure, **options)
         with live_progress(stream.seconds) as update:
             show = partial(update, "load")
             run = run_load(url, [stream], timeout=timeout, seed=seed, verify=not insecure, on_progress=show)

@@ -14,7 +14,9 @@ from spillgate.runtime.backoff import Backoff
 from spillgate.runtime.context import current
 from spillgate.runtime.options import require
 from spillgate.terms import Heard, Refused, Reply
-from spillgate.wire.claims import Claims, read_claims, write_claims
+from spillgate.wire.a2a import Kind, kind_of
+from spillgate.wire.claims import CLAIM_HEADERS, read_claims, write_claims
+from spillgate.wire.luck import luck_of
 from spillgate.wire.refusals import OVERLOAD_STATUSES, REFUSED, Headers, RefusalWriter
 from spillgate.wire.replies import ACCEPTED, IDEMPOTENT, read_reply
 
@@ -27,11 +29,8 @@ SILENT = Reply(Heard.FAILED)  # a retry would multiply the user's timeout, and a
 UNREACHABLE = Reply(Heard.FAILED, retryable=True, untouched=True)
 
 _CREDENTIALS = frozenset({b"authorization", b"x-api-key", b"api-key", b"x-goog-api-key"})
-_REWRITTEN = frozenset(
-    b"spillgate-" + name for name in (b"attempt", b"attempt-id", b"criticality", b"timeout-ms", b"job")
-)
+_NOTEWORTHY = frozenset({*_CREDENTIALS, *CLAIM_HEADERS, b"a2a-version"})
 _WRITERS = {status: RefusalWriter(status) for status in OVERLOAD_STATUSES}
-_NO_CLAIMS = Claims()
 
 
 def check_options(backoff: object, fallback: object, *, blocking: bool) -> None:
@@ -60,33 +59,46 @@ class HttpCarrier(ABC, Generic[R]):
         request: Any,
         address: Address,
         headers: Sequence[tuple[bytes, bytes]],
-        replayable: bool,
+        body: bytes | None,
     ) -> None:
-        """What the user wrote in the request's own headers counts for more than the context."""
+        """`body` is None if it cannot be sent again. The request's own headers overrule the context."""
         self.request = request
         self.context = context = current()
         self._backoff = backoff
         self._fallback = fallback
         self._attempt_id: str | None = None
-        claims = read_claims(headers) or _NO_CLAIMS
-        self._tier = context.criticality if claims.criticality is None else claims.criticality
-        self._tier_stated = claims.criticality is not None or context.stated
-        self._job = claims.job or context.job
-        self.errand = errand = Errand(address, request.method in IDEMPOTENT, replayable, self._tier)
-        errand.tenant, errand.attempt = context.tenant, claims.attempt
+        self._tier_stated = context.stated
+        self._job = context.job
+        self.errand = errand = Errand(
+            address, request.method in IDEMPOTENT, body is not None, context.criticality
+        )
+        errand.tenant = context.tenant
         errand.kind = "read" if request.method in ("GET", "HEAD") else "write"
-        self.headers = headers  # less those that each attempt sets
-        if claims is not _NO_CLAIMS:
-            errand.deadline = backoff.caller.clock() + claims.time_left
-            errand.retried_above = any(name.lower() == b"x-stainless-retry-count" for name, _ in headers)
-            self.headers = [pair for pair in headers if pair[0].lower() not in _REWRITTEN]
+        if noteworthy := [(name.lower(), value) for name, value in headers if name.lower() in _NOTEWORTHY]:
+            self._read_headers(noteworthy, body or b"")
+        if self._job is not None:
+            errand.luck = luck_of(self._job, time.time())
+
+    def _read_headers(self, headers: Headers, body: bytes) -> None:
+        errand = self.errand
+        if claims := read_claims(headers):
+            self._job = claims.job or self._job
+            errand.attempt, errand.deadline = claims.attempt, self._backoff.caller.clock() + claims.time_left
+            if claims.criticality is not None:
+                errand.criticality, self._tier_stated = claims.criticality, True
         for name, value in headers:
-            if name.lower() in _CREDENTIALS:
+            if name in _CREDENTIALS:
                 errand.credential = hash(value)
+            elif name == b"x-stainless-retry-count":
+                errand.retried_above = True
+            elif name == b"a2a-version":  # a task lives with one agent, and only `client.a2a` knows which
+                kind = kind_of(self.request.method, errand.address.path, body)
+                errand.kind, errand.pinned, errand.timeless = kind.value, True, kind is Kind.CANCEL
+                errand.idempotent |= kind is not Kind.MESSAGE
 
     def claims(self, attempt: Attempt, time_left: float) -> list[tuple[str, str]]:
         self._attempt_id = None if self.errand.idempotent else token_hex(8)
-        tier = self._tier if self._tier_stated else None
+        tier = self.errand.criticality if self._tier_stated else None
         return write_claims(tier, time_left, attempt.number, self._attempt_id, self._job)
 
     def read(self, answer: Any) -> Reply:

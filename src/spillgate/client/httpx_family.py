@@ -38,8 +38,8 @@ class Carrier(HttpCarrier[Any]):
         self._send = send
         url = request.url
         address = Address(origin_of(url.scheme, url.raw_host.decode(), url.port), url.raw_path.decode())
-        replayable = isinstance(request.stream, library.ByteStream)
-        super().__init__(client.backoff, client.fallback, request, address, request.headers.raw, replayable)
+        body = request.read() if isinstance(request.stream, library.ByteStream) else None
+        super().__init__(client.backoff, client.fallback, request, address, request.headers.raw, body)
 
     async def send(self, attempt: Attempt, time_left: float) -> Any:
         return self._send(self._copy(attempt, time_left))
@@ -48,12 +48,13 @@ class Carrier(HttpCarrier[Any]):
         """The user's request stays as it is: redirects are built from it, and it may be sent again."""
         request, library = self.request, self._library
         url, extensions = request.url, request.extensions
-        headers = [*self.headers, *self.claims(attempt, time_left)]
-        copy = library.Request(
-            request.method, url, headers=headers, stream=request.stream, extensions=extensions
-        )
+        copy = object.__new__(type(request))  # copy() would drop the body, and the constructor is slow
+        vars(copy).update(vars(request))
+        copy.headers = library.Headers(request.headers)
+        for name, value in self.claims(attempt, time_left):
+            copy.headers[name] = value
         if attempt.address is not self.errand.address:
-            copy.url = library.URL("".join(attempt.address))
+            copy.url = library.URL(attempt.address.name)
             if request.headers.get("host") == url.netloc.decode():
                 copy.headers["host"] = copy.url.netloc.decode()
         if time_left != inf:
@@ -62,8 +63,6 @@ class Carrier(HttpCarrier[Any]):
                 key: time_left if own.get(key) is None else min(own[key], time_left) for key in _PHASES
             }
             copy.extensions = {**extensions, "timeout": timeout}
-        if self.errand.replayable:
-            copy.read()
         return copy
 
     def read_error(self, error: Exception) -> Reply:
@@ -143,6 +142,8 @@ class Guarded(_Guarded):
 
 
 class AsyncGuarded(_Guarded):
+    carrier = AsyncCarrier
+
     async def _send_single_request(self, request: Any) -> Any:
-        carrier = AsyncCarrier(self, super()._send_single_request, request)  # type: ignore[misc]
+        carrier = self.carrier(self, super()._send_single_request, request)  # type: ignore[misc]
         return await self.backoff.caller.run(carrier.errand, carrier.context, carrier)

@@ -67,15 +67,15 @@ class _Carrier(HttpCarrier[Response]):
         self._session = session
         self._options = options
         headers = [(_bytes(name), _bytes(value)) for name, value in request.headers.items()]
-        replayable = isinstance(request.body, bytes | str | None)
+        body = _bytes(request.body or b"") if isinstance(request.body, bytes | str | None) else None
         address = Address.parse(request.url or "")
-        super().__init__(session.backoff, session.fallback, request, address, headers, replayable)
+        super().__init__(session.backoff, session.fallback, request, address, headers, body)
 
     async def send(self, attempt: Attempt, time_left: float) -> Response:
         copy, options = self.request.copy(), self._options.copy()
         copy.headers.update(self.claims(attempt, time_left))
         if attempt.address is not self.errand.address:
-            copy.url = "".join(attempt.address)
+            copy.url = attempt.address.name
             options["proxies"] = self._proxies_for(copy)
         if time_left != inf:
             options["timeout"] = _within(options.get("timeout"), time_left)

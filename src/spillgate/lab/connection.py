@@ -7,6 +7,7 @@ from typing import Protocol, cast
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 from spillgate.lab.behaviour import Course
+from spillgate.lab.plan import MAX_BODY
 from spillgate.terms import Criticality
 
 _KEPT = {b"spillgate-refused", b"spillgate-attempt-id", b"retry-after", b"retry-after-ms", b"x-should-retry"}
@@ -21,9 +22,11 @@ class Call:
     settled: bool = False
     # A task while it waits to connect, and a timer while it waits to retry.
     carrier: "Connection | asyncio.Task[None] | asyncio.Handle | None" = None
+    plain: bytes = b""  # without the headers of an attempt
     request: bytes = b""  # its present attempt
     attempts: int = 0
     attempt_id: str | None = None
+    body: bytearray | None = None  # of its answer, if its stream reads that
     course: Course | None = None  # None for a caller that never retries
 
 
@@ -121,3 +124,15 @@ class Connection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         self._complete = self._status >= 200  # a 1xx is followed by the real answer
+
+
+class ReadingConnection(Connection):
+    """Also keeps the answer's body, up to a bound."""
+
+    def send(self, call: Call, *, was_idle: bool) -> None:
+        call.body = bytearray()
+        super().send(call, was_idle=was_idle)
+
+    def on_body(self, body: bytes) -> None:
+        if self._call is not None and self._call.body is not None and len(self._call.body) < MAX_BODY:
+            self._call.body += body

@@ -1,7 +1,7 @@
 """What load to offer: streams of requests, their rate steps, and the seeded times of arrival."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from random import Random
@@ -17,6 +17,8 @@ MAX_STEPS = 100
 MAX_TIMEOUT = 600
 MAX_SOCKETS = 20_000  # below the usual range of local ports
 MAX_BODY = 16 * 2**20
+
+UNIQUE = "unique-for-each-request-00000000"  # in a judged stream's body, it stands for a new id
 
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
@@ -44,6 +46,7 @@ class Stream:
     headers: Sequence[tuple[str, str]] = ()
     body: bytes = b""
     tier: Criticality | Mapping[Criticality, float] | None = None  # one tier, or a weight for each
+    judge: Callable[[bytes], str | None] | None = None  # finds the fault, if any, in a 2xx answer's body
     behaviour: Behaviour = Behaviour.ONCE
     keep_alive: bool = True  # False opens a connection for every request
     connections: int = 0  # opened before the run and kept open; more are opened when none is free

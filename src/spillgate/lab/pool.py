@@ -7,10 +7,10 @@ from time import time
 
 from spillgate.backoff.call import Attempt, LocalRefusal
 from spillgate.lab.behaviour import Behaviour, Callers
-from spillgate.lab.connection import Call, Connection
+from spillgate.lab.connection import Call, Connection, ReadingConnection
 from spillgate.lab.dialer import OUT_OF_SOCKETS, Dialer, explain
 from spillgate.lab.ledger import Ledger
-from spillgate.lab.plan import Stream
+from spillgate.lab.plan import UNIQUE, Stream
 from spillgate.lab.records import Fate, Record
 from spillgate.lab.target import Target, with_headers
 from spillgate.runtime.chance import chance
@@ -38,7 +38,11 @@ class Pool:
 
     def send(self, call: Call) -> None:
         self._ledger.waiting += 1
-        call.request = self._requests[call.tier]
+        call.request = call.plain = self._requests[call.tier]
+        if self.stream.judge is not None:
+            call.request = call.plain = call.plain.replace(
+                UNIQUE.encode(), token_hex(len(UNIQUE) // 2).encode()
+            )
         if self._callers is None:
             call.attempts = 1
             self._transmit(call)
@@ -61,7 +65,7 @@ class Pool:
                 call.attempt_id = token_hex(8)
                 time_left = call.at + self._ledger.timeout - now
                 claims = write_claims(None, time_left, step.number, call.attempt_id, None)
-                call.request = with_headers(self._requests[call.tier], claims)
+                call.request = with_headers(call.plain, claims)
             self._transmit(call)
 
     def _transmit(self, call: Call) -> None:
@@ -104,7 +108,9 @@ class Pool:
         if call.course is None or not self._retries(
             call, read_reply(status, headers.get, call.attempt_id, time())
         ):
-            self._settle(call, Fate.of(status, marked="spillgate-refused" in headers), status)
+            fate, judge = Fate.of(status, marked="spillgate-refused" in headers), self.stream.judge
+            fault = judge(bytes(call.body or b"")) if judge and fate is Fate.SERVED else None
+            self._settle(call, Fate.ERROR if fault else fate, status, fault or "")
 
     def failed(self, call: Call, cause: str, fate: Fate | None = Fate.ERROR) -> None:
         if call.course is None or not self._retries(call, Reply(Heard.FAILED, retryable=fate is not None)):
@@ -153,7 +159,8 @@ class Pool:
         self._dialer.sockets -= 1
 
     async def _connect(self, call: Call | None) -> None:
-        connection = Connection(self, head=self.stream.method == "HEAD")
+        kind = Connection if self.stream.judge is None else ReadingConnection
+        connection = kind(self, head=self.stream.method == "HEAD")
         try:
             await self._dialer.dial(lambda: connection)
             if not connection.open:

@@ -48,11 +48,13 @@ class Target:
         path, mark, _ = _escaped(self.path).partition("?")
         return f"{self.scheme}://{self.authority}{path}{'?...' if mark else ''}"
 
+    def authorization(self) -> dict[str, str]:
+        return {"Authorization": f"Basic {b64encode(self.credentials).decode()}"} if self.credentials else {}
+
     def request(self, stream: Stream, tier: Criticality | None) -> bytes:
         """One HTTP/1.1 request. As in curl, a given header replaces ours, and an empty one removes it."""
         ours = {"Host": self.authority, "User-Agent": "spillgate-load", "Accept": "*/*"}
-        if self.credentials is not None:
-            ours["Authorization"] = f"Basic {b64encode(self.credentials).decode()}"
+        ours |= self.authorization()
         if stream.body:
             ours["Content-Type"] = "application/x-www-form-urlencoded"
         if stream.body or stream.method in ("POST", "PUT", "PATCH"):

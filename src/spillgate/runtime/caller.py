@@ -53,7 +53,7 @@ class Caller:
 
     async def run(self, errand: Errand, context: RequestContext, carrier: Carrier[R]) -> R:
         clock, lock, now = self.clock, self.lock, self.clock()
-        if (time_left := context.time_left) is not None:
+        if (time_left := context.time_left) is not None and not errand.timeless:
             errand.deadline = min(errand.deadline, now + time_left)
         call = Call(errand, self.rules, self.channels, chance, now)
         while True:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from math import inf
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from spillgate.admission.events import Event, SheddingStarted
 from spillgate.admission.gate import Gate
@@ -41,6 +41,7 @@ class Driver:
         self.malformed_headers = 0
         # Re-entrant, because the garbage collector may close a generator that holds a permit at any moment.
         self.lock = threading.RLock()
+        self.pacers: dict[asyncio.AbstractEventLoop, Any] = {}
         self._sink = sink
         self._pressure = pressure and Hook("pressure", lambda: float(pressure()), 0.0)
         self._pressure_due = -inf

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Token
@@ -17,6 +18,7 @@ from spillgate.runtime.context import CURRENT, RequestContext, current
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.escapes import outcome_of
 from spillgate.terms import Criticality, Refusal, Refused
+from spillgate.wire.luck import luck_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -87,6 +89,8 @@ class Guard:
             tenant=work.tenant or outer.tenant,
             job=work.job or outer.job,
         )
+        if request.job is not None:
+            request.luck = luck_of(request.job, time.time())
         if not self._enabled or outer.held_permit(self._driver, work.lane, owner):
             return request, None
         return request, self._driver.offer(request, now)

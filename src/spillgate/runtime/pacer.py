@@ -60,3 +60,11 @@ class Pacer:
         now = self._driver.clock()
         self._pacing.note_batch(started, now - self._batch_began, now)
         self._loop.call_soon(self._turn)
+
+
+def pacer_for(driver: Driver, loop: asyncio.AbstractEventLoop) -> Pacer:
+    """All adapters of one shedder share a loop's pacer."""
+    if loop not in driver.pacers:
+        driver.pacers = {known: pacer for known, pacer in driver.pacers.items() if not known.is_closed()}
+    pacer: Pacer = driver.pacers.get(loop) or driver.pacers.setdefault(loop, Pacer(driver, loop))
+    return pacer

@@ -58,6 +58,15 @@ class Shedder:
     def mode(self) -> Mode:
         return self._mode
 
+    @property
+    def enforcing(self) -> bool:
+        return self._mode == "enforce"
+
+    @property
+    def paced(self) -> bool:
+        """Whether adapters may park requests until the event loop has caught up."""
+        return self.enforcing and self.policy.max_wait != 0
+
     def admit(
         self,
         *,

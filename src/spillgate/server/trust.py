@@ -2,6 +2,7 @@
 
 from spillgate.admission.request import Request
 from spillgate.wire.claims import Claims
+from spillgate.wire.luck import luck_of
 
 
 def apply_claims(
@@ -19,4 +20,6 @@ def apply_claims(
     age = claims.age(unix_time)
     deadline = now + claims.time_left - age
     request = Request(ruled.route, tier, ruled.lane, deadline, claims.attempt, age, job=claims.job)
+    if claims.job is not None:
+        request.luck = luck_of(claims.job, unix_time)
     return request, request

@@ -24,6 +24,7 @@ _GRPC_UNITS = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n"
 class Claims:
     criticality: Criticality | None = None
     time_left: float = inf
+    task_time_left: float = inf  # for an agent's task, which may outlive the call
     attempt: int = 1
     attempt_id: bytes | None = None
     job: str | None = None
@@ -49,6 +50,10 @@ def _criticality(claims: Claims, value: bytes) -> None:
 
 def _timeout_ms(claims: Claims, value: bytes) -> None:
     claims.time_left = min(claims.time_left, float(_matching(_NUMBER, value)) / 1000)
+
+
+def _task_timeout_ms(claims: Claims, value: bytes) -> None:
+    claims.task_time_left = min(claims.task_time_left, float(_matching(_NUMBER, value)) / 1000)
 
 
 def _grpc_timeout(claims: Claims, value: bytes) -> None:
@@ -82,6 +87,7 @@ def _request_start(claims: Claims, value: bytes) -> None:
 _READERS: dict[bytes, Callable[[Claims, bytes], None]] = {
     b"spillgate-criticality": _criticality,
     b"spillgate-timeout-ms": _timeout_ms,
+    b"spillgate-task-timeout-ms": _task_timeout_ms,
     b"x-envoy-expected-rq-timeout-ms": _timeout_ms,
     b"connect-timeout-ms": _timeout_ms,
     b"grpc-timeout": _grpc_timeout,
@@ -93,6 +99,7 @@ _READERS: dict[bytes, Callable[[Claims, bytes], None]] = {
     b"spillgate-job": _job,
     b"x-request-start": _request_start,
 }
+CLAIM_HEADERS = frozenset(_READERS)
 
 
 def read_claims(headers: Iterable[tuple[bytes, bytes]]) -> Claims | None:

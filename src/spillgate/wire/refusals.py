@@ -10,7 +10,7 @@ REFUSED = b"spillgate-refused"
 DO_NOT_RETRY = b"x-should-retry", b"false"
 OVERLOAD_STATUSES = (503, 429)
 
-_DETAILS = {
+DETAILS = {
     Reason.OVERLOAD: "The service is overloaded.",
     Reason.STALE: "The request waited too long for its turn.",
     Reason.PRESSURE: "The service is short of resources.",
@@ -18,6 +18,12 @@ _DETAILS = {
 }
 
 Headers = list[tuple[bytes, bytes]]
+
+
+def with_body(headers: Headers, content_type: bytes, body: bytes) -> Headers:
+    """A refusal's headers, for a body in another protocol's shape."""
+    rest = (pair for pair in headers if not pair[0].startswith(b"content-"))
+    return [(b"content-type", content_type), (b"content-length", b"%d" % len(body)), *rest]
 
 
 class RefusalWriter:
@@ -28,7 +34,7 @@ class RefusalWriter:
         for reason in Reason:
             # A caller can miss its deadline at will, and proxies eject hosts for 5xx.
             status = HTTPStatus(408 if reason is Reason.EXPIRED else overload_status)
-            problem = {"title": status.phrase, "status": status, "detail": _DETAILS[reason], "reason": reason}
+            problem = {"title": status.phrase, "status": status, "detail": DETAILS[reason], "reason": reason}
             body = json.dumps(problem).encode()
             headers = [
                 (b"content-type", b"application/problem+json"),

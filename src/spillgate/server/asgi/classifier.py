@@ -30,6 +30,7 @@ Rules = Mapping[str, Ruling] | Callable[[Scope], Ruling | None]
 class Kind:
     request: Request  # shared by all requests of this kind, and never changed
     exempt: Callable[[Scope], bool] | None  # a further test on the request's headers
+    agent: bool  # it goes to an A2A agent that has a guard of its own
 
     @property
     def own_lane(self) -> str | None:
@@ -80,7 +81,7 @@ class Classifier:
             Criticality.CRITICAL if rule.criticality is None else tier(rule.criticality),
             SUBSCRIPTIONS if socket else rule.lane or DEFAULT_LANE,
         )
-        return Kind(request, exempt)
+        return Kind(request, exempt, template.agent)
 
 
 def _is_probe(path: str, template: Template) -> bool:

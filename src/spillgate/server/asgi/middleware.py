@@ -10,7 +10,7 @@ from spillgate.runtime.context import CURRENT, RequestContext
 from spillgate.runtime.escapes import escaped_refusal, outcome_of
 from spillgate.runtime.holding import Holding
 from spillgate.runtime.log import Hook
-from spillgate.runtime.pacer import Pacer
+from spillgate.runtime.pacer import Pacer, pacer_for
 from spillgate.runtime.shedder import Shedder
 from spillgate.server.asgi.answers import send_answer
 from spillgate.server.asgi.cancelling import run_until_useless
@@ -73,8 +73,8 @@ class ShedMiddleware:
         self._writer = RefusalWriter(status)
         self._holding = Holding(hold) if hold else None
         self._off = self.shedder.mode == "off"
-        self._cancel = cancel and self.shedder.mode == "enforce"
-        self._paced = self.shedder.mode == "enforce" and self.shedder.policy.max_wait != 0
+        self._cancel = cancel and self.shedder.enforcing
+        self._paced = self.shedder.paced
         self._loops: dict[asyncio.AbstractEventLoop, tuple[Pacer, Stalls]] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -85,6 +85,8 @@ class ShedMiddleware:
         if self._off or not (http or scope["type"] == "websocket"):
             return await self.app(scope, receive, send)
         kind, driver = self._classifier.classify(scope), self._driver
+        if kind.agent:  # `protect()` guards it, and knows a cancel from a message
+            return await self.app(scope, receive, send)
         if kind.exempt is not None and kind.exempt(scope):
             return await self._pass(RequestContext(driver, kind.request), scope, receive, send)
         loop, outer = asyncio.get_running_loop(), CURRENT.get(None)
@@ -168,4 +170,4 @@ class ShedMiddleware:
 
     def _adopt(self, loop: asyncio.AbstractEventLoop) -> tuple[Pacer, Stalls]:
         self._loops = {known: parts for known, parts in self._loops.items() if not known.is_closed()}
-        return self._loops.setdefault(loop, (Pacer(self._driver, loop), Stalls(loop)))
+        return self._loops.setdefault(loop, (pacer_for(self._driver, loop), Stalls(loop)))

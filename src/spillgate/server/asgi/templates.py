@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from spillgate.server.agents import agent_behind, is_guarded
+
 MAX_SHAPES = 64
 ANY_METHOD = r"\S+"
 
@@ -13,6 +15,7 @@ class Template(NamedTuple):
     path: str
     mount: str = ""  # the part of it at which a sub-app is mounted
     literal: bool = False  # the app has a route for exactly this path
+    agent: bool = False  # it belongs to a protected A2A agent
 
 
 UNMATCHED = Template("(unmatched)")
@@ -52,7 +55,8 @@ class _Starlette:
             path = mount + route.path
             regex = mount_regex + re.sub(r"\(\?P<\w+>", "(?:", _unanchored(compiled.pattern))
             if inner is None:
-                yield Template(path, mount, "{" not in path), f"{_methods(route)} {regex}"
+                agent = is_guarded(agent_behind(getattr(route, "endpoint", None)))
+                yield Template(path, mount, "{" not in path, agent), f"{_methods(route)} {regex}"
             else:
                 prefix = regex.removesuffix("/(?:.*)")
                 yield from self._walk(inner, path, prefix)

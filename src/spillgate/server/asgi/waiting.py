@@ -11,11 +11,10 @@ from spillgate.terms import Refusal
 
 
 async def wait_for_turn(
-    first: Ticket, driver: Driver, pacer: Pacer, scope: Scope, receive: Receive
+    first: Ticket, driver: Driver, pacer: Pacer, scope: Scope, receive: Receive, inbox: Inbox | None = None
 ) -> tuple[Permit | Refusal | None, Inbox | None]:
     """The answer is None when the caller hung up. A permit may come with an inbox, to be read and closed."""
     answer: Permit | Ticket | Refusal | None = first
-    inbox = None
     try:
         while isinstance(ticket := answer, Ticket):
             if driver.gate.moves_quickly(ticket):

@@ -1,0 +1,189 @@
+"""The official A2A client, over our transport: it backs off, and goes to another agent when one refuses."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+from spillgate.backoff.call import Attempt
+from spillgate.backoff.places import Address, Places
+from spillgate.client.httpx import AsyncClient
+from spillgate.client.httpx_family import AsyncCarrier
+from spillgate.extras import needs
+from spillgate.runtime.log import logger
+from spillgate.runtime.options import require
+
+with needs("a2a"):
+    from a2a.client import A2ACardResolver, Client, ClientCallContext, ClientConfig, ClientFactory
+    from a2a.client.interceptors import AfterArgs, BeforeArgs, ClientCallInterceptor
+    from a2a.types import AgentCard, GetTaskRequest, SendMessageRequest, Task
+    from a2a.utils.errors import A2AError
+
+__all__ = ["connect"]
+
+REMEMBERED = 50_000  # tasks and contexts; the home of any other task is found by asking each agent
+
+_KEY = "spillgate.steering"
+
+
+async def connect(
+    agents: str | AgentCard | Sequence[str | AgentCard],
+    config: ClientConfig | None = None,
+    *,
+    interceptors: Sequence[ClientCallInterceptor] = (),
+    **options: Any,
+) -> Client:
+    """A client for one agent or for several equivalent ones, each given by its base URL or its card.
+
+    `options` are those of `spillgate.client.httpx.AsyncClient`. All agents get the same credentials.
+    """
+    listed = [agents] if isinstance(agents, str | AgentCard) else list(agents)
+    require(bool(listed), "agents", "a URL, a card, or a list of them", agents)
+    config = config or ClientConfig()
+    require(config.httpx_client is None, "config.httpx_client", "unset; pass its options instead", "a client")
+    http = _Http(**options)
+    try:
+        cards = await _cards(listed, http)
+        router = _Router()
+        factory = ClientFactory(replace(config, httpx_client=http))
+        clients = [factory.create(card, [*interceptors, router]) for card in cards]
+        router.client = client = clients[0]
+        router.places = Places([_bases(clients)])
+    except BaseException:
+        await http.aclose()
+        raise
+    close = client.close
+
+    async def close_all() -> None:
+        await asyncio.gather(close(), http.aclose())
+
+    vars(client)["close"] = close_all  # the SDK leaves an HTTP client that it was given open
+    return client
+
+
+async def _cards(agents: list[str | AgentCard], http: AsyncClient) -> list[AgentCard]:
+    """An agent that is down now is left out, unless all are."""
+
+    async def card_of(agent: str | AgentCard) -> AgentCard:
+        return agent if isinstance(agent, AgentCard) else await A2ACardResolver(http, agent).get_agent_card()
+
+    results = await asyncio.gather(*map(card_of, agents), return_exceptions=True)
+    errors = [result for result in results if isinstance(result, BaseException)]
+    if len(errors) == len(results):
+        raise errors[0]
+    for error in errors:
+        logger.warning("an agent's card could not be read, so it will not be called: %s", error)
+    return [result for result in results if isinstance(result, AgentCard)]
+
+
+def _bases(clients: list[Any]) -> list[Address]:
+    """A request is resent as it is, so the agents must speak alike."""
+    interfaces = [client._interface for client in clients]
+    dialects = {(each.protocol_binding, each.protocol_version[:3], each.tenant) for each in interfaces}
+    if len(dialects) > 1 or (len(clients) > 1 and interfaces[0].protocol_binding == "GRPC"):
+        raise ValueError(
+            f"equivalent agents need the same HTTP binding, version and tenant, got {sorted(dialects)}"
+        )
+    return list(dict.fromkeys(Address.parse(each.url) for each in interfaces))
+
+
+@dataclass(slots=True)
+class _Steering:
+    """One call's way between the interceptor, which sees tasks, and the carrier, which sees endpoints."""
+
+    places: Places
+    pinned: bool
+    home: str | None
+    answered_by: str | None = None
+
+
+_STEERING: ContextVar[_Steering | None] = ContextVar(_KEY, default=None)
+
+
+class _Carrier(AsyncCarrier):
+    def __init__(self, client: Any, send: Callable[[Any], Any], request: Any) -> None:
+        super().__init__(client, send, request)
+        self._steering = steering = _STEERING.get()
+        if steering is not None:
+            self.errand.places, self.errand.pinned, self.errand.home = (
+                steering.places,
+                steering.pinned,
+                steering.home,
+            )
+
+    async def send(self, attempt: Attempt, time_left: float) -> Any:
+        answer = await super().send(attempt, time_left)
+        if self._steering is not None:
+            self._steering.answered_by = attempt.endpoint
+        return answer
+
+
+class _Http(AsyncClient):
+    carrier = _Carrier
+
+
+class _Router(ClientCallInterceptor):
+    """Sends whatever names a task, or a known context, only to the agent that holds it."""
+
+    client: Client
+    places: Places
+
+    def __init__(self) -> None:
+        self._homes: OrderedDict[str, str] = OrderedDict()
+
+    async def before(self, args: BeforeArgs) -> None:
+        context = args.context or ClientCallContext()
+        steering = context.state.get(_KEY)
+        if steering is None:
+            task_id, context_id = _names_in(args.input)
+            home = await self._home_of(task_id, args, context) if task_id else self._homes.get(context_id)
+            roams = isinstance(args.input, SendMessageRequest) and not task_id and home is None
+            steering = _Steering(self.places, not roams, home)
+            args.context = _steered(context, steering)
+        _STEERING.set(steering)
+
+    async def _home_of(self, task_id: str, args: BeforeArgs, context: ClientCallContext) -> str | None:
+        bases = self.places.groups[0]
+        if task_id in self._homes or len(bases) == 1:
+            return self._homes.get(task_id)
+        question = GetTaskRequest(id=task_id, history_length=0, tenant=getattr(args.input, "tenant", ""))
+        for base in bases:
+            with suppress(A2AError):
+                await self.client.get_task(
+                    question, context=_steered(context, _Steering(self.places, True, base.name))
+                )
+                return base.name
+        return None
+
+    async def after(self, args: AfterArgs) -> None:
+        steering = args.context.state.get(_KEY) if args.context else None
+        if steering is None or steering.answered_by is None or len(self.places.groups[0]) == 1:
+            return
+        for name in filter(None, _names_of(args.result)):
+            self._homes[name] = steering.answered_by
+            self._homes.move_to_end(name)
+        while len(self._homes) > REMEMBERED:
+            self._homes.popitem(last=False)
+
+
+def _steered(context: ClientCallContext, steering: _Steering) -> ClientCallContext:
+    """A copy, as the user may pass one context to many calls."""
+    return context.model_copy(update={"state": {**context.state, _KEY: steering}})
+
+
+def _names_in(request: Any) -> tuple[str, str]:
+    """The task and the context that a request is about."""
+    if isinstance(request, SendMessageRequest):
+        message = request.message
+        return message.task_id or next(iter(message.reference_task_ids), ""), message.context_id
+    return getattr(request, "task_id", None) or getattr(request, "id", ""), getattr(request, "context_id", "")
+
+
+def _names_of(result: Any) -> tuple[str, ...]:
+    if hasattr(result, "DESCRIPTOR") and "payload" in result.DESCRIPTOR.oneofs_by_name:
+        result = getattr(result, result.WhichOneof("payload") or "message")
+    task_id = result.id if isinstance(result, Task) else getattr(result, "task_id", "")
+    return task_id, getattr(result, "context_id", "")

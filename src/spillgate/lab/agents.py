@@ -1,0 +1,90 @@
+"""Load for an A2A agent: its card says how to send a message, and a task is good only if it completes."""
+
+import json
+import ssl
+from collections.abc import Sequence
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from typing import Any
+from urllib.parse import urlsplit
+
+from spillgate.lab.plan import UNIQUE, LoadError, Stream
+from spillgate.lab.target import Target
+
+CARD_PATH = "/.well-known/agent-card.json"
+LARGEST_CARD = 2**20  # bytes
+CARD_TIMEOUT = 10.0
+
+
+def agent_stream(
+    url: str, text: str, *, headers: Sequence[tuple[str, str]] = (), verify: bool = True, **options: Any
+) -> Stream:
+    """Blocking messages. They go to the host in `url`, whatever host the card names."""
+    binding, version, path = _choose(_read_card(Target.parse(url), headers, verify))
+    if version.startswith("0."):
+        parts = [{"kind": "text", "text": text}]
+        message = {"kind": "message", "messageId": UNIQUE, "role": "user", "parts": parts}
+        method, params = "message/send", {"message": message, "configuration": {"blocking": True}}
+    else:
+        message = {"messageId": UNIQUE, "role": "ROLE_USER", "parts": [{"text": text}]}
+        method, params = "SendMessage", {"message": message}
+    body = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params} if binding == "JSONRPC" else params
+    ours = [("Content-Type", "application/json"), ("A2A-Version", version)]
+    given = {name.lower() for name, _ in headers}
+    return Stream(
+        method="POST",
+        path=(path or "/") if binding == "JSONRPC" else path.rstrip("/") + "/message:send",
+        headers=[*(pair for pair in ours if pair[0].lower() not in given), *headers],
+        body=json.dumps(body).encode(),
+        judge=fault_in,
+        **options,
+    )
+
+
+def _read_card(target: Target, headers: Sequence[tuple[str, str]], verify: bool) -> Any:
+    path = target.path if target.path.endswith(".json") else target.path.rstrip("/") + CARD_PATH
+    connection = HTTPConnection(target.host, target.port, timeout=CARD_TIMEOUT)
+    if target.scheme == "https":
+        tls = ssl.create_default_context() if verify else ssl._create_unverified_context()
+        connection = HTTPSConnection(target.host, target.port, timeout=CARD_TIMEOUT, context=tls)
+    try:
+        with closing(connection):
+            connection.request("GET", path, headers={**target.authorization(), **dict(headers)})
+            answer = connection.getresponse()
+            if answer.status != 200:
+                raise LoadError(f"there is no agent card at {path}: the server answered {answer.status}")
+            return json.loads(answer.read(LARGEST_CARD))
+    except (OSError, HTTPException) as error:
+        raise LoadError(f"cannot read the agent card from {target}: {error}") from None
+    except (ValueError, RecursionError):
+        raise LoadError(f"the agent card at {path} is not JSON of at most {LARGEST_CARD:,} bytes") from None
+
+
+def _choose(card: Any) -> tuple[str, str, str]:
+    """The binding, protocol version and path of the first interface that we can speak to."""
+    try:
+        offered = [
+            (each["protocolBinding"], each.get("protocolVersion") or "1.0", each["url"])
+            for each in card.get("supportedInterfaces", ())
+        ] or [(card.get("preferredTransport", "JSONRPC"), "0.3", card["url"])]
+        for binding, version, url in offered:
+            if binding == "JSONRPC" or (binding == "HTTP+JSON" and not version.startswith("0.")):
+                return binding, ".".join(version.split(".")[:2]), urlsplit(url).path
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise LoadError("the agent card has no well-formed interface") from None
+    raise LoadError("the agent card offers neither JSON-RPC nor, at protocol 1.0, HTTP+JSON")
+
+
+def fault_in(body: bytes) -> str | None:
+    """Why a 200 answer is no completed task. A direct reply counts as one."""
+    try:
+        answer = json.loads(body)
+        if "error" in answer:
+            return f"JSON-RPC error {int(answer['error']['code'])}"
+        result = answer.get("result", answer)
+        if "message" in result or result.get("kind") == "message":
+            return None
+        state = result.get("task", result)["status"]["state"].lower().removeprefix("task_state_")
+    except (ValueError, RecursionError, AttributeError, KeyError, TypeError):
+        return "the answer was no A2A task or message"
+    return None if state == "completed" else f"the task was {state[:20]}"

@@ -1,0 +1,39 @@
+"""A refusal over gRPC, with the `google.rpc` details that A2A's errors carry."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import grpc
+from a2a.server.context import ServerCallContext
+from google.protobuf.json_format import ParseDict
+from google.rpc import error_details_pb2, status_pb2  # noqa: F401 (it registers the details' types)
+
+from spillgate.server.a2a.plugin import Direct
+from spillgate.terms import Refusal
+from spillgate.wire.a2a import error_details
+from spillgate.wire.claims import Claims
+from spillgate.wire.grpc import read_metadata, refusal_trailers, status_name
+from spillgate.wire.refusals import DETAILS
+
+
+class GrpcCall(Direct):
+    """The server cancels the call's task when its caller leaves, which also ends a wait in the queue."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def claims(self) -> Claims | None:
+        return read_metadata(self._context.invocation_metadata(), self._context.time_remaining())
+
+    def on_hang_up(self, callback: Callable[[], None]) -> None:
+        self._context.add_done_callback(lambda context: callback() if context.cancelled() else None)
+
+    async def refuse(
+        self, refusal: Refusal, attempt_id: bytes | None, context: ServerCallContext
+    ) -> NoReturn:
+        code, message = grpc.StatusCode[status_name(refusal)], DETAILS[refusal.reason]
+        fields = {"code": code.value[0], "message": message, "details": error_details(refusal)}
+        status = ParseDict(fields, status_pb2.Status()).SerializeToString()
+        trailers = *refusal_trailers(refusal, attempt_id), ("grpc-status-details-bin", status)
+        await self._context.abort(code, message, trailers)
+        raise AssertionError("abort() raises")

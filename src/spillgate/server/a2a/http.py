@@ -1,0 +1,123 @@
+"""A refusal over JSON-RPC or REST. The SDK would answer 200 or 500, so an ASGI layer answers in its place."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import NoReturn
+
+from a2a.server.context import ServerCallContext
+from a2a.utils.errors import A2AError
+
+from spillgate.admission.request import Permit, Request, Ticket
+from spillgate.runtime.driver import Driver
+from spillgate.runtime.pacer import pacer_for
+from spillgate.server.agents import agent_behind, is_guarded
+from spillgate.server.asgi.answers import send_answer
+from spillgate.server.asgi.exchange import without_promise
+from spillgate.server.asgi.inbox import Inbox
+from spillgate.server.asgi.types import App, Message, Receive, Scope, Send
+from spillgate.server.asgi.waiting import wait_for_turn
+from spillgate.terms import Refusal
+from spillgate.wire.a2a import rest_error, rpc_error
+from spillgate.wire.claims import Claims, read_claims
+from spillgate.wire.refusals import RefusalWriter, with_body
+
+_WRITER = RefusalWriter(429)
+
+
+class _Answered(A2AError):
+    """Unwinds the SDK's handler. The caller has had its refusal."""
+
+
+class HttpCall:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.inbox = Inbox(receive)
+        self.refused = False
+        self._scope = scope
+        self._send = send
+        self._claimed = self._decided = self._answered = False
+        self._start: Message | None = None
+
+    def claim(self) -> bool:
+        """True for the request's own call, and not for one that its executor makes in this process."""
+        first, self._claimed = not self._claimed, True
+        return first
+
+    def claims(self) -> Claims | None:
+        return read_claims(self._scope["headers"])
+
+    async def admit(self, driver: Driver, request: Request, paced: bool) -> Permit | Refusal | None:
+        now, pacer = driver.clock(), pacer_for(driver, asyncio.get_running_loop())
+        answer = driver.offer(request, now, paced and pacer.must_park(now))
+        if isinstance(answer, Ticket):
+            verdict, _ = await wait_for_turn(
+                answer, driver, pacer, self._scope, self.inbox.receive, self.inbox
+            )
+        else:
+            verdict = answer
+        self._decided = isinstance(verdict, Permit)
+        return verdict
+
+    def on_hang_up(self, callback: Callable[[], None]) -> None:
+        self.inbox.listen(lambda: None if self._answered else callback())
+
+    async def refuse(
+        self, refusal: Refusal, attempt_id: bytes | None, context: ServerCallContext
+    ) -> NoReturn:
+        self.refused = True
+        status, headers, _ = _WRITER.write(refusal, attempt_id)
+        is_rpc = "request_id" in context.state
+        body = rpc_error(refusal, context.state["request_id"]) if is_rpc else rest_error(refusal, status)
+        await send_answer(
+            self._scope, self._send, status, with_body(headers, b"application/json", body), body
+        )
+        raise _Answered
+
+    async def send(self, message: Message) -> None:
+        if self.refused:
+            return
+        if message["type"] == "http.response.start":
+            message = without_promise(message)
+            # Protocol 0.3 starts its stream before it calls the handler.
+            if not self._claimed and is_guarded(agent_behind(self._scope.get("endpoint"))):
+                self._start = message
+                return
+        elif self._start is not None:
+            if not self._decided and message.get("body", b"").startswith(b":"):  # a ping, while it is queued
+                return
+            start, self._start = self._start, None
+            await self._send(start)
+        self._answered = message["type"] == "http.response.body" and not message.get("more_body")
+        await self._send(message)
+
+
+EXCHANGE: ContextVar[HttpCall] = ContextVar("spillgate.a2a")
+
+
+class RefusalLayer:
+    def __init__(self, app: App) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        call = HttpCall(scope, receive, send)
+        token = EXCHANGE.set(call)
+        try:
+            await self.app(scope, call.inbox.receive, call.send)
+        finally:
+            call.inbox.close()
+            EXCHANGE.reset(token)
+        return None
+
+
+def hush_refusals() -> None:
+    """The SDK logs each error that it answers, which under overload would be a flood of its own."""
+    for name in ("a2a.server.routes.jsonrpc_dispatcher", "a2a.utils.error_handlers"):
+        logging.getLogger(name).addFilter(_is_no_refusal)
+
+
+def _is_no_refusal(record: logging.LogRecord) -> bool:
+    call = EXCHANGE.get(None)
+    return call is None or not call.refused

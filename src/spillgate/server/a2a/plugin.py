@@ -1,0 +1,170 @@
+"""Admits each call to an agent, before the SDK stores or changes anything."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from math import inf
+from typing import Any, NoReturn, Protocol
+from weakref import WeakValueDictionary
+
+from a2a.plugins import ServerPlugin, ServerRequest, ServerResponse
+from a2a.server.context import ServerCallContext
+from a2a.server.request_handlers import DefaultRequestHandler
+from a2a.utils.errors import A2AError, InternalError
+
+from spillgate.admission.request import DEFAULT_LANE, READS, SUBSCRIPTIONS, Permit, Request, Ticket
+from spillgate.runtime.driver import Driver
+from spillgate.runtime.log import Hook, logger
+from spillgate.runtime.options import tier
+from spillgate.runtime.shedder import Shedder
+from spillgate.server.a2a.execution import EXECUTION, TERMINAL, Execution, Line
+from spillgate.server.a2a.http import EXCHANGE
+from spillgate.server.rules import NO_RULE, Ruling, as_rule
+from spillgate.server.trust import apply_claims
+from spillgate.terms import Criticality, Outcome, Reason, Refusal, Refused
+from spillgate.wire.claims import Claims
+
+MESSAGES = ("send_message", "send_message_streaming")
+NEVER_REFUSED = ("cancel_task", "get_extended_agent_card")
+MOST_IN_LINE = 100  # messages that wait for one task's execution to end
+
+_PERMIT = "spillgate.permit"
+_HALF_SET_UP = "Spillgate guards this agent's handler but not this app; pass the app to protect()"
+
+
+class Binding(Protocol):
+    """The way by which a call came."""
+
+    def claims(self) -> Claims | None: ...
+
+    async def admit(self, driver: Driver, request: Request, paced: bool) -> Permit | Refusal | None:
+        """None if the caller left meanwhile."""
+
+    def on_hang_up(self, callback: Callable[[], None]) -> None: ...
+
+    async def refuse(
+        self, refusal: Refusal, attempt_id: bytes | None, context: ServerCallContext
+    ) -> NoReturn: ...
+
+
+class Direct:
+    """A call to the handler by code in this process."""
+
+    def claims(self) -> Claims | None:
+        return None
+
+    async def admit(self, driver: Driver, request: Request, paced: bool) -> Permit | Refusal | None:
+        answer = driver.offer(request, driver.clock())
+        return await driver.wait(answer) if isinstance(answer, Ticket) else answer
+
+    def on_hang_up(self, callback: Callable[[], None]) -> None:
+        pass
+
+    async def refuse(
+        self, refusal: Refusal, attempt_id: bytes | None, context: ServerCallContext
+    ) -> NoReturn:
+        raise Refused(refusal.reason, refusal.retry_after)
+
+
+class AdmissionPlugin(ServerPlugin):
+    name = "spillgate"
+
+    def __init__(
+        self,
+        handler: DefaultRequestHandler,
+        shedder: Shedder,
+        rules: Callable[[ServerRequest], Ruling | None] | None,
+        trust: bool | Callable[[ServerCallContext], bool],
+        cancel: bool,
+    ) -> None:
+        self._store = handler.task_store
+        self._shedder = shedder
+        self._driver = shedder.driver
+        self._rule = Hook("rules", lambda request: as_rule(rules and rules(request)), NO_RULE)
+        self._trust = Hook("trust", trust, False) if callable(trust) else lambda context: trust
+        self._cancel = cancel
+        self._lines: WeakValueDictionary[str, Line] = WeakValueDictionary()
+
+    async def before_handler_run(self, call: ServerRequest) -> None:
+        binding, state, driver = _binding_of(call.context), call.context.state, self._driver
+        rule = self._rule(call)
+        if call.method in NEVER_REFUSED or rule.exempt:
+            return
+        is_message = call.method in MESSAGES
+        lane = (
+            rule.lane or DEFAULT_LANE
+            if is_message
+            else SUBSCRIPTIONS
+            if call.method == "subscribe"
+            else READS
+        )
+        criticality = Criticality.CRITICAL if rule.criticality is None else tier(rule.criticality)
+        request = vouched = Request(
+            rule.route or ("message" if is_message else call.method), criticality, lane
+        )
+        if claims := binding.claims():
+            driver.malformed_headers += claims.malformed
+            detached = (
+                is_message and call.method == MESSAGES[0] and call.payload.configuration.return_immediately
+            )
+            request, vouched = self._apply(claims, request, detached, call.context)
+        line = self._lines.get(call.payload.message.task_id) if is_message else None
+        if is_message and await self._is_open(call.payload.message.task_id, call.context):
+            request = replace(request, follow_up=True)
+        answer: Permit | Refusal | None = Refusal(Reason.OVERLOAD, 1.0)
+        if line is None or len(line.waiting) < MOST_IN_LINE or not self._shedder.enforcing:
+            answer = await binding.admit(driver, request, self._shedder.paced and lane != SUBSCRIPTIONS)
+        if not isinstance(answer, Permit):
+            await binding.refuse(
+                answer or Refusal(Reason.STALE), claims.attempt_id if claims else None, call.context
+            )
+        elif not is_message:
+            state[_PERMIT] = answer
+        else:
+            cancel = self._cancel and self._shedder.enforcing
+            execution = state[EXECUTION] = Execution(driver, answer, vouched, self._lines, cancel)
+            execution.join_line(call.payload.message.task_id)
+            if answer.watched and not call.payload.configuration.return_immediately:
+                binding.on_hang_up(execution.hung_up)
+
+    def _apply(
+        self, claims: Claims, ruled: Request, detached: bool, context: ServerCallContext
+    ) -> tuple[Request, Request]:
+        """A `detached` task outlives its call, whose timeout then bounds only the wait for a slot."""
+        now, call_left = self._driver.clock(), claims.time_left
+        claims.time_left = min(claims.task_time_left, inf if detached else call_left)
+        request, vouched = apply_claims(claims, self._trust(context), ruled, now, time.time())
+        if (answer_by := now + call_left - request.age) < request.deadline and detached:
+            request = replace(request, deadline=answer_by, detached=True)
+        return request, vouched
+
+    async def _is_open(self, task_id: str, context: ServerCallContext) -> bool:
+        """Anyone can write a task id, so only the store's word earns a place in front."""
+        stored: Any = await self._store.get(task_id, context) if task_id else None
+        return stored is not None and getattr(stored, "task", stored).status.state not in TERMINAL
+
+    async def after_handler_run(self, response: ServerResponse) -> None:
+        if not response.is_final:
+            return
+        state, error = response.context.state, response.error
+        outcome = (
+            Outcome.DECLINED if isinstance(error, A2AError) else Outcome.FAILED if error else Outcome.SERVED
+        )
+        if (permit := state.pop(_PERMIT, None)) is not None:
+            permit.outcome = outcome
+            self._driver.release(permit)
+        if (execution := state.get(EXECUTION)) is not None:
+            execution.call_ended()
+
+
+def _binding_of(context: ServerCallContext) -> Binding:
+    if "grpc_context" in context.state:
+        from spillgate.server.a2a.grpc import GrpcCall  # only such an agent has grpcio
+
+        return GrpcCall(context.state["grpc_context"])
+    if (exchange := EXCHANGE.get(None)) is not None and exchange.claim():
+        return exchange
+    if exchange is None and "headers" in context.state:
+        logger.error(_HALF_SET_UP)
+        raise InternalError(message=_HALF_SET_UP)
+    return Direct()

@@ -1,0 +1,19 @@
+"""Tells whether a route belongs to an A2A agent, without importing its SDK."""
+
+from functools import partial
+
+GUARDED = "spillgate_guarded"  # the attribute that marks a request handler as protected
+
+
+def agent_behind(endpoint: object) -> object | None:
+    """The request handler that one of a2a-sdk's endpoints calls."""
+    owner = getattr(endpoint.func if isinstance(endpoint, partial) else endpoint, "__self__", None)
+    if not type(owner).__module__.startswith("a2a."):
+        return None
+    if adapter := getattr(owner, "handler", None):  # the REST binding of protocol 0.3
+        owner = getattr(adapter, "handler03", None)
+    return getattr(owner, "request_handler", None)
+
+
+def is_guarded(agent: object) -> bool:
+    return getattr(agent, GUARDED, False) is True

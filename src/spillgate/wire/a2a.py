@@ -1,0 +1,68 @@
+"""The A2A protocol's side of the wire: refusals in its error shapes, and what kind of call a request is."""
+
+import json
+import re
+from enum import StrEnum
+from math import ceil
+from typing import Any
+
+from spillgate.terms import Reason, Refusal
+from spillgate.wire.refusals import DETAILS
+
+EXTENSION_URI = "urn:spillgate:a2a:load-shedding:v1"
+DOMAIN = "spillgate"
+RPC_REFUSED = -32000  # JSON-RPC's first code for servers; A2A reserves those from -32001
+PEEK = 512  # bytes of a body in which a client looks for the method
+
+_RPC_METHOD = re.compile(rb'"method"\s*:\s*"([\w/]+)"')
+_REST_CANCEL = re.compile(r"/tasks/[^/]+:cancel$")
+_REST_READ = re.compile(r"/tasks/[^/]+:subscribe$")
+
+
+class Kind(StrEnum):
+    MESSAGE = "write"
+    READ = "read"
+    CANCEL = "cancel"
+
+
+def kind_of(http_method: str, path: str, body: bytes) -> Kind:
+    """Of a request that an A2A client made. When in doubt it is a message, which is never sent twice."""
+    path = path.partition("?")[0]
+    if http_method == "GET" or _REST_READ.search(path):
+        return Kind.READ
+    if _REST_CANCEL.search(path):
+        return Kind.CANCEL
+    # Only the envelope's own method counts, and that stands before any nested object.
+    found = _RPC_METHOD.search(body[1:PEEK].partition(b"{")[0])
+    method = found[1] if found else b""
+    if method in (b"CancelTask", b"tasks/cancel"):
+        return Kind.CANCEL
+    reads = method.startswith((b"Get", b"List", b"Subscribe")) or method.endswith((b"/get", b"/resubscribe"))
+    return Kind.READ if reads else Kind.MESSAGE
+
+
+def error_details(refusal: Refusal) -> list[dict[str, Any]]:
+    """`google.rpc` details, as JSON."""
+    kind = "type.googleapis.com/google.rpc."
+    details = [{"@type": kind + "ErrorInfo", "reason": refusal.reason.upper(), "domain": DOMAIN}]
+    if refusal.retry_after is not None:
+        details.append(
+            {"@type": kind + "RetryInfo", "retryDelay": f"{ceil(refusal.retry_after * 1000) / 1000:.3f}s"}
+        )
+    return details
+
+
+def rpc_error(refusal: Refusal, request_id: object) -> bytes:
+    error = {"code": RPC_REFUSED, "message": DETAILS[refusal.reason], "data": error_details(refusal)}
+    return json.dumps({"jsonrpc": "2.0", "id": request_id, "error": error}).encode()
+
+
+def rest_error(refusal: Refusal, status: int) -> bytes:
+    name = "DEADLINE_EXCEEDED" if refusal.reason is Reason.EXPIRED else "RESOURCE_EXHAUSTED"
+    error = {
+        "code": status,
+        "status": name,
+        "message": DETAILS[refusal.reason],
+        "details": error_details(refusal),
+    }
+    return json.dumps({"error": error}).encode()

@@ -1,0 +1,36 @@
+"""A refusal as gRPC's status and trailing metadata, and claims from a call's metadata."""
+
+from collections.abc import Iterable
+from math import ceil
+
+from spillgate.terms import Reason, Refusal
+from spillgate.wire.claims import Claims, read_claims
+
+PUSHBACK = "grpc-retry-pushback-ms"
+NO_DEADLINE = 1e8  # seconds: a server reports a call without a deadline as one that is centuries away
+
+Metadata = Iterable[tuple[str, str | bytes]]
+
+
+def status_name(refusal: Refusal) -> str:
+    return "DEADLINE_EXCEEDED" if refusal.reason is Reason.EXPIRED else "RESOURCE_EXHAUSTED"
+
+
+def refusal_trailers(refusal: Refusal, attempt_id: bytes | None) -> list[tuple[str, str | bytes]]:
+    """For a call of which no work began."""
+    trailers: list[tuple[str, str | bytes]] = [("spillgate-refused", refusal.reason.value)]
+    if refusal.retry_after is not None:
+        trailers.append((PUSHBACK, str(ceil(refusal.retry_after * 1000))))
+    if attempt_id is not None:
+        trailers.append(("spillgate-attempt-id", attempt_id.decode()))
+    return trailers
+
+
+def read_metadata(metadata: Metadata | None, time_remaining: float | None) -> Claims | None:
+    """The library keeps `grpc-timeout` to itself, and gives `time_remaining` instead."""
+    pairs = ((key.encode(), value.encode()) for key, value in metadata or () if isinstance(value, str))
+    claims = read_claims(pairs)
+    if time_remaining is not None and time_remaining < NO_DEADLINE:
+        claims = claims or Claims()
+        claims.time_left = min(claims.time_left, time_remaining)
+    return claims

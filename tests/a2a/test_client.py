@@ -1,0 +1,89 @@
+"""The official client over our transport."""
+
+import asyncio
+
+import httpx
+import pytest
+from a2a.client import A2AClientError, ClientConfig
+from a2a.helpers import new_text_message
+from a2a.types import CancelTaskRequest, GetTaskRequest, Role, SendMessageRequest, TaskState
+
+import spillgate
+from spillgate import Backoff
+from spillgate.client.a2a import connect
+from tests.support.agents import Agent
+from tests.support.virtual import now, virtual
+
+
+async def client_of(*agents, streaming=False, polling=False):
+    mounts = {f"http://agent{n}": httpx.ASGITransport(agent.app) for n, agent in enumerate(agents)}
+    config = ClientConfig(streaming=streaming, polling=polling)
+    return await connect(list(mounts), config, mounts=mounts, backoff=Backoff(clock=now), verify=False)
+
+
+def two_agents():
+    return [Agent(url=f"http://agent{n}/") for n in range(2)]
+
+
+async def send(client, script, **names):
+    request = SendMessageRequest(message=new_text_message(script, role=Role.ROLE_USER, **names))
+    return [event async for event in client.send_message(request)][0].task  # noqa: RUF015
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@virtual
+async def test_a_refused_message_is_sent_again_and_makes_one_task(streaming):
+    agent = Agent(url="http://agent0/")
+    await agent.start("0.2")
+
+    async with await client_of(agent, streaming=streaming) as client:
+        await send(client, "1")
+
+    assert agent.shedder.snapshot().refused == 1
+    assert await agent.states() == ["COMPLETED"] * 2
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("same_client", [True, False])
+@virtual
+async def test_a_task_that_went_to_another_agent_is_followed_there(streaming, same_client):
+    full, spare = two_agents()
+    await full.start("5")
+    client = await client_of(full, spare, streaming=streaming)
+
+    task = await send(client, "ask")
+    await asyncio.sleep(10)
+    client = client if same_client else await client_of(full, spare, streaming=streaming)
+    await send(client, "1", task_id=task.id)
+
+    assert (full.executor.begun, spare.executor.begun) == (["5"], ["ask", "1"])
+    assert (await client.get_task(GetTaskRequest(id=task.id))).status.state == TaskState.TASK_STATE_COMPLETED
+
+
+@pytest.mark.parametrize("name", ["task_id", "context_id"])
+@virtual
+async def test_a_refused_follow_up_is_not_sent_elsewhere(name):
+    home, other = two_agents()
+    client = await client_of(home, other)
+    task = await send(client, "ask")
+    await home.start("1000")
+
+    with pytest.raises(A2AClientError, match="429"):
+        await send(client, "1", **{name: task.id if name == "task_id" else task.context_id})
+
+    assert other.shedder.snapshot().admitted == 0
+
+
+@virtual
+async def test_a_cancel_is_sent_though_messages_are_throttled_and_the_deadline_has_passed():
+    agent = Agent(url="http://agent0/")
+    client = await client_of(agent, polling=True)
+    task = await send(client, "1000")
+    for _ in range(100):
+        with pytest.raises(A2AClientError):
+            await send(client, "1")
+
+    with spillgate.context(time_left=0):
+        cancelled = await client.cancel_task(CancelTaskRequest(id=task.id))
+
+    assert cancelled.status.state == TaskState.TASK_STATE_CANCELED

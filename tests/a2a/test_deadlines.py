@@ -1,0 +1,65 @@
+import asyncio
+
+import pytest
+
+from tests.support.agents import Agent, task_in
+from tests.support.virtual import virtual
+
+CLAIMS = {"spillgate-criticality": "sheddable", "spillgate-timeout-ms": "2000", "spillgate-job": "j1"}
+
+
+@virtual
+async def test_a_trusted_callers_claims_reach_the_executor():
+    agent = Agent(trust=True)
+
+    await agent.send("1", headers=CLAIMS)
+
+    assert agent.executor.contexts == [("sheddable", 2, "j1")]
+
+
+@virtual
+async def test_each_task_of_a_stranger_is_a_job_of_its_own_with_no_deadline():
+    agent = Agent(cancel=True)
+
+    await agent.send("3", headers=CLAIMS)
+    await agent.send("3", headers=CLAIMS)
+
+    first, second = agent.executor.contexts
+    assert first[:2] == ("critical", None)
+    assert len({first[2], second[2], "j1", None}) == 4
+    assert await agent.states() == ["COMPLETED"] * 2
+
+
+@virtual
+async def test_a_task_that_returns_at_once_is_not_bound_by_its_calls_timeout():
+    agent = Agent(trust=True, cancel=True)
+
+    for _ in range(8):  # enough for the route to be known as slower than the timeout
+        await agent.start("10", headers=CLAIMS)
+        await asyncio.sleep(11)
+
+    assert await agent.states() == ["COMPLETED"] * 8
+    assert (await agent.send("10", headers=CLAIMS)).status == 408
+
+
+@pytest.mark.parametrize("script", ["100", "silent"])
+@virtual
+async def test_cancelling_at_the_deadline_ends_the_task(script):
+    agent = Agent(trust=True, cancel=True)
+
+    call = await agent.send(script, headers=CLAIMS)
+
+    assert (call.answered_at, task_in(call)["status"]["state"]) == (2, "TASK_STATE_FAILED")
+    assert (await agent.states(), agent.executor.running, agent.in_flight) == (["FAILED"], 0, 0)
+
+
+@virtual
+async def test_a_task_can_be_given_a_deadline_of_its_own():
+    agent = Agent(trust=True, cancel=True)
+
+    await agent.start("100", headers={**CLAIMS, "spillgate-task-timeout-ms": "30000"})
+    await asyncio.sleep(29)
+    before = await agent.states()
+    await asyncio.sleep(2)
+
+    assert (before, await agent.states()) == (["WORKING"], ["FAILED"])
