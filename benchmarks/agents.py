@@ -110,13 +110,19 @@ def flood():
 
 
 def jobs():
-    """Workers that do not trust the planner ignore its job names."""
+    """A guarded planner learns to refuse whole jobs itself. Without that, it is up to the workers."""
     most = WORKERS * MODEL_SLOTS / FAN_OUT
-    for label, app in (("with Spillgate-Job", "trusting"), ("without", "guarded")):
-        with mesh(f"benchmarks.models:{app}") as url:
-            load = agent_stream(url, "1", steps=[Step(0.5 * most, CALM), Step(3 * most, 50)])
-            share = run_load(url, [load], timeout=IN_TIME).summary(CALM + SETTLE).goodput / most
-        yield f"whole jobs at 3x, {label}", mark(f"{share:.0%}", app == "guarded" or share >= 0.85), "85%"
+    for label, app, planner in (
+        ("all guarded", "trusting", "examples.planner:app"),
+        ("the workers guarded", "trusting", "benchmarks.models:open_planner"),
+        ("the same, ignoring Spillgate-Job", "guarded", "benchmarks.models:open_planner"),
+    ):
+        with mesh(f"benchmarks.models:{app}", planner) as url:
+            load = agent_stream(url, "1", steps=[Step(0.5 * most, CALM), Step(3 * most, 60)])
+            run = run_load(url, [load], timeout=IN_TIME)
+        early, share = (run.summary(*window).goodput / most for window in ((CALM, CALM + 25), (CALM + 25,)))
+        yield f"whole jobs at 3x, {label}: first 25 s", f"{early:.0%}", ""
+        yield "  the next 35 s", mark(f"{share:.0%}", app == "guarded" or share >= 0.85), "85%"
 
 
 PARTS = {part.__name__: part for part in (limit, flood, jobs)}

@@ -7,6 +7,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from examples.agent import Sleeper, build
+from examples.planner import WORKER_URLS, Planner
 from spillgate import Shedder
 
 
@@ -38,4 +39,5 @@ def counted(shedder, **options):
 bare = counted(Shedder(mode="off"))
 guarded = counted(Shedder())
 trusting = counted(Shedder(), trust=True)
+open_planner = build(Planner(WORKER_URLS), shedder=Shedder(limit=10_000))
 four = counted(Shedder(limit=4))

@@ -24,6 +24,7 @@ from spillgate.lab.plan import Step
 from spillgate.lab.process import serve_asgi
 
 WORKERS, FAN_OUT = 2, 3
+WORKER_URLS = os.environ.get("WORKER_URLS", "").split()
 CARD = "/.well-known/agent-card.json"
 
 
@@ -57,29 +58,27 @@ class Planner(Sleeper):
                 raise RuntimeError(f"a subtask ended as {TaskState.Name(event.task.status.state)}")
 
 
-app = build(Planner(os.environ.get("WORKER_URLS", "").split()), trust=True)
+app = build(Planner(WORKER_URLS), trust=True)
 
 
 @contextmanager
-def mesh(worker="examples.agent:app"):
+def mesh(worker="examples.agent:app", planner="examples.planner:app"):
     """The planner's URL, while it and its workers run on loopback."""
     with ExitStack() as stack:
         starts = (serve_asgi(worker, env={"AGENT_TRUST": "1"}, ready_path=CARD) for _ in range(WORKERS))
         urls = " ".join(stack.enter_context(start).url for start in starts)
-        yield stack.enter_context(
-            serve_asgi("examples.planner:app", env={"WORKER_URLS": urls}, ready_path=CARD)
-        ).url
+        yield stack.enter_context(serve_asgi(planner, env={"WORKER_URLS": urls}, ready_path=CARD)).url
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--load", type=float, default=3, help="times the workers' capacity")
-    parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--seconds", type=float, default=45)
     options = parser.parse_args()
     capacity = WORKERS * MODEL_SLOTS / FAN_OUT  # jobs a second, of subtasks that take 1 s
     with mesh() as url:
         stream = agent_stream(url, "1", steps=[Step(options.load * capacity, options.seconds)])
-        result = run_load(url, [stream], timeout=10).summary(options.seconds / 3)
+        result = run_load(url, [stream], timeout=10).summary(options.seconds / 2)
     print(
         f"offered {result.offered:.1f} jobs/s; {result.goodput:.1f}/s were whole, of at most {capacity:.1f}/s"
     )

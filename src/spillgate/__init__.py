@@ -2,9 +2,10 @@
 
 from spillgate.runtime.backoff import Backoff
 from spillgate.runtime.block import context
-from spillgate.runtime.context import RequestContext, current
+from spillgate.runtime.context import RequestContext, charge, current
 from spillgate.runtime.shedder import Shedder
 from spillgate.runtime.snapshot import Snapshot
+from spillgate.runtime.tenants import Quota, Tenant
 from spillgate.server.asgi.middleware import ShedMiddleware
 from spillgate.server.rules import Rule
 from spillgate.terms import Criticality, Reason, Refused
@@ -12,6 +13,7 @@ from spillgate.terms import Criticality, Reason, Refused
 __all__ = [
     "Backoff",
     "Criticality",
+    "Quota",
     "Reason",
     "Refused",
     "RequestContext",
@@ -19,6 +21,8 @@ __all__ = [
     "ShedMiddleware",
     "Shedder",
     "Snapshot",
+    "Tenant",
+    "charge",
     "context",
     "current",
 ]

@@ -33,6 +33,7 @@ class Reason(StrEnum):
     OVERLOAD = "overload"  # no room, and no prospect of any
     STALE = "stale"  # waited too long, in our queue or in front of it
     PRESSURE = "pressure"  # the user's pressure function is past this tier's threshold
+    QUOTA = "quota"  # its tenant has used up a quota
     EXPIRED = "expired"  # cannot finish before its deadline
 
 
@@ -60,14 +61,16 @@ class Refusal:
 class Refused(Exception):
     """Raised in place of work that was refused. None of the work began.
 
-    `local` says that a call was not even sent, and `settled` that retrying it would only add load.
+    `local` says that a call was not even sent.
     """
+
+    midway = False  # it came from `admit()`, so the code that led up to that may have done some work
 
     def __init__(self, reason: Reason, retry_after: float | None = None, *, local: bool = False) -> None:
         super().__init__(reason, retry_after)
         self.reason = reason
         self.retry_after = retry_after
-        self.local = self.settled = local
+        self.local = local
 
     def __str__(self) -> str:
         hint = "" if self.retry_after is None else f"; retry after {self.retry_after:.3g} s"

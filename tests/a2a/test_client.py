@@ -11,6 +11,7 @@ from a2a.types import CancelTaskRequest, GetTaskRequest, Role, SendMessageReques
 import spillgate
 from spillgate import Backoff
 from spillgate.client.a2a import connect
+from spillgate.testing import refusing
 from tests.support.agents import Agent
 from tests.support.virtual import now, virtual
 
@@ -87,3 +88,27 @@ async def test_a_cancel_is_sent_though_messages_are_throttled_and_the_deadline_h
         cancelled = await client.cancel_task(CancelTaskRequest(id=task.id))
 
     assert cancelled.status.state == TaskState.TASK_STATE_CANCELED
+
+
+@virtual
+async def test_one_clients_routing_does_not_steer_another():
+    first, second = two_agents()
+    mounts = {
+        "http://agent0": httpx.ASGITransport(first.app),
+        "http://agent1": httpx.ASGITransport(second.app),
+    }
+    client = await client_of(first, second)
+    await client.get_task(GetTaskRequest(id=(await send(client, "ask")).id))
+
+    await send(await connect("http://agent1", mounts=mounts, verify=False), "1")
+
+    assert second.executor.begun == ["1"]
+
+
+@virtual
+async def test_a_task_is_not_called_unknown_while_an_agent_could_not_be_asked():
+    first, second = two_agents()
+    task, client = await second.start("ask"), await client_of(first, second)
+
+    with refusing(second.shedder), pytest.raises(A2AClientError, match="429"):
+        await send(client, "1", task_id=task)

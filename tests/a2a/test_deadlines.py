@@ -63,3 +63,18 @@ async def test_a_task_can_be_given_a_deadline_of_its_own():
     await asyncio.sleep(2)
 
     assert (before, await agent.states()) == (["WORKING"], ["FAILED"])
+
+
+@virtual
+async def test_a_follow_up_whose_deadline_passed_behind_another_execution_does_not_start():
+    agent = Agent(limit=2, trust=True)
+    task = await agent.start("20 ask")
+
+    await agent.send("1", task=task, headers=CLAIMS)
+    await asyncio.sleep(5)
+
+    assert (agent.executor.begun, await agent.states(), agent.in_flight) == (
+        ["20 ask"],
+        ["INPUT_REQUIRED"],
+        0,
+    )

@@ -8,6 +8,7 @@ import pytest
 import spillgate
 from spillgate import Backoff, Reason, Refused, Shedder
 from spillgate.client.httpx import AsyncClient
+from spillgate.testing import refusing
 from tests.support.virtual import now, settle, virtual
 
 
@@ -164,12 +165,59 @@ async def test_a_shared_upstream_sets_the_limit_of_the_work_that_calls_it(guarde
 async def test_a_crowd_on_one_client_finishes_although_it_outruns_the_budget(guarded):
     shedder = Shedder(limit=400, max_wait=0, clock=now)
 
-    @shedder.admit()
     async def server():
-        await asyncio.sleep(0.5)
+        try:
+            async with shedder.admit():
+                await asyncio.sleep(0.5)
+        except Refused as refused:
+            raise Refused(refused.reason, refused.retry_after) from None
 
     call = guarded(server, Backoff(clock=now))
     with spillgate.context(time_left=60, clock=now):
         served = await asyncio.gather(*(call() for _ in range(1000)))
 
     assert sum(served) >= 990
+
+
+def test_work_before_an_inner_admit_is_not_repeated(clock):
+    charged, shedder = [], Shedder()
+
+    @Backoff(clock=clock, sleep=clock.sleep).guard("payments")
+    def pay():
+        charged.append(1)
+        with shedder.admit():
+            pass
+
+    with refusing(), pytest.raises(Refused):
+        pay()
+
+    assert charged == [1]
+
+
+def test_a_librarys_connection_error_is_retried_at_one_layer(clock):
+    backoff = Backoff(clock=clock, sleep=clock.sleep)
+    function = failing(*(httpx.ReadError("reset") for _ in range(20)))
+
+    with pytest.raises(httpx.ReadError):
+        backoff.guard("outer", idempotent=True)(backoff.guard("inner", idempotent=True)(function))()
+
+    assert function.calls == 4
+
+
+def test_a_plain_function_that_returns_a_coroutine_is_an_error():
+    with pytest.raises(TypeError, match="async def"):
+        Backoff().guard("db")(lambda: asyncio.sleep(0))()
+
+
+@pytest.mark.parametrize(("time_left", "sent"), [(1, 10), (0.01, 12)])
+def test_a_hang_until_the_deadline_opens_the_breaker_unless_the_caller_was_hasty(clock, time_left, sent):
+    @Backoff(clock=clock).guard("db")
+    def hang():
+        clock.sleep(time_left)
+        raise TimeoutError
+
+    for _ in range(12):
+        with spillgate.context(time_left=time_left, clock=clock), pytest.raises((TimeoutError, Refused)):
+            hang()
+
+    assert len(clock.waits) == sent

@@ -61,3 +61,14 @@ def test_a_redirect_to_another_host_carries_no_credentials(connect, serve):
     client.get(full.url, headers=SECRET)
 
     assert [seen.headers["authorization"] for seen in stranger.seen] == [None]
+
+
+def test_a_relative_redirect_stays_with_the_endpoint_that_answered(connect, serve):
+    full, spare = serve(refusal), serve(in_turn(answer(303, "Location: /orders/1\r\n")))
+    client = connect(endpoints=[full.url, spare.url])
+    client.inner.follow_redirects = True
+
+    client.request("POST", full.url + "/orders", b"order", headers=SECRET)
+
+    assert len(full.seen) == 1
+    assert (spare.seen[1].path, spare.seen[1].headers["authorization"]) == ("/orders/1", "Bearer secret")

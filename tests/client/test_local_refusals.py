@@ -5,6 +5,7 @@ from contextlib import suppress
 import pytest
 
 import spillgate
+from spillgate.client.httpx import Client
 from tests.support.clients import TRANSPORT_ERRORS, in_turn
 from tests.support.stub import Last, answer
 
@@ -98,3 +99,20 @@ def test_a_fallback_stands_in_for_a_refusal_but_not_for_an_error(connect, serve)
 
     assert [client.get(server.url).status_code for _ in range(2)] == [203, 404]
     assert seen == [("GET", 99, False)]
+
+
+def test_a_forwarded_attempt_number_costs_nothing_at_a_healthy_server(connect, serve):
+    server, client = serve(), connect()
+
+    answers = [client.get(server.url, headers={"x-envoy-attempt-count": "2"}) for _ in range(20)]
+
+    assert {response.status_code for response in answers} == {200}
+
+
+def test_a_local_refusal_can_be_streamed():
+    with (
+        Client(verify=False) as client,
+        spillgate.context(time_left=0),
+        client.stream("GET", "http://next") as late,
+    ):
+        assert b"deadline" in b"".join(late.iter_raw())

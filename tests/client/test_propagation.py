@@ -2,9 +2,11 @@
 
 import asyncio
 import threading
+from copy import deepcopy
 
 import httpx
 import pytest
+from urllib3 import Retry
 
 import spillgate
 from spillgate import Backoff, Shedder, ShedMiddleware
@@ -109,3 +111,23 @@ async def test_a_block_cannot_extend_a_deadline_nor_keep_a_spent_one():
             inside, task = block.time_left, asyncio.create_task(later())
 
     assert (inside, await task) == (2, 55)
+
+
+@virtual
+async def test_a_decorated_coroutine_gets_the_context_anew_at_each_call():
+    @spillgate.context(criticality="sheddable", time_left=5, clock=now)
+    async def work():
+        await asyncio.sleep(1)
+        return spillgate.current().criticality.label, spillgate.current().time_left
+
+    assert [await work(), await work()] == [("sheddable", 4)] * 2
+
+
+def test_a_session_keeps_its_adapters_settings_and_survives_a_copy(serve):
+    server, session = serve(lambda request: answer(503)), Session(backoff=Backoff(attempts=3))
+    session.get_adapter(server.url).max_retries = Retry(1, status_forcelist=[503], raise_on_status=False)
+
+    with deepcopy(session) as twin:
+        twin.get(server.url)
+
+    assert (len(server.seen), twin.backoff.caller.rules.attempts) == (2, 3)

@@ -29,7 +29,7 @@ def test_a_retry_comes_soon_after_the_hint_and_never_before(connect, serve, cloc
     assert connect().get(server.url).status_code == 200
 
     assert least <= clock.now <= least + max(2, least / 2)
-    assert [seen.headers["spillgate-attempt"] for seen in server.seen] == ["1", "2"]
+    assert [seen.headers["spillgate-attempt"] for seen in server.seen] == [None, "2"]
 
 
 @pytest.mark.parametrize(("hint", "time_left"), [(3600, 10), (11, 10), (31, None)])
@@ -141,5 +141,5 @@ def test_retries_stop_when_the_budget_is_spent(connect, serve):
     for _ in range(60):
         client.get(server.url)
 
-    retries = sum(seen.headers["spillgate-attempt"] != "1" for seen in server.seen)
+    retries = sum("spillgate-attempt" in seen.headers for seen in server.seen)
     assert 3 <= retries <= 8 + 0.1 * (len(server.seen) - retries)

@@ -74,8 +74,8 @@ def unguarded(url="http://agent/", **options):
 
 
 class Agent:
-    def __init__(self, limit=1, max_wait=0, url="http://agent/", clock=now, **options):
-        self.shedder = Shedder(limit=limit, max_wait=max_wait, clock=clock)
+    def __init__(self, limit=1, max_wait=0, url="http://agent/", shedder=None, **options):
+        self.shedder = shedder or Shedder(limit=limit, max_wait=max_wait, clock=now)
         self.app, self.handler = unguarded(url)
         self.executor = self.handler.agent_executor
         protect(self.app, self.handler, shedder=self.shedder, **options)

@@ -16,6 +16,7 @@ from spillgate.admission.request import EVENT_LOOP, IDLE_LANES, STALLED, Permit,
 from spillgate.admission.route import Route
 from spillgate.admission.scheduler import OVERLOAD, Scheduler
 from spillgate.admission.shadow import Shadow
+from spillgate.admission.tenancy.books import Books
 from spillgate.terms import SERVED, Outcome, Reason, Refusal
 
 DEAR = 0.002  # seconds of the loop: beside parked requests that cost this much, quick ones need not wait
@@ -26,6 +27,7 @@ PRESSURE_THRESHOLDS = (0.8, 0.85, 0.9, 0.95)
 
 class Gate:
     def __init__(self, policy: Policy, chance: Callable[[], float]) -> None:
+        self.policy = policy
         self.pressure = 0.0  # the driver keeps this up to date
         self._scheduler = Scheduler(policy.max_queue, chance)
         self.tally = self._scheduler.tally
@@ -33,7 +35,9 @@ class Gate:
         self._shadow = Shadow(self._scheduler) if policy.shadow else None
         directory = Directory(policy, self._scheduler)
         self._routes, self._route = directory.routes, directory.find
-        self._dear_until = -inf
+        self._dear_until = self._last_offer = -inf
+        if policy.tenants:
+            self.open_books()
         # Requests that wait for the event loop to catch up, before they are offered to their own lane.
         self.parking = Route("", Lane(EVENT_LOOP, Limit(1, Basis.PROVEN), policy.max_wait))
         self.parking.lane.service_time = BRIEF
@@ -47,6 +51,8 @@ class Gate:
         reason = None
         if request.deadline != inf or request.age or self.pressure:
             reason = self._objection(request, route, now)
+        if reason is None and (request.tenant is not None or self._scheduler.books is not None):
+            reason = self._tenancy_objection(request, route.lane, now)
         if self._shadow is not None:
             return self._shadow.admit(request, route, reason, now)
         if reason is not None:
@@ -62,7 +68,7 @@ class Gate:
         if bound_for.in_flight >= bound_for.limit.value and bound_for.shuts_out(request, now):
             return scheduler.refuse(request, bound_for, OVERLOAD, now)
         scheduler.review_mood(lane, now)
-        return scheduler.enqueue(request, self.parking, now)
+        return scheduler.enqueue(request, self.parking, now, request.follow_up or lane.owes(request, now))
 
     def _objection(self, request: Request, route: Route, now: float) -> Reason | None:
         if route.too_late(request, now):
@@ -72,6 +78,25 @@ class Gate:
         if self.pressure >= PRESSURE_THRESHOLDS[request.criticality]:
             return Reason.PRESSURE
         return None
+
+    def open_books(self) -> Books:
+        books = self._scheduler.books = self._scheduler.books or Books(self.policy.tenants)
+        return books
+
+    def _tenancy_objection(self, request: Request, lane: Lane, now: float) -> Reason | None:
+        books, self._last_offer = self.open_books(), now
+        if books.over_quota(request, True, now):
+            return Reason.QUOTA
+        if lane.name in IDLE_LANES:
+            return None
+        books.queue_of(lane, now)
+        books.queue_of(self.parking.lane, now)
+        queueless = lane.max_wait == 0 and lane.limit.basis is not Basis.RAMP
+        return OVERLOAD if queueless and books.must_yield(request, lane, now) else None
+
+    def charge(self, tenant: str | None, resource: str, amount: float, now: float) -> None:
+        if self._scheduler.books is not None:
+            self._scheduler.books.quotas.charge(tenant, resource, amount, now)
 
     def unpark(self, count: int, cost: float, drain: float, roomy: bool, now: float) -> int:
         """Clear up to `count` parked requests to be offered again, and return how many that was.
@@ -92,6 +117,8 @@ class Gate:
             if not scheduler.expire(ticket, now):
                 scheduler.remove(ticket)
                 ticket.cleared = True
+                if scheduler.books is not None:
+                    scheduler.books.charge_loop(lane, ticket.request, cost, now)
                 self.outbox.append(ticket)
                 cleared += 1
         return cleared
@@ -107,11 +134,15 @@ class Gate:
             self._shadow.leave(permit, lane, now)
         if lane.mood.strict_below:
             self._scheduler.credit_slack(lane, now)
-        self._scheduler.unseat(permit, route)
+        if permit.account is not None and self.parking.lane.queue.size and self._last_offer <= permit.started:
+            # Requests are waiting, yet none came in while this one ran: it held the loop all that time.
+            self.open_books().charge_loop(self.parking.lane, permit.request, now - permit.started, now)
+        self._scheduler.unseat(permit, route, outcome is not None, now)
         if outcome is SERVED:
             route.note_served(now - permit.started, now)
             if route.watch is None or lane.queue.size or lane.mood.strict_below:
-                lane.note_release(permit.request.criticality, now - permit.started)
+                crowd = 0 if permit.sample is None else permit.sample.crowd
+                lane.note_release(permit.request.criticality, now - permit.started, crowd)
         if lane.lotteries and (lottery := lane.lotteries.get(permit.request.criticality)):
             lottery.released += 1
         if lane.limit.ceiling is not None:

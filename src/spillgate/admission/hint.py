@@ -19,3 +19,8 @@ def retry_hint(tier: Criticality, backlog: float, lasted: float, chance: float) 
     """
     base = ((backlog if backlog > SHORTEST else SHORTEST) + sqrt(abs(lasted)) / 4) * TIER_FACTOR[tier]
     return (base if base < LONGEST_BASE else LONGEST_BASE) * (1 + JITTER * chance)
+
+
+def quota_hint(recovery: float, chance: float) -> float:
+    """Never sooner than the quota recovers, however long that is."""
+    return recovery + chance * max(recovery / 10, 0.05)

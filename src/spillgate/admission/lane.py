@@ -54,12 +54,13 @@ class Lane:
         self.headroom = Headroom()
         self.lotteries: dict[int, Lottery] = {}  # by tier, while its requests name jobs
 
-    def note_release(self, tier: int, held: float) -> None:
+    def note_release(self, tier: int, held: float, crowd: int) -> None:
+        """`crowd` were in flight when it began. Beyond the present limit, they only made it look long."""
         if self.limit.basis is Basis.FIXED:  # under a learned limit, the learner knows better
             known = self.service_time
             self.service_time = known + (held - known) * SMOOTHING if known else held
         if self.mood.strict_below or self.queue.size:
-            self.headroom.note_release(tier, held)
+            self.headroom.note_release(tier, held / max(1.0, crowd / self.limit.value))
 
     @property
     def base_patience(self) -> float:
@@ -116,7 +117,10 @@ class Lane:
             return False
         if request.follow_up or request.luck is not None or self.lotteries:
             return False
-        return self.queue.ahead_of(request) >= self._prospects
+        return self.queue.ahead_of(request) >= self._prospects and not self.owes(request, now)
+
+    def owes(self, request: Request, now: float) -> bool:
+        return self.queue.owes(request, self.limit.value, now)
 
     def draw(self, request: Request, chance: Callable[[], float], now: float) -> bool | None:
         """Whether the request wins its tier's lottery; None when there is none."""
@@ -130,7 +134,7 @@ class Lane:
         lottery = lottery or self.lotteries.setdefault(tier, Lottery())
         lottery.jobless = lottery.jobless + 1 if luck is None else 0
         return lottery.draw(
-            chance() if luck is None else luck, self.in_flight + self.queue.size, self.limit.value, now
+            chance() if luck is None else luck, self.in_flight + self.queue.favoured, self.limit.value, now
         )
 
     def free_slots(self, tier: int, now: float) -> int:
@@ -203,6 +207,7 @@ class Lane:
             return newest
         return oldest
 
-    def least_valuable(self, now: float) -> Ticket:
-        oldest, newest = self.queue.worst()
-        return oldest if self.newest_first(oldest.request.criticality, now) else newest
+    def victim_for(self, newcomer: Ticket, now: float) -> Ticket | None:
+        return self.queue.victim_for(
+            newcomer, self.newest_first(self.queue.worst()[0].request.criticality, now)
+        )

@@ -24,7 +24,7 @@ class Lottery:
         self._sorted: list[float] = []
 
     def draw(self, luck: float, backlog: int, limit: int, now: float) -> bool:
-        """`luck` is from 0, the best, to 1. `backlog` is the work in flight and queued."""
+        """`luck` is from 0, the best, to 1. `backlog` is the work in flight, and the winners that wait."""
         self.last_arrival = now
         self._arrivals.append((luck, self.released))
         insort(self._sorted, luck)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from spillgate.admission.tenancy.plans import CPU_SECONDS, Plan
+
 MAX_QUEUE = 20_000
 
 
@@ -13,3 +15,8 @@ class Policy:
     max_wait: float | None = None
     max_queue: int = MAX_QUEUE
     shadow: bool = False
+    tenants: Mapping[str, Plan] = field(default_factory=dict)
+
+    @property
+    def meters_cpu(self) -> bool:
+        return any(CPU_SECONDS in plan.quotas for plan in self.tenants.values())

@@ -5,7 +5,8 @@ from collections import OrderedDict
 from spillgate.admission.request import Request, Ticket
 from spillgate.terms import Criticality
 
-RESUMED = 4 * len(Criticality)
+RANKS_IN_TIER = 4
+RESUMED = RANKS_IN_TIER * len(Criticality)
 
 
 def rank(ticket: Ticket) -> int:
@@ -14,17 +15,17 @@ def rank(ticket: Ticket) -> int:
 
 
 def _worth(request: Request) -> int:
-    return 4 * request.criticality + 2 * request.follow_up + (request.attempt <= 1)
+    return RANKS_IN_TIER * request.criticality + 2 * request.follow_up + (request.attempt <= 1)
 
 
 class Queue:
     """Waiters by rank, and within a rank by arrival."""
 
-    __slots__ = ("_ranks", "size")
+    __slots__ = ("_ranks", "favoured", "size")
 
     def __init__(self) -> None:
         self._ranks: dict[int, OrderedDict[Ticket, None]] = {}  # holds no empty rank
-        self.size = 0
+        self.size = self.favoured = 0
 
     def add(self, ticket: Ticket) -> None:
         key = rank(ticket)
@@ -32,6 +33,7 @@ class Queue:
             self._ranks[key] = OrderedDict()
         self._ranks[key][ticket] = None
         self.size += 1
+        self.favoured += ticket.favoured
 
     def remove(self, ticket: Ticket) -> None:
         key = rank(ticket)
@@ -40,6 +42,7 @@ class Queue:
         if not peers:
             del self._ranks[key]
         self.size -= 1
+        self.favoured -= ticket.favoured
 
     def best(self) -> tuple[Ticket, Ticket]:
         """The oldest and the newest waiter of the highest rank."""
@@ -59,6 +62,15 @@ class Queue:
             if key >= floor:
                 count += len(peers)
         return count
+
+    def owes(self, request: Request, limit: int, now: float) -> bool:
+        """Whether this newcomer's tenant is so far below its share that it should wait patiently."""
+        return False
+
+    def victim_for(self, newcomer: Ticket, newest_first: bool) -> Ticket | None:
+        """Who makes way in a full queue: of the waiters that are worth less, the last to be served."""
+        victim = self.worst()[not newest_first]
+        return victim if rank(victim) < rank(newcomer) else None
 
     def tickets(self) -> list[Ticket]:
         return [ticket for peers in self._ranks.values() for ticket in peers]

@@ -12,6 +12,8 @@ from spillgate.terms import Criticality, Outcome, Refusal
 if TYPE_CHECKING:
     from spillgate.admission.learning.cohort import Sample
     from spillgate.admission.route import Route
+    from spillgate.admission.tenancy.ledger import Account
+    from spillgate.admission.tenancy.quotas import Purse
 
 DEFAULT_LANE = "default"
 SUBSCRIPTIONS = "subscriptions"  # open streams that mostly idle
@@ -48,6 +50,8 @@ class Permit:
     sample: Sample | None = None  # set when the learner is timing this request
     watched: bool = False  # the learner asks to hear if the caller hangs up
     excused: bool = False  # in shadow mode: it would have been refused
+    account: Account | None = None  # its tenant's, while it holds a slot
+    purse: Purse | None = None
     let_down: bool = False  # a call that it made ended in a refusal, or used up its retries
     outcome: Outcome = Outcome.SERVED  # the holder may change this before the release
 

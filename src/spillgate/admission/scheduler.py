@@ -11,16 +11,16 @@ from collections.abc import Callable
 from math import inf
 
 from spillgate.admission.events import Event, SheddingStarted
-from spillgate.admission.hint import retry_hint
+from spillgate.admission.hint import quota_hint, retry_hint
 from spillgate.admission.lane import CROWD, Lane
 from spillgate.admission.limit import Basis
-from spillgate.admission.queue import rank
 from spillgate.admission.request import EVENT_LOOP, Permit, Request, Ticket
 from spillgate.admission.route import Route
 from spillgate.admission.tally import Tally
+from spillgate.admission.tenancy.books import Books
 from spillgate.terms import Reason, Refusal
 
-OVERLOAD = Reason.OVERLOAD
+OVERLOAD, QUOTA = Reason.OVERLOAD, Reason.QUOTA
 EXPIRED = Refusal(Reason.EXPIRED)
 
 
@@ -30,6 +30,7 @@ class Scheduler:
         self.tally = Tally()
         self.outbox: list[Ticket | Event] = []  # answered tickets and events, for the driver to deliver
         self.held_back_until = -inf  # parked requests were let go just before this
+        self.books: Books | None = None  # until a tenant is named
         self._chance = chance
 
     def place(self, request: Request, route: Route, now: float) -> Permit | Ticket | Refusal:
@@ -51,24 +52,24 @@ class Scheduler:
         wanted = min(lane.limit.value, lane.running[tier] + lane.queue.ahead_of(request) + 1)
         lane.headroom.note_arrival(tier, wanted, now)
         free, strict = lane.free_slots(tier, now), tier < lane.mood.strict_below
-        won = lane.draw(request, self._chance, now)
+        owed = lane.owes(request, now)
+        won = None if owed else lane.draw(request, self._chance, now)
         if strict and won is False and free <= lane.limit.value // 4:
             return self.refuse(request, lane, OVERLOAD, now)
         if free > 0 and not lane.queue.ahead_of(request):
             return self.grant(request, route, now)
         if lane.max_wait == 0 and lane.limit.gives_way(lane.in_flight):
             return self.grant(request, route, now)
-        return self.enqueue(request, route, now, favoured=request.follow_up or bool(strict and won))
+        return self.enqueue(request, route, now, owed or request.follow_up or bool(strict and won))
 
-    def enqueue(self, request: Request, route: Route, now: float, favoured: bool = False) -> Ticket | Refusal:
+    def enqueue(self, request: Request, route: Route, now: float, favoured: bool) -> Ticket | Refusal:
         lane = route.lane
         brief = request.criticality < lane.mood.strict_below and not favoured
         ticket = Ticket(request, None, now, favoured=favoured, brief=brief)
         if lane.max_wait == 0 or (ticket.brief and lane.queue.ahead_of(request) >= lane.prospects):
             return self.refuse(request, lane, OVERLOAD, now)
         if lane.queue.size >= self.max_queue:
-            victim = lane.least_valuable(now)
-            if rank(victim) >= rank(ticket):
+            if (victim := lane.victim_for(ticket, now)) is None:
                 return self.refuse(request, lane, OVERLOAD, now)
             self.answer(victim, self.refuse(victim.request, lane, OVERLOAD, now))
         if not lane.queue.size:
@@ -102,9 +103,13 @@ class Scheduler:
             lane.mood.reviewed = now  # its slots stood empty for want of the loop, not of requests
         lane.relax(now)
 
-    def grant(self, request: Request, route: Route, now: float) -> Permit:
+    def grant(self, request: Request, route: Route, now: float, excused: bool = False) -> Permit:
         self.tally.admitted[request.criticality] += 1
         permit = Permit(request, None, now)
+        if excused:
+            permit.excused = True
+        elif self.books is not None:
+            self.books.count(request, now)
         self.seat(permit, route, now)
         return permit
 
@@ -115,10 +120,14 @@ class Scheduler:
         route.running[tier] += 1
         route.lane.running[tier] += 1
         route.lane.in_flight += 1
+        if self.books is not None:
+            self.books.seat(permit, route.lane, now)
         if route.watch is not None:
             route.watch.begin(permit, now)
 
-    def unseat(self, permit: Permit, route: Route) -> None:
+    def unseat(self, permit: Permit, route: Route, ended: bool, now: float) -> None:
+        if self.books is not None:
+            self.books.unseat(permit, route, ended, now)
         tier = permit.request.criticality
         permit.route = None
         route.running[tier] -= 1
@@ -142,11 +151,13 @@ class Scheduler:
         assert route is not None
         if permit is not None:
             if permit.route is not None:  # else it was released while it waited
-                self.unseat(permit, permit.route)
+                self.unseat(permit, permit.route, False, now)
                 self.seat(permit, route, now)
             self.answer(ticket, permit)
         elif route.too_late(ticket.request, now):
             self.answer(ticket, self.refuse(ticket.request, route.lane, Reason.EXPIRED, now))
+        elif self.books is not None and self.books.over_quota(ticket.request, False, now):
+            self.answer(ticket, self.refuse(ticket.request, route.lane, Reason.QUOTA, now))
         else:
             self.answer(ticket, self.grant(ticket.request, route, now))
 
@@ -196,6 +207,10 @@ class Scheduler:
             self.outbox.append(SheddingStarted(reason, lane.name, request.route, *load))
         if reason is EXPIRED.reason:
             return EXPIRED
+        if reason is QUOTA and self.books is not None:
+            return Refusal(
+                reason, quota_hint(self.books.quotas.wait(request.tenant, False, now), self._chance())
+            )
         lasted = 0.0
         if reason is OVERLOAD or tier < mood.strict_below:
             mood.note_loss(tier, now, lane)

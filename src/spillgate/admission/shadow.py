@@ -41,10 +41,9 @@ class Shadow:
             slow = route.watch.excess > (lane.max_wait if lane.max_wait is not None else lane.base_patience)
             overloaded = slow and route.watch.suspect and lane.in_flight > ledger.high_water
             ledger.high_water = max(ledger.high_water, lane.in_flight) if slow else lane.in_flight
-        permit = self._scheduler.grant(request, route, now)
-        if reason is not None or overloaded:
+        permit = self._scheduler.grant(request, route, now, excused=reason is not None or overloaded)
+        if permit.excused:
             self._scheduler.refuse(request, lane, reason or Reason.OVERLOAD, now)
-            permit.excused = True
             ledger.excused += 1
         return permit
 

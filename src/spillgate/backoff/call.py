@@ -93,7 +93,7 @@ class Call:
         self._rules = rules
         self._channels = channels
         self._chance = chance
-        self._began = self._wake = self._slept = now
+        self._began = self._wake = self._slept = self._sent_at = now
         found = (errand.places or rules.places).equivalents(errand.address)
         if errand.pinned:
             found = [each for each in found if each[0] == errand.home] or found[:1]
@@ -121,7 +121,7 @@ class Call:
         channel = self._channel(self._endpoints[0], now) if ready is None else ready[1]
         if ready is None and channel.breaker.is_open:
             return self._refuse(Cause.BREAKER, channel, now)
-        if ready is None or (self._unpaid and not channel.pay(now)):
+        if ready is None or (self._unpaid and channel.troubled(now) and not channel.pay(now)):
             return self._put_off(channel, now) or self._refuse(
                 Cause.BUDGET if ready else Cause.THROTTLE, channel, now
             )
@@ -130,7 +130,7 @@ class Call:
         self._unpaid, endpoint.tried = False, True
         self._sending = endpoint, channel, channel.breaker.epoch, first
         channel.sent(first, now)
-        self._number += 1
+        self._number, self._sent_at = self._number + 1, now
         return Attempt(endpoint.address, self._number - 1, endpoint.key.destination)
 
     def heard(self, reply: Reply, now: float) -> bool:
@@ -139,7 +139,9 @@ class Call:
         (endpoint, channel, epoch, first), self._sending = self._sending, None
         errand = self.errand
         channel.in_flight -= 1
-        if reply.heard is Heard.FAILED and now >= errand.deadline:  # the caller's haste is no failure
+        if reply.heard is Heard.ACCEPTED:
+            channel.note_latency(now - self._sent_at)
+        elif reply.heard is Heard.FAILED and now >= errand.deadline and channel.is_hasty(now - self._sent_at):
             reply = Reply(Heard.NOTHING)
         if reply.personal and errand.credential is not None:
             channel.breaker.answered(epoch)

@@ -13,6 +13,8 @@ from spillgate.terms import Criticality, Heard, Reply
 MAX_CHANNELS = 4096  # the one used longest ago is forgotten
 WELL = 0.9  # of recent attempts accepted
 SMOOTHING = 1 / 16
+FAIR_TIME = 0.25  # seconds
+MEMORY = 60.0  # seconds
 QUIET = 10.0  # seconds without a refusal that end an overload
 BURST = 0.5  # seconds: calls that begin this soon after an overload's first refusal belong to its burst
 LATECOMERS = 20  # refused calls that began after the burst, and show that the overload is here to stay
@@ -36,7 +38,8 @@ class Channel:
         self.last_accept = -inf
         self._accepting = 1.0
         self._retries_fail = False
-        self._refused_at = self._burst_ends = -inf
+        self._refused_at = self._troubled_at = self._burst_ends = -inf
+        self._slowest = 0.0
         self._latecomers = 0
 
     def sent(self, first: bool, now: float) -> None:
@@ -45,6 +48,17 @@ class Channel:
         self.breaker.sent(now)
         if first:
             self.earnings.add(RATIO, now)
+
+    def note_latency(self, seconds: float) -> None:
+        self._slowest = max(seconds, self._slowest * (1 - SMOOTHING))
+
+    def is_hasty(self, waited: float) -> bool:
+        """Whether a deadline left an attempt too little time for its failure to be the destination's."""
+        return waited < max(FAIR_TIME, 2 * self._slowest)
+
+    def troubled(self, now: float) -> bool:
+        """Retries can make no storm at a destination that accepts everything."""
+        return now - self._troubled_at < MEMORY
 
     def pay(self, now: float) -> bool:
         """For a retry. One whose retries do not help leaves half of the reserve to the others."""
@@ -58,6 +72,8 @@ class Channel:
             return
         accepted = heard is Heard.ACCEPTED
         self._accepting += (accepted - self._accepting) * SMOOTHING
+        if not accepted:
+            self._troubled_at = now
         if not first:
             self._retries_fail = not accepted
         if accepted:

@@ -3,7 +3,6 @@
 import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,14 +12,14 @@ from spillgate.backoff.places import Address, Places
 from spillgate.client.httpx import AsyncClient
 from spillgate.client.httpx_family import AsyncCarrier
 from spillgate.extras import needs
+from spillgate.runtime.checks import require
 from spillgate.runtime.log import logger
-from spillgate.runtime.options import require
 
 with needs("a2a"):
     from a2a.client import A2ACardResolver, Client, ClientCallContext, ClientConfig, ClientFactory
     from a2a.client.interceptors import AfterArgs, BeforeArgs, ClientCallInterceptor
     from a2a.types import AgentCard, GetTaskRequest, SendMessageRequest, Task
-    from a2a.utils.errors import A2AError
+    from a2a.utils.errors import A2AError, TaskNotFoundError
 
 __all__ = ["connect"]
 
@@ -47,7 +46,7 @@ async def connect(
     http = _Http(**options)
     try:
         cards = await _cards(listed, http)
-        router = _Router()
+        router = _Router(http)
         factory = ClientFactory(replace(config, httpx_client=http))
         clients = [factory.create(card, [*interceptors, router]) for card in cards]
         router.client = client = clients[0]
@@ -94,9 +93,11 @@ def _bases(clients: list[Any]) -> list[Address]:
 class _Steering:
     """One call's way between the interceptor, which sees tasks, and the carrier, which sees endpoints."""
 
+    http: object  # the variable outlasts the call, and must not steer another client's
     places: Places
     pinned: bool
     home: str | None
+    timeless: bool = False
     answered_by: str | None = None
 
 
@@ -106,13 +107,15 @@ _STEERING: ContextVar[_Steering | None] = ContextVar(_KEY, default=None)
 class _Carrier(AsyncCarrier):
     def __init__(self, client: Any, send: Callable[[Any], Any], request: Any) -> None:
         super().__init__(client, send, request)
-        self._steering = steering = _STEERING.get()
+        steering = _STEERING.get()
+        self._steering = steering = steering if steering is not None and steering.http is client else None
         if steering is not None:
             self.errand.places, self.errand.pinned, self.errand.home = (
                 steering.places,
                 steering.pinned,
                 steering.home,
             )
+            self.errand.timeless |= steering.timeless
 
     async def send(self, attempt: Attempt, time_left: float) -> Any:
         answer = await super().send(attempt, time_left)
@@ -131,7 +134,8 @@ class _Router(ClientCallInterceptor):
     client: Client
     places: Places
 
-    def __init__(self) -> None:
+    def __init__(self, http: object) -> None:
+        self._http = http
         self._homes: OrderedDict[str, str] = OrderedDict()
 
     async def before(self, args: BeforeArgs) -> None:
@@ -140,8 +144,10 @@ class _Router(ClientCallInterceptor):
         if steering is None:
             task_id, context_id = _names_in(args.input)
             home = await self._home_of(task_id, args, context) if task_id else self._homes.get(context_id)
-            roams = isinstance(args.input, SendMessageRequest) and not task_id and home is None
-            steering = _Steering(self.places, not roams, home)
+            roams = (
+                isinstance(args.input, SendMessageRequest) and not args.input.message.task_id and home is None
+            )
+            steering = _Steering(self._http, self.places, not roams, home)
             args.context = _steered(context, steering)
         _STEERING.set(steering)
 
@@ -150,12 +156,19 @@ class _Router(ClientCallInterceptor):
         if task_id in self._homes or len(bases) == 1:
             return self._homes.get(task_id)
         question = GetTaskRequest(id=task_id, history_length=0, tenant=getattr(args.input, "tenant", ""))
+        doubt = None
         for base in bases:
-            with suppress(A2AError):
-                await self.client.get_task(
-                    question, context=_steered(context, _Steering(self.places, True, base.name))
-                )
+            steering = _Steering(self._http, self.places, True, base.name, args.method == "cancel_task")
+            try:
+                await self.client.get_task(question, context=_steered(context, steering))
+            except TaskNotFoundError:
+                continue
+            except A2AError as error:
+                doubt = error
+            else:
                 return base.name
+        if doubt is not None:  # the agent that could not say may be the one
+            raise doubt
         return None
 
     async def after(self, args: AfterArgs) -> None:

@@ -11,8 +11,8 @@ from typing import Any, Generic, TypeVar
 from spillgate.backoff.call import Attempt, Errand, LocalRefusal
 from spillgate.backoff.places import Address
 from spillgate.runtime.backoff import Backoff
+from spillgate.runtime.checks import require
 from spillgate.runtime.context import current
-from spillgate.runtime.options import require
 from spillgate.terms import Heard, Refused, Reply
 from spillgate.wire.a2a import Kind, kind_of
 from spillgate.wire.claims import CLAIM_HEADERS, read_claims, write_claims

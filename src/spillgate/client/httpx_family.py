@@ -32,6 +32,19 @@ from spillgate.wire.refusals import Headers
 _PHASES = ("connect", "read", "write", "pool")
 
 
+def _twin(request: Any, library: ModuleType) -> Any:
+    twin = object.__new__(type(request))  # copy() would drop the body, and the constructor is slow
+    vars(twin).update(vars(request))
+    twin.headers = library.Headers(request.headers)
+    return twin
+
+
+def _readdress(request: Any, url: Any) -> None:
+    if request.headers.get("host") == request.url.netloc.decode():
+        request.headers["host"] = url.netloc.decode()
+    request.url = url
+
+
 class Carrier(HttpCarrier[Any]):
     def __init__(self, client: "_Guarded", send: Callable[[Any], Any], request: Any) -> None:
         self._library = library = client.library
@@ -47,16 +60,15 @@ class Carrier(HttpCarrier[Any]):
     def _copy(self, attempt: Attempt, time_left: float) -> Any:
         """The user's request stays as it is: redirects are built from it, and it may be sent again."""
         request, library = self.request, self._library
-        url, extensions = request.url, request.extensions
-        copy = object.__new__(type(request))  # copy() would drop the body, and the constructor is slow
-        vars(copy).update(vars(request))
-        copy.headers = library.Headers(request.headers)
-        for name, value in self.claims(attempt, time_left):
+        extensions = request.extensions
+        claims = self.claims(attempt, time_left)
+        if not claims and attempt.address is self.errand.address:
+            return request
+        copy = _twin(request, library)
+        for name, value in claims:
             copy.headers[name] = value
         if attempt.address is not self.errand.address:
-            copy.url = library.URL(attempt.address.name)
-            if request.headers.get("host") == url.netloc.decode():
-                copy.headers["host"] = copy.url.netloc.decode()
+            _readdress(copy, library.URL(attempt.address.name))
         if time_left != inf:
             own = extensions.get("timeout", {})
             timeout = {
@@ -85,7 +97,9 @@ class Carrier(HttpCarrier[Any]):
             answer.close()
 
     def build(self, status: int, headers: Headers, body: bytes) -> Any:
-        return self.adopt(self._library.Response(status, headers=headers, content=body))
+        return self.adopt(
+            self._library.Response(status, headers=headers, stream=self._library.ByteStream(body))
+        )
 
     def adopt(self, substitute: Any) -> Any:
         if not isinstance(substitute, self._library.Response):
@@ -133,6 +147,12 @@ class _Guarded:
         self.backoff = backoff or Backoff()
         self.fallback = fallback
         super().__init__(**options)
+
+    def _build_redirect_request(self, request: Any, response: Any) -> Any:
+        """A redirect starts from the endpoint that answered, which may not be the one addressed."""
+        request = _twin(request, self.library)
+        _readdress(request, response.request.url)
+        return super()._build_redirect_request(request, response)  # type: ignore[misc]
 
 
 class Guarded(_Guarded):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from http import HTTPStatus
 from io import BytesIO
 from math import inf
@@ -27,10 +28,14 @@ __all__ = ["Session"]
 
 
 class Session(requests.Session):
-    """Args:
-    backoff: For its options, or to share what it has learned with other clients.
-    fallback: Given the request and the `Refused` that ends a call, it returns a response or None.
+    """A `requests.Session` with two more options.
+
+    Args:
+        backoff: For its options, or to share what it has learned with other clients.
+        fallback: Given the request and the `Refused` that ends a call, it returns a response or None.
     """
+
+    __attrs__ = [*requests.Session.__attrs__, "backoff", "fallback"]  # noqa: RUF012 (what a copy keeps)
 
     def __init__(
         self,
@@ -50,9 +55,14 @@ class Session(requests.Session):
 class _Guard:
     """Stands for a mounted adapter in everything but `send`."""
 
+    _session: Session
+    _adapter: BaseAdapter
+
     def __init__(self, session: Session, adapter: BaseAdapter) -> None:
-        self._session = session
-        self._adapter = adapter
+        vars(self).update(_session=session, _adapter=adapter)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._adapter, name, value)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._adapter, name)
@@ -80,8 +90,14 @@ class _Carrier(HttpCarrier[Response]):
         if time_left != inf:
             options["timeout"] = _within(options.get("timeout"), time_left)
         answer = requests.Session.get_adapter(self._session, copy.url).send(copy, **options)
-        answer.request = self.request  # auth handlers send this again
+        answer.request = self.request.copy()  # auth handlers send this again, so it has none of our headers
+        answer.request.url = copy.url
         return answer
+
+    def read(self, answer: Response) -> Reply:
+        reply = super().read(answer)
+        retried = reply.retryable and getattr(getattr(answer.raw, "retries", None), "history", None)
+        return replace(reply, retryable=False) if retried else reply  # by the adapter's own max_retries
 
     def _proxies_for(self, copy: PreparedRequest) -> dict[str, str]:
         """The call's proxies, with those that the environment chose for its first endpoint chosen anew."""

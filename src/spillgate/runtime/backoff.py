@@ -9,7 +9,7 @@ from spillgate.backoff.call import Rules
 from spillgate.backoff.places import Address, Places
 from spillgate.runtime.callables import guard_callable
 from spillgate.runtime.caller import Caller
-from spillgate.runtime.options import is_count, is_number, require
+from spillgate.runtime.checks import is_count, is_number, require
 from spillgate.terms import Refused
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -53,6 +53,13 @@ class Backoff:
         self.sleep = sleep
         self.caller = Caller(Rules(attempts, max_wait, places), clock)
 
+    def __getstate__(self) -> tuple[Any, ...]:
+        """A copy has the same options, and starts with nothing learned."""
+        return self.sleep, self.caller.rules, self.caller.clock
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.sleep, self.caller = state[0], Caller(*state[1:])
+
     def guard(
         self,
         destination: str,
@@ -62,7 +69,7 @@ class Backoff:
     ) -> Callable[[F], F]:
         """A decorator for any function, plain or async, that calls `destination`.
 
-        By raising `Refused`, the function says that it did nothing and may be called again.
+        By raising `Refused` itself, the function says that it did nothing and may be called again.
 
         Args:
             idempotent: It may also be called again after a `ConnectionError`, or an SDK's HTTP error.

@@ -1,12 +1,15 @@
 """`spillgate.context()`: what code at the edge says about the calls and work inside a block."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Token
 from math import inf
 
+from spillgate.runtime.checks import is_number, require, tier
 from spillgate.runtime.context import CURRENT, RequestContext, current
-from spillgate.runtime.options import is_number, require, tier
+from spillgate.runtime.decorating import F, decorate
+from spillgate.runtime.tenants import bounded
 from spillgate.terms import Criticality
 from spillgate.wire.claims import LONGEST_VALUE, is_job
 
@@ -57,7 +60,35 @@ class _Block(RequestContext):
         return max(0.0, min(self._deadline - self._clock(), inf if outer is None else outer))
 
 
-@contextmanager
+class _Setting:
+    """What `context()` returns: a `with` block, or a decorator that opens one for each call."""
+
+    def __init__(self, new_block: Callable[[], _Block]) -> None:
+        self._new_block = new_block
+        self._tokens: list[Token[RequestContext]] = []
+
+    def __enter__(self) -> RequestContext:
+        block = self._new_block()
+        self._tokens.append(CURRENT.set(block))
+        return block
+
+    def __exit__(self, *error: object) -> None:
+        for token in reversed(self._tokens):
+            with suppress(ValueError):  # another task's, should several have entered this one
+                CURRENT.reset(token)
+                self._tokens.remove(token)
+                return
+
+    def __call__(self, function: F) -> F:
+        return decorate(function, "context()", lambda: _Setting(self._new_block))
+
+    async def __aenter__(self) -> RequestContext:
+        return self.__enter__()
+
+    async def __aexit__(self, *error: object) -> None:
+        self.__exit__()
+
+
 def context(
     *,
     criticality: Criticality | str | None = None,
@@ -65,19 +96,16 @@ def context(
     job: str | None = None,
     time_left: float | None = None,
     clock: Callable[[], float] = time.monotonic,
-) -> Iterator[RequestContext]:
-    """Set what calls and `admit()` inherit inside a `with` block. A deadline can only be shortened."""
+) -> _Setting:
+    """Set what calls and `admit()` inherit, in a `with` block or a decorated function.
+
+    A deadline can only be shortened.
+    """
     require(isinstance(tenant, str | None), "tenant", "a string", tenant)
     allowed = f"up to {LONGEST_VALUE} visible ASCII characters, with no space"
     require(job is None or (isinstance(job, str) and is_job(job)), "job", allowed, job)
     require(time_left is None or is_number(time_left), "time_left", "a number of seconds", time_left)
-    deadline = inf if time_left is None else clock() + time_left
-    block = _Block(
-        current(), None if criticality is None else tier(criticality), tenant, job, deadline, clock
+    terms = None if criticality is None else tier(criticality), tenant and bounded(tenant), job
+    return _Setting(
+        lambda: _Block(current(), *terms, inf if time_left is None else clock() + time_left, clock)
     )
-    token = CURRENT.set(block)
-    try:
-        yield block
-    finally:
-        with suppress(ValueError):  # a generator that is closed in another context
-            CURRENT.reset(token)

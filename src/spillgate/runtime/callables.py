@@ -2,7 +2,9 @@
 
 import asyncio
 import inspect
+import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, wraps
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -12,10 +14,24 @@ from spillgate.runtime.caller import NOTHING, Caller, finish
 from spillgate.runtime.context import current
 from spillgate.runtime.escapes import reply_in
 from spillgate.terms import Heard, Reason, Refused, Reply
+from spillgate.wire.luck import luck_of
 from spillgate.wire.replies import ACCEPTED
 
 F = TypeVar("F", bound=Callable[..., Any])
 Fallback = Callable[[Refused], Any] | None
+
+_SETTLED = "spillgate_settled"  # marks an exception that has had its retries
+# By the names of their base classes: Python's own, and those of requests, httpx and the SDKs built on it.
+_BROKEN = {"ConnectionError", "NetworkError", "RemoteProtocolError", "APIConnectionError"}
+_SILENT = {"TimeoutError", "Timeout", "TimeoutException", "APITimeoutError"}
+
+
+def _was_retried(error: Exception) -> bool:
+    try:
+        headers = error.request.headers  # type: ignore[attr-defined]
+    except (AttributeError, RuntimeError):  # httpx raises the latter for an error with no request
+        headers = {}
+    return _SETTLED in vars(error) or headers.get("x-stainless-retry-count", "0") != "0"
 
 
 class _Carrier:
@@ -30,7 +46,14 @@ class _Carrier:
 
     async def _result_of(self, function: Callable[[], Any]) -> list[Any]:
         result = function()
-        return [await result if self._sleep is None and inspect.isawaitable(result) else result]
+        if self._sleep is None:
+            return [await result if inspect.isawaitable(result) else result]
+        if inspect.iscoroutine(result):
+            result.close()
+            raise TypeError(
+                "guard() was given a plain function that returns a coroutine; make it `async def`"
+            )
+        return [result]
 
     async def send(self, attempt: Attempt, time_left: float) -> list[Any]:
         return await self._result_of(self._function)
@@ -39,13 +62,16 @@ class _Carrier:
         return ACCEPTED
 
     def read_error(self, error: Exception) -> Reply:
+        kinds = {kind.__name__ for kind in type(error).__mro__}
         if isinstance(error, Refused):
-            if error.reason is Reason.EXPIRED:
-                return Reply(Heard.NOTHING, reason=error.reason)
-            return Reply(Heard.REFUSED, not error.settled, True, error.retry_after, error.reason)
-        if isinstance(error, ConnectionError | TimeoutError):
-            return Reply(Heard.FAILED, retryable=isinstance(error, ConnectionError))
-        return reply_in(error) or NOTHING
+            heard = Heard.NOTHING if error.reason is Reason.EXPIRED else Heard.REFUSED
+            retryable = heard is Heard.REFUSED and not error.local
+            reply = Reply(heard, retryable, not error.midway, error.retry_after, error.reason)
+        elif kinds & (_BROKEN | _SILENT):
+            reply = Reply(Heard.FAILED, retryable=not kinds & _SILENT)
+        else:
+            reply = reply_in(error) or NOTHING
+        return replace(reply, retryable=False) if reply.retryable and _was_retried(error) else reply
 
     async def discard(self, answer: list[Any]) -> None:
         pass
@@ -60,8 +86,8 @@ class _Carrier:
         raise Refused(local.refusal.reason, local.refusal.retry_after, local=True)
 
     def settle(self, ending: list[Any] | Exception) -> None:
-        if isinstance(ending, Refused):
-            ending.settled = True
+        if isinstance(ending, Exception):
+            vars(ending)[_SETTLED] = True
 
     async def fall_back(self, refused: Refused) -> tuple[list[Any]] | None:
         return None if self._fallback is None else (await self._result_of(partial(self._fallback, refused)),)
@@ -77,7 +103,9 @@ def guard_callable(
 ) -> F:
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError("guard() cannot decorate a generator; guard the call that opens its stream")
-    is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+    is_async = any(
+        map(inspect.iscoroutinefunction, (function, inspect.unwrap(function), type(function).__call__))
+    )
     if not is_async and inspect.iscoroutinefunction(fallback):
         raise TypeError("the fallback of a plain function must be a plain function")
 
@@ -87,6 +115,7 @@ def guard_callable(
         errand = Errand(
             address, idempotent, criticality=context.criticality, tenant=context.tenant, pinned=True
         )
+        errand.luck = None if context.job is None else luck_of(context.job, time.time())
         carrier = _Carrier(partial(function, *args, **kwargs), None if is_async else sleep, fallback)
         return (await caller.run(errand, context, carrier))[0]
 

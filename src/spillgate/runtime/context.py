@@ -1,9 +1,13 @@
 """The request that the running code is serving."""
 
 from contextvars import ContextVar
+from functools import partial
 from math import inf
 
 from spillgate.admission.request import SUBSCRIPTIONS, Permit, Request
+from spillgate.admission.tenancy.plans import CPU_SECONDS
+from spillgate.runtime.checks import is_number, require
+from spillgate.runtime.cpu import Bill, Meter
 from spillgate.runtime.driver import Driver
 from spillgate.terms import Criticality
 
@@ -29,6 +33,9 @@ class RequestContext:
         self._permit = permit
         self._owner = owner
         self._outer = outer if outer is not None and outer._owner == owner else None
+        if permit is not None and driver is not None and driver.meter is not None:
+            driver.meter.install()
+            driver.meter.settle(_payer())
 
     @property
     def criticality(self) -> Criticality:
@@ -96,3 +103,23 @@ CURRENT: ContextVar[RequestContext] = ContextVar("spillgate")
 def current() -> RequestContext:
     """The request being served. Outside one: critical, with no deadline and no pressure."""
     return CURRENT.get(OUTSIDE)
+
+
+def charge(**amounts: float) -> None:
+    """Count what the request being served has used against its tenant's quotas: `charge(tokens=1200)`."""
+    context = current()
+    for resource, amount in amounts.items():
+        require(is_number(amount, 0) and amount < inf, resource, "a number from 0 up", amount)
+        if context._driver is not None and context._permit is not None:
+            context._driver.charge(context._permit, resource, amount)
+
+
+def _payer() -> Bill | None:
+    context = current()
+    driver, permit = context._driver, context._permit
+    if driver is None or driver.meter is None or permit is None:
+        return None
+    return partial(driver.charge, permit, CPU_SECONDS)
+
+
+METER = Meter(_payer)

@@ -15,7 +15,10 @@ from spillgate.admission.events import Event, SheddingStarted
 from spillgate.admission.gate import Gate
 from spillgate.admission.policy import Policy
 from spillgate.admission.request import Permit, Request, Ticket
+from spillgate.admission.tenancy.plans import CPU_SECONDS
 from spillgate.runtime.chance import chance
+from spillgate.runtime.cpu import Meter
+from spillgate.runtime.link import Link, Store
 from spillgate.runtime.log import Hook
 from spillgate.terms import Refusal
 
@@ -34,6 +37,8 @@ class Driver:
         clock: Callable[[], float],
         pressure: Callable[[], float] | None,
         sink: Callable[[Event], None],
+        store: Store | None,
+        meter: Meter,
     ) -> None:
         self.gate = Gate(policy, chance)
         self.clock = clock
@@ -42,6 +47,8 @@ class Driver:
         # Re-entrant, because the garbage collector may close a generator that holds a permit at any moment.
         self.lock = threading.RLock()
         self.pacers: dict[asyncio.AbstractEventLoop, Any] = {}
+        self.meter = meter if policy.meters_cpu else None
+        self.link = None if store is None else Link(store, self.gate.open_books().quotas, self.lock, clock)
         self._sink = sink
         self._pressure = pressure and Hook("pressure", lambda: float(pressure()), 0.0)
         self._pressure_due = -inf
@@ -53,13 +60,22 @@ class Driver:
         if self._pressure is not None and now >= self._pressure_due:
             self._pressure_due = now + PRESSURE_INTERVAL
             gate.pressure = self._pressure()
+        if self.link is not None and not self.link.running:
+            self.link.start()
         with self.lock:
             answer = gate.offer(request, now, park)
         if gate.outbox:
             self._deliver()
         return answer
 
+    def charge(self, permit: Permit, resource: str, amount: float) -> None:
+        if not permit.excused:
+            with self.lock:
+                self.gate.charge(permit.request.tenant, resource, amount, self.clock())
+
     def release(self, permit: Permit) -> None:
+        if self.meter is not None:
+            self.meter.settle(partial(self.charge, permit, CPU_SECONDS))
         with self.lock:
             self.gate.release(permit, self.clock())
         if self.gate.outbox:

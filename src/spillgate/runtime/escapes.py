@@ -2,6 +2,7 @@
 
 import time
 
+from spillgate.admission.hint import LONGEST
 from spillgate.terms import Heard, Outcome, Reason, Refusal, Refused, Reply
 from spillgate.wire.replies import read_reply
 
@@ -31,6 +32,14 @@ def escaped_refusal(error: BaseException | None, let_down: bool, depth: int = DE
             return Refusal(Reason.EXPIRED)
         return Refusal(Reason.OVERLOAD, reply.retry_after) if reply.heard is Heard.REFUSED else None
     return escaped_refusal(error.__cause__, let_down, depth - 1)
+
+
+def relayed(refusal: Refusal, late: bool) -> Refusal:
+    """What to tell the caller. `late` says that its own deadline has passed, and not only an inner one."""
+    if refusal.reason is Reason.QUOTA or (refusal.reason is Reason.EXPIRED and late):
+        return refusal
+    reason = Reason.OVERLOAD if refusal.reason is Reason.EXPIRED else refusal.reason
+    return Refusal(reason, min(LONGEST, refusal.retry_after or 1.0))
 
 
 def outcome_of(error: BaseException) -> Outcome:

@@ -1,26 +1,22 @@
 """What `Shedder.admit()` returns: a context manager for tasks and for threads, and a decorator."""
 
 import asyncio
-import inspect
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Token
 from dataclasses import dataclass, replace
-from functools import wraps
 from math import inf
 from types import TracebackType
-from typing import Any, TypeVar, cast
 
 from spillgate.admission.request import DEFAULT_LANE, Permit, Request, Ticket
+from spillgate.admission.tenancy.plans import plan_of
 from spillgate.runtime.context import CURRENT, RequestContext, current
+from spillgate.runtime.decorating import F, decorate
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.escapes import outcome_of
 from spillgate.terms import Criticality, Refusal, Refused
 from spillgate.wire.luck import luck_of
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,13 +76,16 @@ class Guard:
         """The answer is None when no permit is needed."""
         work, outer, now = self._work, current(), self._driver.clock()
         time_left = min(inf if left is None else left for left in (work.time_left, outer.time_left))
+        tenant = work.tenant or outer.tenant
+        plan = plan_of(self._driver.gate.policy.tenants, tenant)
+        usual = outer.criticality if outer.stated else plan.criticality
         request = Request(
             work.route or "",
-            outer.criticality if work.criticality is None else work.criticality,
+            min(usual if work.criticality is None else work.criticality, plan.max_criticality),
             work.lane or DEFAULT_LANE,
             now + time_left,
             work.attempt,
-            tenant=work.tenant or outer.tenant,
+            tenant=tenant,
             job=work.job or outer.job,
         )
         if request.job is not None:
@@ -97,7 +96,9 @@ class Guard:
 
     def _enter(self, owner: object, request: Request, answer: Permit | Refusal | None) -> RequestContext:
         if isinstance(answer, Refusal):
-            raise Refused(answer.reason, answer.retry_after)
+            refused = Refused(answer.reason, answer.retry_after)
+            refused.midway = True
+            raise refused
         outer = current()
         permit = answer or outer.held_permit(self._driver, self._work.lane, owner)
         context = RequestContext(self._driver, request, permit, owner, outer)
@@ -120,24 +121,9 @@ class Guard:
 
     def __call__(self, function: F) -> F:
         """Guard each call of a function. Its name is the route, unless one was given."""
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise TypeError(
-                "admit() cannot decorate a generator; use it as a `with` block inside the generator"
-            )
         name = getattr(function, "__qualname__", type(function).__qualname__)
         work = self._work if self._work.route else replace(self._work, route=name)
-
-        @wraps(function)
-        async def guarded_async(*args: Any, **kwargs: Any) -> Any:
-            async with Guard(self._driver, work, self._enabled):
-                return await function(*args, **kwargs)
-
-        @wraps(function)
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            with Guard(self._driver, work, self._enabled):
-                return function(*args, **kwargs)
-
-        return cast(F, guarded_async if inspect.iscoroutinefunction(function) else guarded)
+        return decorate(function, "admit()", lambda: Guard(self._driver, work, self._enabled))
 
 
 def _on_a_loop() -> bool:

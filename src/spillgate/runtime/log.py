@@ -29,6 +29,8 @@ def log_event(event: Event, *, shadow: bool) -> None:
 def _cause(event: SheddingStarted) -> str:
     if event.reason is Reason.PRESSURE:
         return f"the pressure function is past the threshold for a request to {event.route!r}"
+    if event.reason is Reason.QUOTA:
+        return f"a tenant has used up a quota, at a request to {event.route!r}"
     if event.lane == EVENT_LOOP:
         return f"the event loop cannot keep up, and {event.queued} requests are waiting for it"
     if event.in_flight < event.limit and not event.queued:

@@ -1,36 +1,15 @@
-"""Checks on options. Each error names the option, the value and what is allowed."""
+"""A shedder's policy, from its options and the environment."""
 
-import inspect
 import os
 from collections.abc import Mapping
 from math import inf
-from typing import Any, Literal, cast, get_args
+from typing import Literal, cast, get_args
 
 from spillgate.admission.policy import Policy
-from spillgate.terms import Criticality
+from spillgate.runtime.checks import is_count, is_number, require
+from spillgate.runtime.tenants import Tenant, plans_from
 
 Mode = Literal["enforce", "shadow", "off"]
-
-
-def require(holds: bool, name: str, allowed: str, value: object) -> None:
-    if not holds:
-        raise ValueError(f"{name} must be {allowed}, got {value!r}")
-
-
-def is_count(value: object, least: int = 1) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value >= least
-
-
-def is_number(value: Any, least: float = -inf) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and value >= least
-
-
-def is_plain_function(value: object) -> bool:
-    return callable(value) and not inspect.iscoroutinefunction(value)
-
-
-def tier(value: Criticality | str) -> Criticality:
-    return value if isinstance(value, Criticality) else Criticality.parse(str(value))
 
 
 def choose_mode(mode: Mode) -> Mode:
@@ -43,7 +22,12 @@ def choose_mode(mode: Mode) -> Mode:
 
 
 def choose_policy(
-    limit: int | None, lanes: Mapping[str, int] | None, max_wait: float | None, max_queue: int, mode: Mode
+    limit: int | None,
+    lanes: Mapping[str, int] | None,
+    max_wait: float | None,
+    max_queue: int,
+    tenants: Mapping[str, Tenant] | None,
+    mode: Mode,
 ) -> Policy:
     count = "a whole number from 1 up"
     text = os.environ.get("SPILLGATE_LIMIT", "").strip()
@@ -58,4 +42,4 @@ def choose_policy(
     finite = max_wait is None or (is_number(max_wait, 0) and max_wait < inf)
     require(finite, "max_wait", "seconds from 0 up, or None to choose by itself", max_wait)
     require(is_count(max_queue), "max_queue", f"{count}; for no queue, pass max_wait=0", max_queue)
-    return Policy(limit, dict(lanes or {}), max_wait, max_queue, shadow=mode == "shadow")
+    return Policy(limit, dict(lanes or {}), max_wait, max_queue, mode == "shadow", plans_from(tenants))

@@ -13,7 +13,7 @@ class Pacer:
     def __init__(self, driver: Driver, loop: asyncio.AbstractEventLoop) -> None:
         self._driver = driver
         self._loop = loop
-        self._queue = driver.gate.parking.lane.queue
+        self._lane = driver.gate.parking.lane
         self._pacing = Pacing()
         self._dozing: deque[Ticket] = deque()
         self._batch_began = 0.0
@@ -21,7 +21,7 @@ class Pacer:
     def must_park(self, now: float) -> bool:
         if not self._pacing.watching:
             self._loop.call_soon(self._turn)
-        return self._pacing.must_park(now, self._queue.size)
+        return self._pacing.must_park(now, self._lane.queue.size)
 
     async def doze(self, ticket: Ticket) -> None:
         """Wait for news of a ticket, but only briefly. All who doze share one timer."""
@@ -45,7 +45,7 @@ class Pacer:
     def _turn(self) -> None:
         driver, pacing = self._driver, self._pacing
         now = driver.clock()
-        if count := pacing.turn(now, self._queue.size, driver.gate.tally.refusing(now)):
+        if count := pacing.turn(now, self._lane.queue.size, driver.gate.tally.refusing(now)):
             # The loop runs callbacks in order, so only the requests woken here run between these two.
             self._loop.call_soon(self._before_batch)
             started = driver.call(driver.gate.unpark, count, pacing.cost, pacing.cycle, pacing.roomy)

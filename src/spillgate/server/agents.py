@@ -15,5 +15,11 @@ def agent_behind(endpoint: object) -> object | None:
     return getattr(owner, "request_handler", None)
 
 
+def needs_no_http_guard(endpoint: object) -> bool:
+    """An agent's card, at whatever path, or a route of a protected agent."""
+    is_card = getattr(endpoint, "__module__", "") == "a2a.server.routes.agent_card_routes"
+    return is_card or is_guarded(agent_behind(endpoint))
+
+
 def is_guarded(agent: object) -> bool:
     return getattr(agent, GUARDED, False) is True

@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from spillgate.runtime.options import require, tier
+from spillgate.admission.request import Request
+from spillgate.runtime.checks import require, tier
 from spillgate.terms import Criticality
 
 METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "QUERY", "TRACE", "CONNECT"})
@@ -54,6 +55,11 @@ class Rule:
         require(isinstance(self.lane, str | None), "lane", "a string", self.lane)
         require(isinstance(self.route, str | None), "route", "a string", self.route)
         require(isinstance(self.exempt, bool | None), "exempt", "True or False", self.exempt)
+
+    def request(self, route: str, lane: str) -> Request:
+        """`route` stands where the rule names none."""
+        criticality = Criticality.CRITICAL if self.criticality is None else tier(self.criticality)
+        return Request(self.route or route, criticality, lane)
 
 
 Ruling = Rule | Criticality | str

@@ -126,7 +126,7 @@ def write_claims(
     criticality: Criticality | None, time_left: float, attempt: int, attempt_id: str | None, job: str | None
 ) -> list[tuple[str, str]]:
     """The headers of one attempt. A job whose name could not stand in a header goes by its hash."""
-    headers = [("spillgate-attempt", str(attempt))]
+    headers = []
     if attempt_id is not None:
         headers.append(("spillgate-attempt-id", attempt_id))
     if criticality is not None:
@@ -136,4 +136,6 @@ def write_claims(
     if job:
         name = job if is_job(job) else sha256(job.encode(errors="replace")).hexdigest()[:32]
         headers.append(("spillgate-job", name))
+    if headers or attempt > 1:  # a first attempt with nothing else to say goes out as it is, which is quicker
+        headers.append(("spillgate-attempt", str(attempt)))
     return headers

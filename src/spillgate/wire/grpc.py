@@ -34,3 +34,8 @@ def read_metadata(metadata: Metadata | None, time_remaining: float | None) -> Cl
         claims = claims or Claims()
         claims.time_left = min(claims.time_left, time_remaining)
     return claims
+
+
+def last_value(metadata: Metadata | None, name: bytes) -> bytes | None:
+    values = [value for key, value in metadata or () if key.encode() == name and isinstance(value, str)]
+    return values[-1].encode() if values else None

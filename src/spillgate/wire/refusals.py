@@ -14,8 +14,11 @@ DETAILS = {
     Reason.OVERLOAD: "The service is overloaded.",
     Reason.STALE: "The request waited too long for its turn.",
     Reason.PRESSURE: "The service is short of resources.",
+    Reason.QUOTA: "The caller has used up a quota.",
     Reason.EXPIRED: "The request could not finish before its deadline.",
 }
+# A caller can cause these at will, and proxies eject hosts for 5xx.
+_OWN_DOING = {Reason.QUOTA: 429, Reason.EXPIRED: 408}
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -32,8 +35,7 @@ class RefusalWriter:
     def __init__(self, overload_status: int) -> None:
         self._answers: dict[Reason, tuple[int, Headers, bytes]] = {}
         for reason in Reason:
-            # A caller can miss its deadline at will, and proxies eject hosts for 5xx.
-            status = HTTPStatus(408 if reason is Reason.EXPIRED else overload_status)
+            status = HTTPStatus(_OWN_DOING.get(reason, overload_status))
             problem = {"title": status.phrase, "status": status, "detail": DETAILS[reason], "reason": reason}
             body = json.dumps(problem).encode()
             headers = [

@@ -39,7 +39,7 @@ def read_reply(status: int, header: Header, attempt_id: str | None, unix_time: f
         retry_after=retry_after(header, unix_time),
         reason=reason,
         status=status,
-        personal=status == 429 and not promise,
+        personal=status == 429 and (not promise or reason is Reason.QUOTA),
     )
 
 

@@ -125,6 +125,14 @@ class Bottleneck:
         reading, moved = dip.reading, 1.0
         knee = max(self._knee or 0, dip.busy, reading.crowd / reading.slowdown)
         if self._knee is not None or reading.slowdown < SATURATED or dip.target <= dip.busy:
+            if (
+                verdict is Verdict.FOLLOWED
+                and dip.still_past_knee
+                and reading.slowdown > SATURATED
+                and dip.target > 1
+            ):
+                self._dip(dip.target * DEEP, now)  # a baseline taken here would ratchet the limit up
+                return
             moved = self._rebase(dip, now)  # the dip went below the knee, so it measured the baseline
         elif dip.busy > self._calm_crowd:
             self.lane.limit.set(basis=Basis.PROVEN)

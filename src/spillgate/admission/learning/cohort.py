@@ -9,9 +9,9 @@ median is blind to a congested minority, such as the cache misses of a route tha
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from math import sqrt
+from math import log, sqrt
 
 from spillgate.admission.learning.baseline import Baseline
 from spillgate.terms import Outcome
@@ -106,3 +106,28 @@ def read(samples: Iterable[Sample], now: float) -> Reading:
     for sample in samples:
         reading.add(sample, now, sample.baseline.instant)
     return reading
+
+
+def mix_effect(before: Sequence[Sample], after: Sequence[Sample], now: float) -> float:
+    """How much of the fall in log latency between two cohorts comes only from their mix of routes.
+
+    The same wait is a large slowdown for a quick route and a slight one for a slow route. So each route is
+    compared with itself, and counts by the samples that it has on both sides.
+    """
+    routes: dict[int, tuple[Reading, Reading]] = {}
+    for side, samples in enumerate((before, after)):
+        for sample in samples:
+            routes.setdefault(id(sample.baseline), (Reading(), Reading()))[side].add(
+                sample, now, sample.baseline.instant
+            )
+    pairs = [
+        (one, two, one.count * two.count / (one.count + two.count))
+        for one, two in routes.values()
+        if one.count and two.count
+    ]
+    if len(routes) == 1 or not pairs:
+        return 0.0
+    alike = sum(weight * log(one.slowdown / two.slowdown) for one, two, weight in pairs) / sum(
+        pair[2] for pair in pairs
+    )
+    return log(read(before, now).slowdown / read(after, now).slowdown) - alike

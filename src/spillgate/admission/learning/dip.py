@@ -8,7 +8,7 @@ from enum import Enum
 from math import log
 
 from spillgate.admission.learning.baseline import Baseline
-from spillgate.admission.learning.cohort import Reading, Sample, read
+from spillgate.admission.learning.cohort import Reading, Sample, mix_effect, read
 from spillgate.admission.learning.estimate import FEWEST_SAMPLES, error
 from spillgate.terms import Outcome
 
@@ -16,6 +16,7 @@ QUORUM = 4  # samples for any verdict
 WINDOW = 8  # service times: how long the cohort waits to fill
 SURE = 2.5  # standard errors
 SHARE = 0.75  # of the cut that latency is expected to follow: the last requests before it gain from it too
+FULLY = 0.8
 SILENCE = 12  # service times without any request ending, after which the old work counts as stuck
 STUCK = 30  # service times, and at least as many seconds
 
@@ -35,6 +36,7 @@ class Dip:
         self.crowd = crowd
         self.before = before
         self.busy = 0.0  # throughput while draining, in slots: the knee, if the service was past it
+        self.still_past_knee = False  # latency fell by nearly the whole cut, so it would fall further
         self.cohort: list[Sample] = []
         self.reading = Reading()
         self._began = self._last_end = now
@@ -85,8 +87,10 @@ class Dip:
         before, after = read(self.before, now), self.reading
         if not before.count:
             return Verdict.UNCLEAR
-        fall = log(before.slowdown / slowdown)
-        expected = SHARE * log(max(1, self.crowd) / self.limit)
+        fall = log(before.slowdown / slowdown) - mix_effect(self.before, self.cohort, now)
+        cut = log(max(1, self.crowd) / self.limit)
+        self.still_past_knee = fall > FULLY * cut > 0
+        expected = SHARE * cut
         if self._unit.known:  # latency cannot fall below a true baseline
             expected = min(expected, log(before.slowdown))
         # Waiting in line makes latencies alike, and a fall the plainer.

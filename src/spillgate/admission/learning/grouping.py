@@ -69,6 +69,7 @@ def accomplices(running: Sequence[int], routes: Sequence[Watch]) -> list[Watch]:
         and watch.baseline.weight
         and (
             any(watch.route.running[:top])
+            or (watch.born_congested and sum(watch.route.running) > sum(running))
             or sum(watch.route.running) > usual_most(SLOWISH * watch.baseline.crowd)
         )
     ]

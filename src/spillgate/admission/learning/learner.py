@@ -30,6 +30,10 @@ class Learner:
         self._watches: list[Watch] = []
         self._shared: Bottleneck | None = None
 
+    @property
+    def experimenting(self) -> bool:
+        return self._shared is not None and self._shared.lane.limit.basis is Basis.TESTING
+
     def new_route(self, name: str) -> Route:
         route = Route(name, self._new_lane(Basis.RAMP))
         route.watch = Watch(self, route)

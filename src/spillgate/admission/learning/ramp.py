@@ -27,9 +27,7 @@ class Ramp:
         return min(HARD_CAP, int(FLOOR + self._peak))
 
     def first_limit(self, in_flight: int) -> int:
-        """Before there is a baseline. Until something is served, slow and congested look the same."""
-        if not self.served:
-            return HARD_CAP
+        """Before there is a baseline."""
         self._peak = self._peak or in_flight
         return min(HARD_CAP, self.limit + GROWTH * self.served)
 

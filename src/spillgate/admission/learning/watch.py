@@ -45,6 +45,7 @@ class Watch:
         self.bottleneck: Bottleneck | None = None
         self.healthy_cohorts = 0  # in a row, while in a bottleneck
         self.apart = False  # it has shown that it does not share the others' bottleneck
+        self.born_congested = False  # its first baseline was taken during an experiment on other routes
         self.tried = False  # it has been through an experiment
         self.ignore_losses_until = -inf
         self._resting = False
@@ -117,12 +118,14 @@ class Watch:
     def acquit(self, allowance: float, now: float) -> None:
         """Start afresh, with room for at least `allowance` requests."""
         self.slowdown, self.surprise, self.lossy, self.tried = 1.0, 0.0, False, True
-        self.slow_since = inf
+        self.slow_since, self.born_congested = inf, False
         self.ramp.allow(allowance)
         self._next_cohort()
         self._set_ramp(now)
 
     def _set_ramp(self, now: float) -> None:
+        if self.born_congested and self.learner.experimenting:  # its growth would spoil the experiment
+            return
         self.ramp.update(self.baseline, now)
         self.own_lane.limit.set(self.ramp.limit)
         self.own_lane.service_time = self.baseline.service_time
@@ -142,12 +145,14 @@ class Watch:
             enough = reading.count >= SMALLEST_COHORT or (reading.count and seen == len(cohort))
             if self.lossy or (enough and reading.running <= reading.count / 3):
                 self.baseline.learn(reading, reading.count, reading.crowd)
+                self.born_congested = self.learner.experimenting
                 self.ramp.start(lane.in_flight, longest, now)
                 self._next_cohort()
                 return
         if not reading.count and len(cohort) == self._seats:
             self._next_cohort()
-        elif self.ramp.served:
+        elif self.ramp.served or self.learner.experimenting:
+            # Until something is served, slow and congested look the same, unless other routes are slow.
             lane.limit.set(self.ramp.first_limit(lane.in_flight))
             lane.service_time = longest
 
@@ -166,7 +171,7 @@ class Watch:
         if reading.count:
             self._note(reading, reading.slowdown, now)
             self.lossy = reading.lossy and reading.count >= SMALLEST_COHORT and now > self.ignore_losses_until
-            healthy = self.bottleneck is not None and self.slowdown < HEALTHY
+            healthy = self.bottleneck is not None and 1 / HEALTHY**2 < self.slowdown < HEALTHY
             self.healthy_cohorts = self.healthy_cohorts + 1 if healthy else 0
             reading = self._least_crowded(reading, now)
             if weight := self._weight_of(reading):

@@ -160,7 +160,11 @@ class _Engine:
             ours = route.behaviour is Behaviour.SPILLGATE  # other callers do not number their attempts
             deadline = sent + route.timeout if route.send_deadline or ours else inf
             request = Request(
-                route.name, route.criticality, deadline=deadline, attempt=attempt if ours else 1
+                route.name,
+                route.criticality,
+                deadline=deadline,
+                attempt=attempt if ours else 1,
+                tenant=route.tenant,
             )
             answer = gate.offer(request, now)
         elif self._cap is not None and self._in_flight >= self._cap:

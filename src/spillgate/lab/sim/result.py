@@ -44,6 +44,7 @@ class Result:
         *,
         route: str | None = None,
         tier: Criticality | None = None,
+        tenant: str | None = None,
     ) -> Summary:
         """Sum up the requests sent in a window, by default the scenario's measured one.
 
@@ -53,7 +54,10 @@ class Result:
         end = self.scenario.duration if end is None else end
         window = slice(*np.searchsorted(self._sent, [start, end]))
         wanted = np.array(
-            [route in (None, r.name) and tier in (None, r.criticality) for r in self.scenario.routes]
+            [
+                route in (None, r.name) and tier in (None, r.criticality) and tenant in (None, r.tenant)
+                for r in self.scenario.routes
+            ]
         )
         chosen = wanted[self._streams[window]]
         fates, latencies = self._fates[window][chosen], self._latencies[window][chosen]

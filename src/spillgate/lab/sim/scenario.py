@@ -85,6 +85,7 @@ class Route(Model):
     spread: float = Field(default=0.5, ge=0, le=10)  # standard deviation over mean, of a lognormal
     bottleneck: str | None = None
     criticality: Annotated[Criticality, BeforeValidator(_tier)] = Criticality.CRITICAL
+    tenant: str | None = Field(default=None, min_length=1, max_length=100)
     timeout: Seconds
     send_deadline: bool = False
     on_timeout: Annotated[Literal["hang_up", "cancel", "unseen"], BeforeValidator(_word)] = "hang_up"

@@ -24,7 +24,7 @@ from spillgate.runtime.context import CURRENT, RequestContext
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.escapes import escaped_refusal, outcome_of
 from spillgate.server.agents import GUARDED
-from spillgate.terms import Outcome, Reason
+from spillgate.terms import Outcome, Reason, Refused
 
 EXECUTION = "spillgate.execution"  # its key in the call's state
 
@@ -97,8 +97,12 @@ class Execution:
         token, limit = CURRENT.set(context), asyncio.timeout(context.time_left if self._cancel else None)
         try:
             async with limit:
+                waits = permit.route is None
                 await self._take_slot()
-                await execute(request, _Events(queue, self))
+                if not (waits and context.time_left == 0):
+                    await execute(request, _Events(queue, self))
+                elif not self._has_task:  # a task that exists is left as it was
+                    raise Refused(Reason.EXPIRED)
         except BaseException as error:
             refusal = escaped_refusal(error, permit.let_down)
             if limit.expired() and isinstance(error, TimeoutError):

@@ -34,7 +34,7 @@ class HttpCall:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.inbox = Inbox(receive)
         self.refused = False
-        self._scope = scope
+        self.scope = scope
         self._send = send
         self._claimed = self._decided = self._answered = False
         self._start: Message | None = None
@@ -45,14 +45,14 @@ class HttpCall:
         return first
 
     def claims(self) -> Claims | None:
-        return read_claims(self._scope["headers"])
+        return read_claims(self.scope["headers"])
 
     async def admit(self, driver: Driver, request: Request, paced: bool) -> Permit | Refusal | None:
         now, pacer = driver.clock(), pacer_for(driver, asyncio.get_running_loop())
         answer = driver.offer(request, now, paced and pacer.must_park(now))
         if isinstance(answer, Ticket):
             verdict, _ = await wait_for_turn(
-                answer, driver, pacer, self._scope, self.inbox.receive, self.inbox
+                answer, driver, pacer, self.scope, self.inbox.receive, self.inbox
             )
         else:
             verdict = answer
@@ -69,9 +69,7 @@ class HttpCall:
         status, headers, _ = _WRITER.write(refusal, attempt_id)
         is_rpc = "request_id" in context.state
         body = rpc_error(refusal, context.state["request_id"]) if is_rpc else rest_error(refusal, status)
-        await send_answer(
-            self._scope, self._send, status, with_body(headers, b"application/json", body), body
-        )
+        await send_answer(self.scope, self._send, status, with_body(headers, b"application/json", body), body)
         raise _Answered
 
     async def send(self, message: Message) -> None:
@@ -80,7 +78,7 @@ class HttpCall:
         if message["type"] == "http.response.start":
             message = without_promise(message)
             # Protocol 0.3 starts its stream before it calls the handler.
-            if not self._claimed and is_guarded(agent_behind(self._scope.get("endpoint"))):
+            if not self._claimed and is_guarded(agent_behind(self.scope.get("endpoint"))):
                 self._start = message
                 return
         elif self._start is not None:

@@ -1,6 +1,5 @@
 """Admits each call to an agent, before the SDK stores or changes anything."""
 
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from math import inf
@@ -15,13 +14,12 @@ from a2a.utils.errors import A2AError, InternalError
 from spillgate.admission.request import DEFAULT_LANE, READS, SUBSCRIPTIONS, Permit, Request, Ticket
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.log import Hook, logger
-from spillgate.runtime.options import tier
 from spillgate.runtime.shedder import Shedder
 from spillgate.server.a2a.execution import EXECUTION, TERMINAL, Execution, Line
 from spillgate.server.a2a.http import EXCHANGE
-from spillgate.server.rules import NO_RULE, Ruling, as_rule
-from spillgate.server.trust import apply_claims
-from spillgate.terms import Criticality, Outcome, Reason, Refusal, Refused
+from spillgate.server.intake import Intake
+from spillgate.server.rules import NO_RULE, Rule, Ruling, as_rule
+from spillgate.terms import Outcome, Reason, Refusal, Refused
 from spillgate.wire.claims import Claims
 
 MESSAGES = ("send_message", "send_message_streaming")
@@ -74,14 +72,14 @@ class AdmissionPlugin(ServerPlugin):
         handler: DefaultRequestHandler,
         shedder: Shedder,
         rules: Callable[[ServerRequest], Ruling | None] | None,
-        trust: bool | Callable[[ServerCallContext], bool],
+        intake: Intake[ServerCallContext],
         cancel: bool,
     ) -> None:
         self._store = handler.task_store
         self._shedder = shedder
         self._driver = shedder.driver
         self._rule = Hook("rules", lambda request: as_rule(rules and rules(request)), NO_RULE)
-        self._trust = Hook("trust", trust, False) if callable(trust) else lambda context: trust
+        self._intake = intake
         self._cancel = cancel
         self._lines: WeakValueDictionary[str, Line] = WeakValueDictionary()
 
@@ -98,16 +96,8 @@ class AdmissionPlugin(ServerPlugin):
             if call.method == "subscribe"
             else READS
         )
-        criticality = Criticality.CRITICAL if rule.criticality is None else tier(rule.criticality)
-        request = vouched = Request(
-            rule.route or ("message" if is_message else call.method), criticality, lane
-        )
-        if claims := binding.claims():
-            driver.malformed_headers += claims.malformed
-            detached = (
-                is_message and call.method == MESSAGES[0] and call.payload.configuration.return_immediately
-            )
-            request, vouched = self._apply(claims, request, detached, call.context)
+        claims = binding.claims()
+        request, vouched = self._requests(call, rule, lane, claims)
         line = self._lines.get(call.payload.message.task_id) if is_message else None
         if is_message and await self._is_open(call.payload.message.task_id, call.context):
             request = replace(request, follow_up=True)
@@ -127,14 +117,20 @@ class AdmissionPlugin(ServerPlugin):
             if answer.watched and not call.payload.configuration.return_immediately:
                 binding.on_hang_up(execution.hung_up)
 
-    def _apply(
-        self, claims: Claims, ruled: Request, detached: bool, context: ServerCallContext
+    def _requests(
+        self, call: ServerRequest, rule: Rule, lane: str, claims: Claims | None
     ) -> tuple[Request, Request]:
-        """A `detached` task outlives its call, whose timeout then bounds only the wait for a slot."""
-        now, call_left = self._driver.clock(), claims.time_left
-        claims.time_left = min(claims.task_time_left, inf if detached else call_left)
-        request, vouched = apply_claims(claims, self._trust(context), ruled, now, time.time())
-        if (answer_by := now + call_left - request.age) < request.deadline and detached:
+        """A task that returns at once outlives its call, whose timeout then bounds only its wait."""
+        now, wait_left = self._driver.clock(), inf
+        if claims is not None:
+            if call.method == "send_message" and call.payload.configuration.return_immediately:
+                wait_left, claims.time_left = claims.time_left, inf
+            claims.time_left = min(claims.time_left, claims.task_time_left)
+        ruled = rule.request("message" if call.method in MESSAGES else call.method, lane)
+        request, vouched = self._intake.requests(
+            call.context, ruled, rule.criticality is not None, claims, now
+        )
+        if (answer_by := now + wait_left - request.age) < request.deadline:
             request = replace(request, deadline=answer_by, detached=True)
         return request, vouched
 

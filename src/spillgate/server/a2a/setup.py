@@ -10,14 +10,18 @@ from a2a.types import AgentExtension
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 
-from spillgate.runtime.options import is_plain_function, require
+from spillgate.runtime.checks import is_plain_function, require
 from spillgate.runtime.shedder import Shedder
 from spillgate.server.a2a.execution import guard_executor
-from spillgate.server.a2a.http import RefusalLayer, hush_refusals
+from spillgate.server.a2a.http import EXCHANGE, RefusalLayer, hush_refusals
 from spillgate.server.a2a.plugin import AdmissionPlugin
 from spillgate.server.agents import GUARDED, agent_behind, is_guarded
+from spillgate.server.asgi.types import last_header
+from spillgate.server.identity import Identity, identifier
+from spillgate.server.intake import Intake
 from spillgate.server.rules import Ruling
 from spillgate.wire.a2a import EXTENSION_URI
+from spillgate.wire.grpc import last_value
 
 A = TypeVar("A", bound=Starlette | None)
 
@@ -31,6 +35,7 @@ def protect(
     shedder: Shedder | None = None,
     rules: Callable[[ServerRequest], Ruling | None] | None = None,
     trust: bool | Callable[[ServerCallContext], bool] = False,
+    tenant: Identity[ServerCallContext] | None = None,
     cancel: bool = False,
 ) -> A:
     """Guard an agent on all of its bindings. The app and the handler are changed in place.
@@ -40,6 +45,8 @@ def protect(
         shedder: For a fixed limit or other options, or to read its `snapshot()`.
         rules: Gives a call its criticality, or a `Rule`.
         trust: Whether callers may raise their tier, name a job and have their deadline passed on.
+        tenant: Who is calling: "user", "header:X-Name", or a function of the call's context. The protocol's
+            own `tenant` field is not authenticated, and is not used.
         cancel: Stop an execution when a trusted deadline passes, even mid-write, and fail its task.
     """
     require(
@@ -50,20 +57,19 @@ def protect(
     require(
         rules is None or is_plain_function(rules), "rules", "a plain function of the ServerRequest", rules
     )
-    allowed = "True, False or a plain function of the ServerCallContext"
-    require(isinstance(trust, bool) or is_plain_function(trust), "trust", allowed, trust)
     require(isinstance(cancel, bool), "cancel", "True or False", cancel)
     if is_guarded(handler):
         raise ValueError("this handler is protected already; call protect() once for each handler")
     if app is not None:
         _check_app(app, handler)
     shedder = shedder or Shedder()
+    intake = Intake(shedder.driver, trust, identifier(tenant, _user_in, _header_in))
     if shedder.mode == "off":
         return app
 
     # The user's plugins go first, so that one which authenticates keeps strangers out of the queue.
     plugins = handler._plugins = sequential(
-        handler.plugins, AdmissionPlugin(handler, shedder, rules, trust, cancel)
+        handler.plugins, AdmissionPlugin(handler, shedder, rules, intake, cancel)
     )
     if handler.plugins is not plugins:
         raise RuntimeError("Spillgate cannot guard this version of a2a-sdk")
@@ -74,6 +80,16 @@ def protect(
         app.user_middleware.append(_LAYER)
         hush_refusals()
     return app
+
+
+def _user_in(context: ServerCallContext) -> str | None:
+    return context.user.user_name if context.user.is_authenticated else None
+
+
+def _header_in(context: ServerCallContext, name: bytes) -> bytes | None:
+    if "grpc_context" in context.state:
+        return last_value(context.state["grpc_context"].invocation_metadata(), name)
+    return last_header(EXCHANGE.get().scope, name)
 
 
 def _check_app(app: Starlette, handler: DefaultRequestHandler) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from spillgate.admission.request import DEFAULT_LANE, SUBSCRIPTIONS, Request
+from spillgate.runtime.checks import is_plain_function, require
 from spillgate.runtime.log import Hook
-from spillgate.runtime.options import is_plain_function, require, tier
 from spillgate.server.asgi.templates import Finder, Template, template_finder
 from spillgate.server.asgi.types import App, Scope, has_body, header
 from spillgate.server.rules import (
@@ -18,7 +18,6 @@ from spillgate.server.rules import (
     Ruling,
     as_rule,
 )
-from spillgate.terms import Criticality
 
 CACHE = 4096  # paths
 LONGEST_CACHED = 256  # characters
@@ -30,6 +29,7 @@ Rules = Mapping[str, Ruling] | Callable[[Scope], Ruling | None]
 class Kind:
     request: Request  # shared by all requests of this kind, and never changed
     exempt: Callable[[Scope], bool] | None  # a further test on the request's headers
+    tier_is_ruled: bool
     agent: bool  # it goes to an A2A agent that has a guard of its own
 
     @property
@@ -76,12 +76,9 @@ class Classifier:
             exempt = _is_bodiless
         if method == "OPTIONS" and not rule.exempt:
             exempt = _is_preflight
-        request = Request(
-            rule.route or f"{method if socket or method in METHODS else 'OTHER'} {template.path}",
-            Criticality.CRITICAL if rule.criticality is None else tier(rule.criticality),
-            SUBSCRIPTIONS if socket else rule.lane or DEFAULT_LANE,
-        )
-        return Kind(request, exempt, template.agent)
+        route = f"{method if socket or method in METHODS else 'OTHER'} {template.path}"
+        request = rule.request(route, SUBSCRIPTIONS if socket else rule.lane or DEFAULT_LANE)
+        return Kind(request, exempt, rule.criticality is not None, template.agent and rule.exempt is None)
 
 
 def _is_probe(path: str, template: Template) -> bool:

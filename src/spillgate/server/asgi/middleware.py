@@ -1,15 +1,13 @@
 """`ShedMiddleware`: pure ASGI, for any framework on an asyncio server."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from typing import TypedDict, Unpack
 
 from spillgate.admission.request import Permit, Ticket
 from spillgate.runtime.context import CURRENT, RequestContext
-from spillgate.runtime.escapes import escaped_refusal, outcome_of
+from spillgate.runtime.escapes import escaped_refusal, outcome_of, relayed
 from spillgate.runtime.holding import Holding
-from spillgate.runtime.log import Hook
 from spillgate.runtime.pacer import Pacer, pacer_for
 from spillgate.runtime.shedder import Shedder
 from spillgate.server.asgi.answers import send_answer
@@ -19,9 +17,10 @@ from spillgate.server.asgi.exchange import Exchange, promising_nothing
 from spillgate.server.asgi.inbox import Inbox
 from spillgate.server.asgi.stalls import Stalls
 from spillgate.server.asgi.startup import built_by_starlette, check_options, fail_startup
-from spillgate.server.asgi.types import App, Receive, Scope, Send, expects_continue
+from spillgate.server.asgi.types import App, Receive, Scope, Send, expects_continue, last_header, user_in
 from spillgate.server.asgi.waiting import wait_for_turn
-from spillgate.server.trust import apply_claims
+from spillgate.server.identity import Identity, identifier
+from spillgate.server.intake import Intake
 from spillgate.terms import Outcome, Reason, Refusal
 from spillgate.wire.claims import read_claims
 from spillgate.wire.refusals import RefusalWriter
@@ -40,6 +39,8 @@ class ShedMiddleware:
         shedder: For a fixed limit or other options, or to read its `snapshot()`.
         rules: Criticality, lane or exemption: by patterns such as "POST /orders/*", or by a function.
         trust: Whether callers' headers may raise their tier and be passed on; or a function of the scope.
+        tenant: Who is calling: "user" for the authenticated one, "header:X-Name" for a header that a gateway
+            sets, or a function of the scope.
         status: 503 or 429, for overload.
         cancel: Cancel a handler when its caller hangs up or a trusted deadline passes, even mid-write.
         hold: Seconds to keep a refusal back, which slows callers that retry at once.
@@ -52,6 +53,7 @@ class ShedMiddleware:
         shedder: Shedder | None = None,
         rules: Rules | None = None,
         trust: bool | Callable[[Scope], bool] = False,
+        tenant: Identity[Scope] | None = None,
         status: int = 503,
         cancel: bool = False,
         hold: float = 0.0,
@@ -60,16 +62,16 @@ class ShedMiddleware:
         self.app = app
         self._mistake: Exception | None = None
         try:
-            check_options(shedder, trust, status, cancel, hold, unknown)
+            check_options(shedder, status, cancel, hold, unknown)
             self._classifier = Classifier(app, rules)
             self.shedder = shedder or Shedder()
+            self._intake = Intake(self.shedder.driver, trust, identifier(tenant, user_in, last_header))
         except (TypeError, ValueError) as mistake:
             if not built_by_starlette():
                 raise
             self._mistake = mistake
             return
         self._driver = self.shedder.driver
-        self._trust = Hook("trust", trust, False) if callable(trust) else lambda scope: trust
         self._writer = RefusalWriter(status)
         self._holding = Holding(hold) if hold else None
         self._off = self.shedder.mode == "off"
@@ -94,10 +96,8 @@ class ShedMiddleware:
             return await self.app(scope, receive, send)  # a mounted app that shares its parent's shedder
 
         now = driver.clock()
-        request = vouched = kind.request
-        if claims := read_claims(scope["headers"]):
-            driver.malformed_headers += claims.malformed
-            request, vouched = apply_claims(claims, self._trust(scope), request, now, time.time())
+        claims = read_claims(scope["headers"])
+        request, vouched = self._intake.requests(scope, kind.request, kind.tier_is_ruled, claims, now)
         pacer, stalls = self._loops.get(loop) or self._adopt(loop)
         answer: Permit | Ticket | Refusal | None
         answer = driver.offer(request, now, self._paced and http and pacer.must_park(now))
@@ -136,6 +136,7 @@ class ShedMiddleware:
                 if exchange is not None and exchange.withheld:
                     await exchange.flush()
                 raise
+            refusal = relayed(refusal, request.deadline <= driver.clock())
             await send_answer(scope, send, *self._writer.write_unfinished(refusal))
         finally:
             context.end()

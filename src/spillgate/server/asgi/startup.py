@@ -4,25 +4,23 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from spillgate.runtime.checks import is_number, require
 from spillgate.runtime.holding import LONGEST_HOLD
-from spillgate.runtime.options import is_number, is_plain_function, require
 from spillgate.runtime.shedder import Shedder
 from spillgate.server.asgi.types import Receive, Scope, Send
 from spillgate.wire.refusals import OVERLOAD_STATUSES
 
-OPTIONS = "shedder, rules, trust, status, cancel and hold"
+OPTIONS = "shedder, rules, trust, tenant, status, cancel and hold"
 
 
 def check_options(
-    shedder: object, trust: object, status: object, cancel: object, hold: Any, unknown: Mapping[str, object]
+    shedder: object, status: object, cancel: object, hold: Any, unknown: Mapping[str, object]
 ) -> None:
     for name, value in unknown.items():
         belongs = name in inspect.signature(Shedder).parameters
         advice = f"pass shedder=Shedder({name}={value!r})" if belongs else f"its options are {OPTIONS}"
         raise TypeError(f"ShedMiddleware has no option {name}={value!r}; {advice}")
     require(shedder is None or isinstance(shedder, Shedder), "shedder", "a Shedder", shedder)
-    allowed = "True, False or a plain function of the scope"
-    require(isinstance(trust, bool) or is_plain_function(trust), "trust", allowed, trust)
     require(status in OVERLOAD_STATUSES, "status", "503 or 429", status)
     require(isinstance(cancel, bool), "cancel", "True or False", cancel)
     require(is_number(hold, 0) and hold <= LONGEST_HOLD, "hold", f"seconds from 0 to {LONGEST_HOLD:g}", hold)

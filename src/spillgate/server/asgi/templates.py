@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from spillgate.server.agents import agent_behind, is_guarded
+from spillgate.server.agents import needs_no_http_guard
 
 MAX_SHAPES = 64
 ANY_METHOD = r"\S+"
@@ -55,7 +55,7 @@ class _Starlette:
             path = mount + route.path
             regex = mount_regex + re.sub(r"\(\?P<\w+>", "(?:", _unanchored(compiled.pattern))
             if inner is None:
-                agent = is_guarded(agent_behind(getattr(route, "endpoint", None)))
+                agent = needs_no_http_guard(getattr(route, "endpoint", None))
                 yield Template(path, mount, "{" not in path, agent), f"{_methods(route)} {regex}"
             else:
                 prefix = regex.removesuffix("/(?:.*)")

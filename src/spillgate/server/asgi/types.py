@@ -17,6 +17,25 @@ def header(scope: Scope, name: bytes) -> bytes | None:
     return None
 
 
+def last_header(scope: Scope, name: bytes) -> bytes | None:
+    """A gateway that adds its value puts it after any that the caller sent."""
+    return next(
+        (bytes(value) for key, value in reversed(list(scope["headers"])) if key.lower() == name), None
+    )
+
+
+def user_in(scope: Scope) -> object:
+    """The name of the user whom Starlette's AuthenticationMiddleware, or one like it, has found."""
+    if "user" not in scope:
+        raise LookupError("no user is known yet; add the authentication middleware after ShedMiddleware")
+    if not (user := scope["user"]).is_authenticated:
+        return None
+    try:
+        return user.identity
+    except (NotImplementedError, AttributeError):  # many define only a name
+        return user.display_name
+
+
 def expects_continue(scope: Scope) -> bool:
     value = header(scope, b"expect")
     return value is not None and value.strip().lower() == b"100-continue"

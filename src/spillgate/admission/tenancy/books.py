@@ -1,0 +1,76 @@
+"""Charges permits to their tenants. It is opened by the first request that names one."""
+
+from collections.abc import Mapping
+
+from spillgate.admission.lane import Lane
+from spillgate.admission.request import IDLE_LANES, READS, Permit, Request
+from spillgate.admission.route import Route
+from spillgate.admission.tenancy.fair import FairQueue
+from spillgate.admission.tenancy.ledger import Accounts, Ledger
+from spillgate.admission.tenancy.plans import REQUESTS, Plan, plan_of
+from spillgate.admission.tenancy.quotas import Quotas
+from spillgate.admission.tenancy.roster import Roster
+
+SPARED = 0.3  # of a limit with no queue: what is kept for tenants below their share, while they need it
+
+
+class Books:
+    def __init__(self, plans: Mapping[str, Plan]) -> None:
+        self.quotas = Quotas(plans)
+        self._accounts: Accounts = Roster()
+
+    def queue_of(self, lane: Lane, now: float) -> FairQueue:
+        """The lane's queue, which is made a fair one first if need be."""
+        if isinstance(lane.queue, FairQueue):
+            return lane.queue
+        queue = FairQueue(Ledger(self._accounts), self._weight_of, now)
+        for ticket in lane.queue.tickets():
+            queue.add(ticket)
+        lane.queue = queue
+        return queue
+
+    def _weight_of(self, tenant: str | None) -> float:
+        return plan_of(self.quotas.plans, tenant).weight
+
+    def over_quota(self, request: Request, asking: bool, now: float) -> bool:
+        """A tenant may always learn what became of the tasks that it has paid for."""
+        return request.lane != READS and self.quotas.wait(request.tenant, asking, now) > 0
+
+    def count(self, request: Request, now: float) -> None:
+        if request.lane != READS:
+            self.quotas.charge(request.tenant, REQUESTS, 1, now)
+
+    def seat(self, permit: Permit, lane: Lane, now: float) -> None:
+        if lane.name in IDLE_LANES:
+            return
+        queue = self.queue_of(lane, now)
+        account = permit.account = queue.account_of(permit.request, now)
+        queue.ledger.start(account)
+        if not permit.excused and (purse := self.quotas.purse_of(permit.request.tenant, now)) is not None:
+            permit.purse = purse
+            self.quotas.start(purse, now)
+
+    def unseat(self, permit: Permit, route: Route, ended: bool, now: float) -> None:
+        account, purse, permit.account, permit.purse = permit.account, permit.purse, None, None
+        if account is not None:  # it stays that of the lane in which it began, should its route have moved
+            account.ledger.stop(
+                account, now - permit.started, route.watch.excess if route.watch else 0.0, now
+            )
+            self.queue_of(route.lane, now).released(account, now)
+        if purse is not None:
+            self.quotas.stop(purse, ended, now)
+
+    def charge_loop(self, parking: Lane, request: Request, seconds: float, now: float) -> None:
+        queue = self.queue_of(parking, now)
+        queue.ledger.charge(queue.account_of(request, now), seconds, now)
+
+    def must_yield(self, request: Request, lane: Lane, now: float) -> bool:
+        """With no queue to reorder, the only way to be fair is to keep the last slots from those ahead."""
+        queue, free = self.queue_of(lane, now), lane.limit.value - lane.in_flight
+        if free > max(1, SPARED * lane.limit.value) or not lane.in_flight:
+            return False
+        if not queue.owes(request, lane.limit.value, now):
+            return now - queue.wronged_at < 10 * lane.memory
+        if free <= 0:
+            queue.wronged_at = now
+        return False

@@ -1,0 +1,138 @@
+"""A queue in which, within a tier, the tenant that has used least goes first.
+
+Each tenant has a line of its own in each tier, and a heap orders the lines. A standing only rises between
+releases, so the heap is corrected lazily, when a stale entry reaches its top.
+"""
+
+from collections.abc import Callable
+from heapq import heapify, heappop, heappush, heapreplace
+from itertools import count
+from math import inf
+
+from spillgate.admission.queue import RANKS_IN_TIER, RESUMED, Queue
+from spillgate.admission.request import Request, Ticket
+from spillgate.admission.tenancy.ledger import Account, Ledger
+
+MANY = 64  # waiters of a tier, past which no tenant counts on a line of its own; and those that may be owed
+
+
+class _Line(Queue):
+    __slots__ = ("account", "entry")
+
+    def __init__(self, account: Account) -> None:
+        super().__init__()
+        self.account = account
+        self.entry = -1  # the number of its one valid entry in the heap
+
+
+class _Tier:
+    def __init__(self) -> None:
+        self.lines: dict[Account, _Line] = {}
+        self.heap: list[tuple[float, int, _Line]] = []
+        self.hog: _Line | None = None  # the longest line, as of the last arrivals
+        self.size = 0
+
+
+class FairQueue(Queue):
+    __slots__ = ("_lines", "_numbers", "_tiers", "_weight_of", "ledger", "now", "wronged_at")
+
+    def __init__(self, ledger: Ledger, weight_of: Callable[[str | None], float], now: float) -> None:
+        super().__init__()
+        self.ledger = ledger
+        self.now = now  # of the latest event
+        self.wronged_at = -inf  # when a tenant below its share last found the lane full
+        self._weight_of = weight_of
+        self._tiers: dict[int, _Tier] = {}
+        self._lines: dict[Ticket, _Line] = {}
+        self._numbers = count()
+
+    def account_of(self, request: Request, now: float) -> Account:
+        self.now = now = max(now, self.now)
+        return self.ledger.find(request.tenant, self._weight_of(request.tenant), now)
+
+    def add(self, ticket: Ticket) -> None:
+        super().add(ticket)
+        if ticket.resumes is not None:
+            return
+        account = self.account_of(ticket.request, ticket.since)
+        tier = self._tiers.get(ticket.request.criticality) or self._tiers.setdefault(
+            ticket.request.criticality, _Tier()
+        )
+        if (line := tier.lines.get(account)) is None:
+            line = tier.lines[account] = _Line(account)
+            self._enter(tier, line)
+        line.add(ticket)
+        self._lines[ticket] = line
+        self.ledger.hold(account, 1)
+        tier.size += 1
+        if tier.hog is None or line.size > tier.hog.size:
+            tier.hog = line
+
+    def remove(self, ticket: Ticket) -> None:
+        super().remove(ticket)
+        if (line := self._lines.pop(ticket, None)) is None:
+            return
+        tier = self._tiers[ticket.request.criticality]
+        line.remove(ticket)
+        self.ledger.hold(line.account, -1)
+        tier.size -= 1
+        if not line.size:
+            line.entry = -1
+            del tier.lines[line.account]
+
+    def _enter(self, tier: _Tier, line: _Line) -> None:
+        if len(tier.heap) > 2 * len(tier.lines) + MANY:
+            tier.heap = [entry for entry in tier.heap if entry[1] == entry[2].entry]
+            heapify(tier.heap)
+        line.entry = next(self._numbers)
+        heappush(tier.heap, (line.account.standing(self.now), line.entry, line))
+
+    def released(self, account: Account, now: float) -> None:
+        self.now = now
+        for tier in self._tiers.values():
+            if (line := tier.lines.get(account)) is not None:
+                self._enter(tier, line)
+
+    def best(self) -> tuple[Ticket, Ticket]:
+        if (top := max(self._ranks)) == RESUMED:
+            return super().best()
+        heap = self._tiers[top // RANKS_IN_TIER].heap
+        while True:
+            standing, number, line = heap[0]
+            if number != line.entry:
+                heappop(heap)
+            elif (fresh := line.account.standing(self.now)) > standing:
+                heapreplace(heap, (fresh, number, line))
+            else:
+                return line.best()
+
+    def ahead_of(self, request: Request) -> int:
+        tier = self._tiers.get(request.criticality)
+        if tier is None or not tier.size or tier.size >= MANY:
+            return super().ahead_of(request)
+        line = tier.lines.get(self.account_of(request, self.now))
+        above = sum(
+            len(peers) for key, peers in self._ranks.items() if key // RANKS_IN_TIER > request.criticality
+        )
+        return above + (line.ahead_of(request) if line else 0)
+
+    def owes(self, request: Request, limit: int, now: float) -> bool:
+        if self.favoured >= MANY + limit:
+            return False
+        account = self.account_of(request, now)
+        return account.holds - account.running < limit + 4 and self.ledger.is_behind(account, now)
+
+    def victim_for(self, newcomer: Ticket, newest_first: bool) -> Ticket | None:
+        """In the lowest tier, the tenant with the most waiters makes way for one with fewer."""
+        lowest, own_tier = min(self._ranks) // RANKS_IN_TIER, newcomer.request.criticality
+        tier = self._tiers.get(lowest)
+        if tier is None or tier.hog is None or not tier.hog.size or lowest > own_tier:
+            return super().victim_for(newcomer, newest_first)
+        own = tier.lines.get(self.account_of(newcomer.request, self.now))
+        if (
+            lowest < own_tier
+            or tier.hog.size > (own.size if own else 0) + 1
+            or (newcomer.favoured and not own)
+        ):
+            return tier.hog.worst()[not newest_first]
+        return own.victim_for(newcomer, newest_first) if own else None

@@ -1,0 +1,105 @@
+"""What each tenant has used of one lane, in slot-seconds divided by its weight.
+
+Running work is charged as it runs. Nobody falls further behind the leader than a bounded credit, so idling
+buys little, and a tenant at that bound needs no record: forgetting it changes nothing.
+"""
+
+from __future__ import annotations
+
+from math import inf
+
+from spillgate.admission.tenancy.roster import Roster
+
+CREDIT = 4.0  # in the longest recent holds of a slot, and one more for each slot in use
+MOST_DELAY = 0.75  # of a hold
+FADING = 0.995  # of the longest hold, with each release
+HORIZON = 2.0  # in the same
+
+
+class Account:
+    __slots__ = ("holds", "key", "ledger", "running", "updated", "used", "weight")
+
+    def __init__(self, ledger: Ledger, tenant: str | None, now: float) -> None:
+        self.ledger = ledger
+        self.key = ledger, tenant
+        self.weight = 1.0
+        self.used = 0.0
+        self.running = 0
+        self.holds = 0  # permits and tickets
+        self.updated = now
+
+    def standing(self, now: float) -> float:
+        """Lower goes first. Running work counts for some time ahead, which keeps the mix of work steady."""
+        return self.used + self.running * (now - self.updated + self.ledger.horizon) / self.weight
+
+
+Accounts = Roster[tuple["Ledger", str | None], Account]
+
+
+class Ledger:
+    def __init__(self, accounts: Accounts) -> None:
+        self.horizon = 0.001
+        self._accounts = accounts  # shared by all lanes, so that the bound is one
+        self._leader: Account | None = None
+        self._top: Account | None = None  # in standing, as the leader is in use
+        self._longest = 0.0
+        self._running = 0
+
+    @property
+    def _credit(self) -> float:
+        return (CREDIT + self._running) * self._longest
+
+    def find(self, tenant: str | None, weight: float, now: float) -> Account:
+        if (account := self._accounts.get((self, tenant))) is None:
+            account = Account(self, tenant, now)
+            self._accounts.rest(account.key, account)
+        self._update(account, now)
+        account.weight = weight
+        return account
+
+    def _update(self, account: Account, now: float) -> None:
+        leader = self._leader or account
+        for each in (leader, account):
+            each.used += each.running * (now - each.updated) / each.weight
+            each.updated = now
+        if account.used >= leader.used:
+            self._leader = account
+        else:
+            account.used = max(account.used, leader.used - self._credit)
+
+    def is_behind(self, account: Account, now: float) -> bool:
+        """Whether it has plainly had less than its share."""
+        standing = account.standing(now)
+        top = -inf if self._top is None else self._top.standing(now)
+        if standing > top:
+            self._top = account
+        return standing < top - self._longest
+
+    def hold(self, account: Account, change: int) -> None:
+        account.holds += change
+        if not account.holds:
+            self._accounts.rest(account.key, account)
+        elif account.holds == change:
+            self._accounts.pin(account.key, account)
+
+    def start(self, account: Account) -> None:
+        """Call right after `find`."""
+        account.running += 1
+        self._running += 1
+        self.hold(account, 1)
+
+    def stop(self, account: Account, held: float, delay: float, now: float) -> None:
+        """`delay` is what congestion adds to a request of its route. That is not the tenant's use."""
+        self._update(account, now)
+        account.used -= min(MOST_DELAY * held, max(0.0, delay)) / account.weight
+        account.running -= 1
+        self._running -= 1
+        self.hold(account, -1)
+        self.horizon = max(HORIZON * held, self.horizon * FADING)
+        self._longest = max(held / account.weight, self._longest * FADING)
+
+    def charge(self, account: Account, seconds: float, now: float) -> None:
+        """For use that holds no slot here, such as time on the event loop."""
+        account.used += seconds / account.weight
+        self._longest = max(seconds / account.weight, self._longest * FADING)
+        self._update(account, now)

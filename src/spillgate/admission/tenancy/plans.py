@@ -1,0 +1,38 @@
+"""What the operator said about tenants."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from spillgate.terms import Criticality
+
+ANONYMOUS = "(anonymous)"  # the one tenant of all requests with no identity
+EVERYONE = "*"
+SLOT_SECONDS, CPU_SECONDS, REQUESTS = "slot_seconds", "cpu_seconds", "requests"
+
+
+class Allowance(NamedTuple):
+    rate: float  # a second
+    burst: float
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    weight: float = 1.0
+    criticality: Criticality = Criticality.CRITICAL
+    max_criticality: Criticality = Criticality.CRITICAL_PLUS
+    quotas: Mapping[str, Allowance] = field(default_factory=dict)
+
+
+PLAIN = Plan()
+
+
+def plan_of(plans: Mapping[str, Plan], tenant: str | None) -> Plan:
+    """By its own name; else by its group, as "pro:acme" is by "pro:*"; else the default."""
+    if not plans:
+        return PLAIN
+    name = tenant or ANONYMOUS
+    group, colon, _ = name.partition(":")
+    return (
+        plans.get(name) or (plans.get(f"{group}:{EVERYONE}") if colon else None) or plans.get(EVERYONE, PLAIN)
+    )

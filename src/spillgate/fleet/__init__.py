@@ -1,0 +1,1 @@
+"""Stores through which the processes of a fleet share their tenants' quotas."""

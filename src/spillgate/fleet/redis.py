@@ -1,0 +1,72 @@
+"""The fleet's store on Redis or Valkey: one script call for each batch of buckets.
+
+Format 1. `spillgate:1:<fleet>:<resource>:<tenant>` holds "balance demand time", and `spillgate:1:<fleet>`
+holds "presence time". Times are the server's, so hosts need not agree. Every key expires.
+"""
+
+from collections.abc import Sequence
+from urllib.parse import quote
+
+from spillgate.admission.tenancy.bucket import DEMAND_MEMORY, LAZY, Report, Statement
+from spillgate.extras import needs
+
+with needs("redis"):
+    import redis
+    from redis.backoff import NoBackoff
+    from redis.retry import Retry
+
+FORMAT = 1
+TIMEOUT = 1.0  # seconds
+PRESENCE_MEMORY = 20.0  # seconds: each process adds the time that it was there, and the sum fades over this
+
+_SCRIPT = f"""
+local clock = redis.call('TIME')
+local now = clock[1] + clock[2] / 1e6
+local function read(key)
+  local numbers = {{}}
+  for word in string.gmatch(redis.call('GET', key) or '', '%S+') do numbers[#numbers + 1] = tonumber(word) end
+  return numbers
+end
+
+local old = read(KEYS[1])
+local presence = (old[1] or 0) * math.exp(-math.max(0, now - (old[2] or now)) / {PRESENCE_MEMORY}) + ARGV[1]
+redis.call('SET', KEYS[1], string.format('%.9g %.6f', presence, now), 'EX', 120)
+local answer = {{string.format('%.9g', presence)}}
+
+for i = 2, #KEYS do
+  local rate, burst = tonumber(ARGV[4 * i - 6]), tonumber(ARGV[4 * i - 5])
+  old = read(KEYS[i])
+  local elapsed = math.max(0, now - (old[3] or now))
+  -- Use is reported late, so it is set against what was earned meanwhile, but not against a long idle time.
+  local earned = math.min((old[1] or burst) + rate * elapsed, burst + rate * math.min(elapsed, 1))
+  local balance = math.min(burst, earned - ARGV[4 * i - 4])
+  local demand = (old[2] or 0) * math.exp(-elapsed / {DEMAND_MEMORY}) + ARGV[4 * i - 3]
+  local lasts = math.ceil(math.min((burst - balance) / rate, 1e9)) + 60
+  redis.call('SET', KEYS[i], string.format('%.15g %.9g %.6f', balance, demand, now), 'EX', lasts)
+  answer[i] = string.format('%.15g %.9g', balance, demand)
+end
+return answer
+"""
+
+
+class RedisStore:
+    def __init__(self, url: str) -> None:
+        """`url` is redis-py's, and may end in `#name` to keep fleets apart. Nothing connects yet."""
+        address, _, name = url.partition("#")
+        self._prefix = f"spillgate:{FORMAT}:{quote(name or 'default', safe='')}".encode()
+        # No retries: a script that timed out may have run.
+        client = redis.Redis.from_url(
+            address, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT, retry=Retry(NoBackoff(), 0)
+        )
+        self._script = client.register_script(_SCRIPT)
+
+    def exchange(self, reports: Sequence[Report], elapsed: float) -> tuple[list[Statement], float]:
+        keys, numbers = [self._prefix], [min(elapsed, 2 * LAZY)]
+        for report in reports:
+            keys.append(
+                self._prefix + f":{report.resource}:{report.tenant}".encode(errors="backslashreplace")
+            )
+            numbers += *report.allowance, report.used, report.asked
+        presence, *answers = self._script(keys, numbers)
+        statements = [Statement(*map(float, answer.split())) for answer in answers]
+        return statements, float(presence) / PRESENCE_MEMORY

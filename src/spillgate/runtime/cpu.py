@@ -1,0 +1,111 @@
+"""Measures each request's CPU time, in its tasks and its worker threads. Only a CPU quota turns this on.
+
+Each thread keeps a mark of its own CPU clock. At the end of a task's step or of a pooled call, and where a
+request begins or ends, the time since the mark is billed to the request whose context is current. Python has
+no hook for these, so this sets the loop's task factory and wraps the two usual ways into a thread pool.
+"""
+
+import asyncio
+import sys
+import threading
+from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial, wraps
+from time import thread_time
+from typing import Any
+from weakref import WeakSet
+
+Bill = Callable[[float], None]
+
+
+class _Marks(threading.local):
+    mark: float | None = None
+
+
+class Meter:
+    """`payer` finds whom to bill for the code that is running."""
+
+    def __init__(self, payer: Callable[[], Bill | None]) -> None:
+        self._payer = payer
+        self._thread = _Marks()
+        self._loops: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
+        self._wrapped: set[str] = set()
+
+    def settle(self, bill: Bill | None) -> None:
+        """Bill the time since this thread's mark, and set the mark anew."""
+        mark = self._thread.mark
+        now = self._thread.mark = thread_time()
+        if bill is not None and mark is not None:
+            bill(now - mark)
+
+    def run(self, bill: Bill | None, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """With no `bill`, the payer is whoever is current when the function returns."""
+        self._thread.mark = thread_time()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.settle(bill or self._payer())
+            self._thread.mark = None
+
+    def install(self) -> None:
+        loop = asyncio._get_running_loop()
+        if loop is not None and loop not in self._loops:
+            self._loops.add(loop)
+            loop.set_task_factory(partial(self._new_task, loop.get_task_factory()))
+        if "futures" not in self._wrapped:
+            self._wrapped.add("futures")
+            self._wrap_executors()
+        if "anyio" not in self._wrapped and (to_thread := sys.modules.get("anyio.to_thread")):
+            self._wrapped.add("anyio")
+            self._wrap_anyio(to_thread)
+
+    def _new_task(self, factory: Any, loop: Any, coroutine: Any, **options: Any) -> Any:
+        steps = _Steps(self, coroutine) if asyncio.iscoroutine(coroutine) else coroutine
+        return factory(loop, steps, **options) if factory else asyncio.Task(steps, loop=loop, **options)
+
+    def _metered(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        bill = self._payer()
+        return function if bill is None else partial(self.run, bill, function)
+
+    def _wrap_executors(self) -> None:
+        submit: Any = ThreadPoolExecutor.submit
+
+        @wraps(submit)
+        def metered_submit(executor: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return submit(executor, self._metered(function), *args, **kwargs)
+
+        ThreadPoolExecutor.submit = metered_submit  # type: ignore[method-assign]
+
+    def _wrap_anyio(self, to_thread: Any) -> None:
+        run_sync = to_thread.run_sync
+
+        @wraps(run_sync)
+        async def metered_run_sync(func: Any, *args: Any, **options: Any) -> Any:
+            return await run_sync(self._metered(func), *args, **options)
+
+        to_thread.run_sync = metered_run_sync
+
+
+class _Steps(Coroutine[Any, Any, Any]):
+    """A task's coroutine, with each of its steps timed."""
+
+    __slots__ = ("_inner", "_meter")
+
+    def __init__(self, meter: Meter, inner: Any) -> None:
+        self._meter = meter
+        self._inner = inner
+
+    def send(self, value: Any) -> Any:
+        return self._meter.run(None, self._inner.send, value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._meter.run(None, self._inner.throw, *error)
+
+    def close(self) -> None:
+        self._inner.close()
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        return self._inner.__await__()  # type: ignore[no-any-return]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)

@@ -1,0 +1,38 @@
+"""Who is calling. Nothing that a caller sends counts unless the operator says so."""
+
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from spillgate.runtime.checks import is_plain_function, require
+from spillgate.runtime.log import Hook
+from spillgate.runtime.tenants import bounded
+
+S = TypeVar("S")  # an adapter's view of a request
+
+Identity = str | Callable[[S], object]
+
+_HEADER = re.compile(r"header:\s*([!#$%&'*+.^_`|~0-9a-z-]+)", re.IGNORECASE)
+
+
+def identifier(
+    tenant: Identity[S] | None, user: Callable[[S], object] | None, header: Callable[[S, bytes], bytes | None]
+) -> Callable[[S], str | None] | None:
+    """`user` and `header` are the adapter's ways to the authenticated user's name and to a header."""
+    if tenant is None:
+        return None
+    find: Any = user if tenant == "user" else tenant
+    if isinstance(tenant, str) and (match := _HEADER.fullmatch(tenant)):
+        name = match[1].lower().encode()
+
+        def find(source: S) -> str:
+            return (header(source, name) or b"").decode(errors="backslashreplace").strip()
+
+    allowed = '"user", ' * (user is not None) + '"header:X-Name" or a plain function of the request'
+    require(is_plain_function(find), "tenant", allowed, tenant)
+
+    def name_of(source: S) -> str | None:
+        found = find(source)
+        return None if found is None else bounded(str(found)) or None
+
+    return Hook("tenant", name_of, None)

@@ -1,0 +1,56 @@
+"""Makes a request out of the operator's rules, its tenant's plan and as much of its headers as counts."""
+
+import time
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from spillgate.admission.request import Request
+from spillgate.admission.tenancy.plans import plan_of
+from spillgate.runtime.checks import is_plain_function, require
+from spillgate.runtime.driver import Driver
+from spillgate.runtime.log import Hook
+from spillgate.wire.claims import Claims
+from spillgate.wire.luck import luck_of
+
+S = TypeVar("S")  # an adapter's view of a request
+
+
+class Intake(Generic[S]):
+    def __init__(
+        self, driver: Driver, trust: bool | Callable[[S], bool], identify: Callable[[S], str | None] | None
+    ) -> None:
+        allowed = "True, False or a plain function of the request"
+        require(isinstance(trust, bool) or is_plain_function(trust), "trust", allowed, trust)
+        self._driver = driver
+        self._trust = Hook("trust", trust, False) if callable(trust) else lambda source: trust
+        self._identify = identify
+
+    def requests(
+        self, source: S, ruled: Request, tier_is_ruled: bool, claims: Claims | None, now: float
+    ) -> tuple[Request, Request]:
+        """The request to admit, and the one that its handler sees and passes on.
+
+        A stranger may only hold its own request back. Were its deadline passed on, it could abort a handler
+        between two of that handler's calls.
+        """
+        plans = self._driver.gate.policy.tenants
+        if claims is None and self._identify is None and not plans:
+            return ruled, ruled
+        tenant = None if self._identify is None else self._identify(source)
+        plan, route, lane = plan_of(plans, tenant), ruled.route, ruled.lane
+        own = min(ruled.criticality if tier_is_ruled else plan.criticality, plan.max_criticality)
+        vouched = Request(route, own, lane, tenant=tenant)
+        if claims is None:
+            return vouched, vouched
+        self._driver.malformed_headers += claims.malformed
+        tier = own if claims.criticality is None else min(claims.criticality, plan.max_criticality)
+        if not self._trust(source):
+            return Request(
+                route, min(tier, own), lane, now + claims.time_left, claims.attempt, tenant=tenant
+            ), vouched
+        unix_time = time.time()
+        age, luck = claims.age(unix_time), None if claims.job is None else luck_of(claims.job, unix_time)
+        request = Request(
+            route, tier, lane, now + claims.time_left - age, claims.attempt, age, tenant, claims.job, luck
+        )
+        return request, request

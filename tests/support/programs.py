@@ -1,0 +1,12 @@
+"""Real programs that some tests need. Without one its tests are skipped, except in CI."""
+
+import os
+import shutil
+
+import pytest
+
+
+def program(name):
+    if path := shutil.which(name) or shutil.which(name, path="/usr/sbin"):
+        return path
+    return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")

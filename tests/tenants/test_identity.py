@@ -1,0 +1,95 @@
+import pytest
+from starlette.applications import Starlette
+from starlette.authentication import AuthCredentials, AuthenticationBackend, SimpleUser
+from starlette.middleware.authentication import AuthenticationMiddleware
+from starlette.responses import PlainTextResponse
+from starlette.routing import Route
+
+import spillgate
+from spillgate import Shedder, ShedMiddleware, Tenant
+from tests.support.agents import Agent
+from tests.support.asgi import Call
+from tests.support.virtual import now, virtual
+
+PLANS = {
+    "*": Tenant(criticality="sheddable", max_criticality="sheddable_plus"),
+    "pro:*": Tenant(criticality="critical"),
+}
+
+
+class ByToken(AuthenticationBackend):
+    async def authenticate(self, connection):
+        name = connection.headers.get("authorization")
+        return name and (AuthCredentials(), SimpleUser(name))
+
+
+async def seen(headers, tenants=None, **options):
+    async def who(request):
+        return PlainTextResponse(f"{spillgate.current().tenant} {spillgate.current().criticality.label}")
+
+    app = Starlette(routes=[Route("/", who)])
+    app.add_middleware(ShedMiddleware, shedder=Shedder(tenants=tenants, clock=now), **options)
+    app.add_middleware(AuthenticationMiddleware, backend=ByToken())
+    return (await Call(app, headers=headers)).body.decode().split()
+
+
+@pytest.mark.parametrize(
+    ("tenant", "headers", "name"),
+    [
+        (None, {"x-tenant": "a", "spillgate-tenant": "a", "authorization": "a"}, "None"),
+        ("user", {"authorization": "a"}, "a"),
+        ("user", {}, "None"),
+        ("header:X-Tenant", {"x-tenant": " a "}, "a"),
+        ("header:X-Tenant", {"x-tenant": "forged", "X-Tenant": "a"}, "a"),
+        (lambda scope: 42, {}, "42"),
+        (lambda scope: 1 / 0, {}, "None"),
+    ],
+)
+@virtual
+async def test_who_is_calling(tenant, headers, name):
+    assert (await seen(headers, tenant=tenant, trust=True))[0] == name
+
+
+@virtual
+async def test_long_names_are_bounded_and_stay_apart():
+    one, two = [(await seen({"authorization": "x" * 5000 + end}, tenant="user"))[0] for end in "12"]
+
+    assert one != two and len(one) <= 128
+
+
+@pytest.mark.parametrize(
+    ("user", "options", "claimed", "tier"),
+    [
+        ("free", {}, None, "sheddable"),
+        ("pro:acme", {}, None, "critical"),
+        ("free", {"trust": True}, "critical_plus", "sheddable_plus"),
+        ("free", {}, "sheddable_plus", "sheddable"),
+        ("free", {"rules": {"/": "critical"}}, None, "sheddable_plus"),
+        ("pro:acme", {"rules": {"/": "sheddable"}}, None, "sheddable"),
+    ],
+)
+@virtual
+async def test_a_plan_gives_the_usual_and_the_highest_tier(user, options, claimed, tier):
+    headers = {"authorization": user} | ({"spillgate-criticality": claimed} if claimed else {})
+
+    assert (await seen(headers, PLANS, tenant="user", **options))[1] == tier
+
+
+@virtual
+async def test_an_agent_knows_its_authenticated_user_and_ignores_the_protocols_tenant():
+    shedder = Shedder(tenants={"*": Tenant(quotas={"slot_seconds": 0.1})}, clock=now)
+    agent = Agent(shedder=shedder, tenant="user")
+    agent.app.add_middleware(AuthenticationMiddleware, backend=ByToken())
+    task = await agent.start("100", headers={"authorization": "a"})
+    await agent.send("5", headers={"authorization": "a"})
+
+    again = await agent.rpc("SendMessage", {"tenant": "b", "message": {}}, {"authorization": "a"})
+    other = await agent.send("1", headers={"authorization": "b"})
+    poll = await agent.rpc("GetTask", {"id": task}, {"authorization": "a"})
+
+    assert (again.status, again.headers["spillgate-refused"], other.status, poll.status) == (
+        429,
+        "quota",
+        200,
+        200,
+    )
