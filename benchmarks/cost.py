@@ -26,10 +26,10 @@ def wrk(url, seconds=SECONDS):
     return float(re.search(r"Requests/sec:\s+([\d.]+)", output)[1]), int(failed[1]) if failed else 0
 
 
-def alternate(first, second, path, *options):
+def alternate(first, second, path, *options, rounds=ROUNDS):
     """The median of the second app's rate over the first's, the first's rate, and the second's failures."""
     with server(first, *options) as one, server(second, *options) as two:
-        runs = [(wrk(one.url + path), wrk(two.url + path)) for _ in range(ROUNDS + 1)]
+        runs = [(wrk(one.url + path), wrk(two.url + path)) for _ in range(rounds + 1)]
     ratio = median(ours / bare for (bare, _), (ours, _) in runs[1:])
     return ratio, median(bare for (bare, _), _ in runs), sum(failed for _, (_, failed) in runs)
 

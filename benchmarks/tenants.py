@@ -104,7 +104,8 @@ def outages():
     }
     yield "errors", mark(run.summary().error, not run.summary().error), "0"
     for name in phases[1:]:
-        yield near(f"p99 with Redis {name}, to before", p99[name] / p99["up"], 1, 0.1)
+        ratio = p99[name] / p99["up"]
+        yield f"p99 with Redis {name}, to before", mark(f"{ratio:.2f}x", ratio <= 1.1), "1.1x"
 
 
 def decision_time(tenants):
@@ -143,7 +144,7 @@ def commands():
     """What one process's exchange for 2,000 active tenants asks of Redis."""
     with RedisServer() as store:
         shedder = Shedder(tenants={"*": Tenant(quotas={"requests": 5})}, fleet=store.url)
-        shedder.driver.link.running, client = True, redis.Redis(port=store.port)
+        shedder.driver.link.chore.running, client = True, redis.Redis(port=store.port)
         for _ in range(2):  # the first loads the script
             client.config_resetstat()
             for number in range(2000):

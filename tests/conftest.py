@@ -1,6 +1,8 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from spillgate.runtime.calls import CALLS
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -11,3 +13,4 @@ settings.load_profile("seeded")
 def plain_environment(monkeypatch):
     monkeypatch.delenv("SPILLGATE_MODE", raising=False)
     monkeypatch.delenv("SPILLGATE_LIMIT", raising=False)
+    CALLS.callers.clear()  # an earlier test's may have a clock that needs its loop

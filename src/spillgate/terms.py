@@ -33,6 +33,7 @@ class Reason(StrEnum):
     OVERLOAD = "overload"  # no room, and no prospect of any
     STALE = "stale"  # waited too long, in our queue or in front of it
     PRESSURE = "pressure"  # the user's pressure function is past this tier's threshold
+    DRAINING = "draining"  # the process is about to stop
     QUOTA = "quota"  # its tenant has used up a quota
     EXPIRED = "expired"  # cannot finish before its deadline
 

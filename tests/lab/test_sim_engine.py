@@ -4,8 +4,9 @@ import pytest
 from pytest import approx
 
 from spillgate import Criticality
+from spillgate.files.reading import InputError
 from spillgate.lab.sim.engine import run
-from spillgate.lab.sim.scenario import Scenario, ScenarioError
+from spillgate.lab.sim.scenario import Scenario
 from spillgate.lab.sim.search import fair_cap
 from spillgate.lab.sim.workload import draw
 
@@ -128,7 +129,7 @@ def test_routes_and_tiers_are_summed_apart():
 
 
 def test_too_many_requests_are_refused_before_any_is_drawn():
-    with pytest.raises(ScenarioError, match="10,000,000"):
+    with pytest.raises(InputError, match="10,000,000"):
         workload(rate=1e6, duration=1e6)
 
 

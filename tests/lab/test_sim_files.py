@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from spillgate.files.reading import InputError
 from spillgate.lab.sim.files import read_scenario, shipped
-from spillgate.lab.sim.scenario import ScenarioError
 from spillgate.lab.sim.workload import draw
 
 SCENARIO = """\
@@ -34,7 +34,7 @@ def read(tmp_path):
 
 
 def test_another_encoding_is_named_as_the_cause(read):
-    with pytest.raises(ScenarioError, match="UTF-8"):
+    with pytest.raises(InputError, match="UTF-8"):
         read(SCENARIO, "utf-16")
 
 
@@ -66,7 +66,7 @@ def test_a_file_from_windows_reads_the_same(read):
     ],
 )
 def test_a_mistake_is_named(read, right, wrong, message):
-    with pytest.raises(ScenarioError, match=re.escape(message)):
+    with pytest.raises(InputError, match=re.escape(message)):
         read(SCENARIO.replace(right, wrong))
 
 

@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from spillgate.lab.sim.scenario import ScenarioError, Trace
+from spillgate.files.reading import InputError
+from spillgate.lab.sim.scenario import Trace
 from spillgate.lab.sim.trace import read_trace
 
 HEADER = "Time,Tokens\n"
@@ -54,7 +55,7 @@ def test_a_decimal_comma_is_read_only_when_declared(read):
     text = "Time;Tokens\n0;10\n1,5;20\n60;30\n"
 
     assert read(text, decimal_comma=True) == EXPECTED
-    with pytest.raises(ScenarioError, match=r"line 3.*decimal_comma"):
+    with pytest.raises(InputError, match=r"line 3.*decimal_comma"):
         read(text)
 
 
@@ -62,7 +63,7 @@ def test_the_order_of_day_and_month_is_never_guessed(read):
     text = HEADER + "01/02/2024 10:00,10\n02/02/2024 10:00,10\n"
 
     assert read(text, day_first=True)[0] == [0, 86_400]
-    with pytest.raises(ScenarioError, match=r"line 3.*day_first"):
+    with pytest.raises(InputError, match=r"line 3.*day_first"):
         read(text)
 
 
@@ -85,5 +86,5 @@ def test_the_order_of_day_and_month_is_never_guessed(read):
     ],
 )
 def test_a_mistake_is_named_with_its_line(read, text, message):
-    with pytest.raises(ScenarioError, match=re.escape(message)):
+    with pytest.raises(InputError, match=re.escape(message)):
         read(text)

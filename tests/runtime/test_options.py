@@ -29,7 +29,7 @@ WRONG = {
         "limit": [0, 1.5, "8", True],
         "lanes": [["a"], {"a": 0}, {1: 1}],
         "max_wait": [-1, float("nan"), float("inf"), "1"],
-        "max_queue": [0, None],
+        "max_queue": [0, 1.5],
         "pressure": [0.5, coroutine_function],
         "mode": ["on"],
         "clock": [0],

@@ -50,7 +50,7 @@ def spend(shedder, tokens=1, tenant="a"):
 def by_hand(url, tenants, **options):
     """A shedder whose exchanges the test makes."""
     shedder = Shedder(tenants=tenants, fleet=url, **options)
-    shedder.driver.link.running = True
+    shedder.driver.link.chore.running = True
     return shedder
 
 

@@ -18,9 +18,7 @@ class Directory:
         self.routes: dict[tuple[str, str], Route] = {}
         self._policy = policy
         self._scheduler = scheduler
-        self._groups: dict[str, Lane | Learner] = {
-            name: Lane(name, Limit(policy.lanes.get(name, HARD_CAP)), max_wait=0) for name in IDLE_LANES
-        }
+        self._groups = {name: self._new_group(name) for name in IDLE_LANES}
 
     def find(self, lane: str, name: str) -> Route:
         if route := self.routes.get((lane, name)):
@@ -36,8 +34,34 @@ class Directory:
         self.routes[lane, name] = route
         return route
 
+    def follow(self, policy: Policy, now: float) -> None:
+        """Work in flight keeps its slots, and a limit that is still learned keeps what it has learned."""
+        self._policy = policy
+        for name, group in self._groups.items():
+            limit = self._limit_of(name)
+            if isinstance(group, Learner) and limit is None:
+                group.follow(policy.max_wait, not policy.shadow, now)
+            elif isinstance(group, Lane) and limit is not None:
+                group.limit.set(limit)
+                group.max_wait = 0 if name in IDLE_LANES else policy.max_wait
+            else:
+                self._groups[name] = self._new_group(name)
+                self._rehouse(name, self._groups[name])
+
+    def _rehouse(self, name: str, group: Lane | Learner) -> None:
+        for route in self.routes.values():
+            if route.lane.name == name and isinstance(group, Lane):
+                route.watch = None
+                self._scheduler.transfer(route, group)
+            elif route.lane.name == name and isinstance(group, Learner):
+                group.adopt(route)
+
+    def _limit_of(self, name: str) -> int | None:
+        usual = HARD_CAP if name in IDLE_LANES else None if name == READS else self._policy.limit
+        return self._policy.lanes.get(name, usual)
+
     def _new_group(self, name: str) -> Lane | Learner:
         policy = self._policy
-        if limit := policy.lanes.get(name, None if name == READS else policy.limit):
-            return Lane(name, Limit(limit), policy.max_wait)
+        if limit := self._limit_of(name):
+            return Lane(name, Limit(limit), 0 if name in IDLE_LANES else policy.max_wait)
         return Learner(name, self._scheduler, policy.max_wait, experiments=not policy.shadow)

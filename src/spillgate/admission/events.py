@@ -15,10 +15,27 @@ class SheddingStarted:
     queued: int
 
 
+Ranking = tuple[tuple[str, int], ...]  # names with their refusals, the most refused first
+
+
 @dataclass(frozen=True, slots=True)
-class SheddingStopped:
+class SheddingContinues:
+    """What was refused since the last summary."""
+
     refused: int
     lasted: float
+    routes: Ranking
+    tenants: Ranking
+
+
+@dataclass(frozen=True, slots=True)
+class SheddingStopped:
+    """The rankings are since the last summary."""
+
+    refused: int
+    lasted: float
+    routes: Ranking
+    tenants: Ranking
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,4 +48,4 @@ class LimitChanged:
     evidence: str
 
 
-Event = SheddingStarted | SheddingStopped | LimitChanged
+Event = SheddingStarted | SheddingContinues | SheddingStopped | LimitChanged

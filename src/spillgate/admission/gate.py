@@ -12,7 +12,16 @@ from spillgate.admission.events import LimitChanged
 from spillgate.admission.lane import BRIEF, Lane
 from spillgate.admission.limit import Basis, Limit
 from spillgate.admission.policy import Policy
-from spillgate.admission.request import EVENT_LOOP, IDLE_LANES, STALLED, Permit, Request, Ticket
+from spillgate.admission.records.recorder import Recorder
+from spillgate.admission.request import (
+    EVENT_LOOP,
+    IDLE_LANES,
+    STALLED,
+    SUBSCRIPTIONS,
+    Permit,
+    Request,
+    Ticket,
+)
 from spillgate.admission.route import Route
 from spillgate.admission.scheduler import OVERLOAD, Scheduler
 from spillgate.admission.shadow import Shadow
@@ -29,12 +38,15 @@ class Gate:
     def __init__(self, policy: Policy, chance: Callable[[], float]) -> None:
         self.policy = policy
         self.pressure = 0.0  # the driver keeps this up to date
-        self._scheduler = Scheduler(policy.max_queue, chance)
+        self.draining = False
+        self._scheduler = Scheduler(policy, chance)
         self.tally = self._scheduler.tally
         self.outbox = self._scheduler.outbox
+        self.recorder: Recorder | None = None
         self._shadow = Shadow(self._scheduler) if policy.shadow else None
-        directory = Directory(policy, self._scheduler)
-        self._routes, self._route = directory.routes, directory.find
+        self._directory = Directory(policy, self._scheduler)
+        self._routes, self._route = self._directory.routes, self._directory.find
+        self._scheduler.route_of = self._route
         self._dear_until = self._last_offer = -inf
         if policy.tenants:
             self.open_books()
@@ -42,10 +54,19 @@ class Gate:
         self.parking = Route("", Lane(EVENT_LOOP, Limit(1, Basis.PROVEN), policy.max_wait))
         self.parking.lane.service_time = BRIEF
 
-    def offer(self, request: Request, now: float, park: bool = False) -> Permit | Ticket | Refusal:
+    def offer(
+        self, request: Request, now: float, park: bool = False, again: bool = False
+    ) -> Permit | Ticket | Refusal:
+        """`again` says that the request has been offered before, and was parked."""
         route = self._routes.get((request.lane, request.route)) or self._route(request.lane, request.route)
-        if now >= self.tally.spell_ends:
+        if now >= self.tally.spell_ends or now >= self.tally.summary_due:
             self.tick(now)
+        if self.recorder is not None and not again:
+            if now >= self.recorder.due:
+                self.tick(now)
+            self.recorder.offered(request, route, now)
+        if self.draining and not (request.inner or again):
+            return self._scheduler.refuse(request, route.lane, Reason.DRAINING, now)
         if route.watch is not None and now >= route.watch.next_review:
             route.watch.learner.review(route.watch, now)
         reason = None
@@ -117,6 +138,8 @@ class Gate:
             if not scheduler.expire(ticket, now):
                 scheduler.remove(ticket)
                 ticket.cleared = True
+                if self.recorder is not None:
+                    self.recorder.unparked(ticket, now)
                 if scheduler.books is not None:
                     scheduler.books.charge_loop(lane, ticket.request, cost, now)
                 self.outbox.append(ticket)
@@ -126,6 +149,8 @@ class Gate:
     def release(self, permit: Permit, now: float) -> None:
         """Give back the slot, ending with `permit.outcome`. A second release does nothing."""
         if permit.route is not None:
+            if self.recorder is not None:
+                self.recorder.ended(permit, permit.route, now)
             self._leave(permit, permit.route, permit.outcome, now)
 
     def _leave(self, permit: Permit, route: Route, outcome: Outcome | None, now: float) -> None:
@@ -213,11 +238,16 @@ class Gate:
             lane = ticket.route.lane
             self._scheduler.remove(ticket)
             self._scheduler.note_hang_up(ticket, lane, now)
+            if self.recorder is not None and ticket.resumes is None:
+                self.recorder.abandoned(
+                    ticket.request, self._route(ticket.request.lane, ticket.request.route)
+                )
         elif isinstance(permit := ticket.answer, Permit) and permit.route and ticket.resumes is None:
             self._leave(permit, permit.route, None, now)
 
     def hung_up(self, permit: Permit, now: float) -> None:
         """The caller of running work has gone. The work goes on, and keeps its slot."""
+        permit.hung_up = True
         if permit.sample is not None and permit.route is not None and permit.route.watch is not None:
             permit.route.watch.hung_up(permit.sample, now)
 
@@ -232,9 +262,43 @@ class Gate:
             self.outbox.append(LimitChanged((route.name,), before, limit.value, "a shared upstream refused"))
 
     def tick(self, now: float) -> None:
-        """Notice that shedding has stopped, without waiting for another request."""
+        """Do what falls due with time, without waiting for another request."""
         if now >= self.tally.spell_ends:
             self.outbox.append(self.tally.end_spell())
+        elif now >= self.tally.summary_due:
+            self.outbox.append(self.tally.summarise(now))
+        if self.recorder is not None and now >= self.recorder.due:
+            lanes = [lane for lane in self.lanes() if lane.name not in IDLE_LANES]
+            limits = [lane.limit.value for lane in lanes if lane.limit.basis is not Basis.RAMP]
+            loop_is_full = now - max(self.parking.lane.mood.last_loss) < 1
+            self.recorder.sample(
+                sum(limits) or None, sum(lane.in_flight for lane in lanes), loop_is_full, now
+            )
+
+    def observe(self, now: float) -> Recorder:
+        self.recorder = self._scheduler.recorder = self.recorder or Recorder(self.policy.shadow, now)
+        return self.recorder
+
+    def follow(self, policy: Policy, now: float) -> None:
+        """Take on new settings. Work in flight runs on, and a lower limit is reached by draining."""
+        scheduler, self.policy = self._scheduler, policy
+        scheduler.max_queue, self.parking.lane.max_wait = policy.max_queue, policy.max_wait
+        self.tally.shadow = policy.shadow
+        self._shadow = (self._shadow or Shadow(scheduler)) if policy.shadow else None
+        if self.recorder is not None:
+            self.recorder.switch(policy.shadow)
+        if policy.tenants or scheduler.books is not None:
+            self.open_books().quotas.plans = policy.tenants
+        self._directory.follow(policy, now)
+        for lane in self.lanes():
+            for ticket in lane.queue.tickets() if policy.shadow else ():
+                scheduler.start(ticket, now)
+            scheduler.dispatch(lane, now)
+
+    def busy(self, now: float) -> bool:
+        """Whether any work is running or waiting. Subscriptions may stay open for ever, and do not count."""
+        lanes = [self.parking.lane, *self.lanes()]
+        return any(lane.in_flight or lane.queue.size for lane in lanes if lane.name != SUBSCRIPTIONS)
 
     def under_pressure(self, permit: Permit, now: float) -> bool:
         lanes = [self.parking.lane] if permit.route is None else [self.parking.lane, permit.route.lane]

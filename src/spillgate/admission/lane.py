@@ -37,6 +37,7 @@ class Lane:
         "mood",
         "name",
         "queue",
+        "refused",
         "running",
         "service_time",
     )
@@ -47,6 +48,7 @@ class Lane:
         self.max_wait = max_wait
         self.in_flight = 0
         self.running = [0] * len(Criticality)
+        self.refused = 0  # for lack of room, since its limit was last put to the test
         self.service_time = 0.0  # how long a slot is held; 0 until known
         self.queue = Queue()
         self.mood = Mood()

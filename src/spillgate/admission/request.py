@@ -37,6 +37,7 @@ class Request:
     job: str | None = None
     luck: float | None = None  # its job's, from 0, the best, to 1
     follow_up: bool = False  # it continues work that was admitted earlier
+    inner: bool = False  # it serves work that was admitted earlier, so draining lets it pass
     detached: bool = False  # its work outlives the answer, so the deadline bounds only its wait
 
 
@@ -50,6 +51,8 @@ class Permit:
     sample: Sample | None = None  # set when the learner is timing this request
     watched: bool = False  # the learner asks to hear if the caller hangs up
     excused: bool = False  # in shadow mode: it would have been refused
+    arrived: float | None = None  # before any wait; set only while the gate is observed
+    hung_up: bool = False
     account: Account | None = None  # its tenant's, while it holds a slot
     purse: Purse | None = None
     let_down: bool = False  # a call that it made ended in a refusal, or used up its retries

@@ -14,6 +14,8 @@ from spillgate.admission.events import Event, SheddingStarted
 from spillgate.admission.hint import quota_hint, retry_hint
 from spillgate.admission.lane import CROWD, Lane
 from spillgate.admission.limit import Basis
+from spillgate.admission.policy import Policy
+from spillgate.admission.records.recorder import Recorder
 from spillgate.admission.request import EVENT_LOOP, Permit, Request, Ticket
 from spillgate.admission.route import Route
 from spillgate.admission.tally import Tally
@@ -25,9 +27,11 @@ EXPIRED = Refusal(Reason.EXPIRED)
 
 
 class Scheduler:
-    def __init__(self, max_queue: int, chance: Callable[[], float]) -> None:
-        self.max_queue = max_queue
-        self.tally = Tally()
+    def __init__(self, policy: Policy, chance: Callable[[], float]) -> None:
+        self.max_queue = policy.max_queue
+        self.tally = Tally(policy.shadow)
+        self.recorder: Recorder | None = None  # until something observes
+        self.route_of: Callable[[str, str], Route]
         self.outbox: list[Ticket | Event] = []  # answered tickets and events, for the driver to deliver
         self.held_back_until = -inf  # parked requests were let go just before this
         self.books: Books | None = None  # until a tenant is named
@@ -103,13 +107,17 @@ class Scheduler:
             lane.mood.reviewed = now  # its slots stood empty for want of the loop, not of requests
         lane.relax(now)
 
-    def grant(self, request: Request, route: Route, now: float, excused: bool = False) -> Permit:
+    def grant(
+        self, request: Request, route: Route, now: float, waited: float = 0.0, excused: bool = False
+    ) -> Permit:
         self.tally.admitted[request.criticality] += 1
         permit = Permit(request, None, now)
         if excused:
             permit.excused = True
         elif self.books is not None:
             self.books.count(request, now)
+        if self.recorder is not None:
+            self.recorder.admitted(permit, route.lane, waited, now)
         self.seat(permit, route, now)
         return permit
 
@@ -144,9 +152,9 @@ class Scheduler:
             elif lane.free_slots(ticket.request.criticality, now) <= 0:
                 return
             if not self.expire(ticket, now):
-                self._start(ticket, now)
+                self.start(ticket, now)
 
-    def _start(self, ticket: Ticket, now: float) -> None:
+    def start(self, ticket: Ticket, now: float) -> None:
         route, permit = ticket.route, ticket.resumes
         assert route is not None
         if permit is not None:
@@ -159,7 +167,7 @@ class Scheduler:
         elif self.books is not None and self.books.over_quota(ticket.request, False, now):
             self.answer(ticket, self.refuse(ticket.request, route.lane, Reason.QUOTA, now))
         else:
-            self.answer(ticket, self.grant(ticket.request, route, now))
+            self.answer(ticket, self.grant(ticket.request, route, now, now - ticket.since))
 
     def expire(self, ticket: Ticket, now: float) -> bool:
         """Answer a waiter whose time is up; false if it has time left."""
@@ -168,7 +176,7 @@ class Scheduler:
         if now < lane.due(ticket):
             return False
         if ticket.resumes is not None or lane.limit.gives_way(lane.in_flight):
-            self._start(ticket, now)
+            self.start(ticket, now)
             return True
         reason = Reason.EXPIRED if request.deadline <= now else Reason.STALE
         self.answer(ticket, self.refuse(request, lane, reason, now))
@@ -202,20 +210,24 @@ class Scheduler:
 
     def refuse(self, request: Request, lane: Lane, reason: Reason, now: float) -> Refusal:
         tier, mood = request.criticality, lane.mood
-        if self.tally.refuse(tier, reason, now):
+        if self.tally.refuse(request, reason, now):
             load = lane.limit.value, lane.in_flight, lane.queue.size
             self.outbox.append(SheddingStarted(reason, lane.name, request.route, *load))
         if reason is EXPIRED.reason:
-            return EXPIRED
-        if reason is QUOTA and self.books is not None:
-            return Refusal(
-                reason, quota_hint(self.books.quotas.wait(request.tenant, False, now), self._chance())
-            )
-        lasted = 0.0
-        if reason is OVERLOAD or tier < mood.strict_below:
-            mood.note_loss(tier, now, lane)
-            lasted = now - mood.since
-        return Refusal(reason, retry_hint(tier, lane.backlog, lasted, self._chance()))
+            refusal = EXPIRED
+        elif reason is QUOTA and self.books is not None:
+            wait = self.books.quotas.wait(request.tenant, False, now)
+            refusal = Refusal(reason, quota_hint(wait, self._chance()))
+        else:
+            lasted = 0.0
+            if reason is OVERLOAD or tier < mood.strict_below:
+                mood.note_loss(tier, now, lane)
+                lane.refused += 1
+                lasted = now - mood.since
+            refusal = Refusal(reason, retry_hint(tier, lane.backlog, lasted, self._chance()))
+        if self.recorder is not None:
+            self.recorder.refused(request, self.route_of(request.lane, request.route), lane, refusal, now)
+        return refusal
 
     def answer(self, ticket: Ticket, answer: Permit | Refusal) -> None:
         self.remove(ticket)

@@ -49,7 +49,7 @@ class Shadow:
 
     def leave(self, permit: Permit, lane: Lane, now: float) -> None:
         ledger = self._ledger(lane, now)
-        ledger.excused -= permit.excused
+        ledger.excused = max(0, ledger.excused - permit.excused)  # its lane may have changed since
         permit.excused = False
 
     def _ledger(self, lane: Lane, now: float) -> _Ledger:

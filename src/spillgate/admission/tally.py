@@ -1,41 +1,67 @@
 """Counts of the gate's decisions, and the spells of shedding that they fall into."""
 
+from collections import Counter
 from math import inf
 
-from spillgate.admission.events import SheddingStopped
+from spillgate.admission.events import SheddingContinues, SheddingStopped
+from spillgate.admission.request import Request
 from spillgate.terms import Criticality, Reason
 
 _EXPIRED = Reason.EXPIRED
 JUST_NOW = 0.25  # seconds
 QUIET = 5.0  # seconds without a refusal that end a spell
+SUMMARY = 30.0  # seconds between summaries of a spell
+NAMED, MOST_NAMES = 3, 512
 
 
 class Tally:
-    def __init__(self) -> None:
+    def __init__(self, shadow: bool) -> None:
+        self.shadow = shadow
         self.admitted = [0] * len(Criticality)
         self.refused = [dict.fromkeys(Reason, 0) for _ in Criticality]
+        self.would_refuse = [dict.fromkeys(Reason, 0) for _ in Criticality]
         self.spell_began = 0.0
-        self.spell_ends = inf  # finite during a spell
-        self._spell_refused = 0
+        self.spell_ends = self.summary_due = inf  # finite during a spell
+        self._spell_refused = self._summarised = 0
+        self._names: dict[tuple[str, str | None], int] = {}  # routes and tenants, since the last summary
 
-    def refuse(self, tier: Criticality, reason: Reason, now: float) -> bool:
+    def refuse(self, request: Request, reason: Reason, now: float) -> bool:
         """Count a refusal; true when it begins a spell."""
-        self.refused[tier][reason] += 1
+        (self.would_refuse if self.shadow else self.refused)[request.criticality][reason] += 1
         if reason is _EXPIRED:  # the caller's doing, and no sign of load
             return False
         begins = self.spell_ends == inf
         if begins:
-            self.spell_began = now
-            self._spell_refused = 0
+            self.spell_began, self.summary_due = now, now + SUMMARY
+            self._spell_refused = self._summarised = 0
         self._spell_refused += 1
         self.spell_ends = now + QUIET
+        names, key = self._names, (request.route, request.tenant)
+        names[key] = names.get(key, 0) + 1
+        if len(names) > MOST_NAMES:
+            self._names = dict(Counter(names).most_common(MOST_NAMES // 2))
         return begins
 
     def refusing(self, now: float) -> bool:
         """Whether something was refused for load just now."""
         return now - JUST_NOW < self.spell_ends - QUIET < inf
 
+    def summarise(self, now: float) -> SheddingContinues:
+        refused, self._summarised = self._spell_refused - self._summarised, self._spell_refused
+        lasted, self.summary_due = now - self.summary_due + SUMMARY, now + SUMMARY
+        return SheddingContinues(refused, lasted, *self._most_refused())
+
     def end_spell(self) -> SheddingStopped:
         lasted = self.spell_ends - QUIET - self.spell_began
-        self.spell_ends = inf
-        return SheddingStopped(self._spell_refused, lasted)
+        self.spell_ends = self.summary_due = inf
+        return SheddingStopped(self._spell_refused, lasted, *self._most_refused())
+
+    def _most_refused(self) -> tuple[tuple[tuple[str, int], ...], tuple[tuple[str, int], ...]]:
+        routes: Counter[str] = Counter()
+        tenants: Counter[str] = Counter()
+        for (route, tenant), count in self._names.items():
+            routes[route] += count
+            if tenant is not None:
+                tenants[tenant] += count
+        self._names = {}
+        return tuple(routes.most_common(NAMED)), tuple(tenants.most_common(NAMED))

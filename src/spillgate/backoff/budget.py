@@ -37,9 +37,11 @@ class Reserve:
         self.tokens = RESERVE
         self._updated = now
 
+    def left(self, now: float) -> float:
+        return min(RESERVE, self.tokens + (now - self._updated) * REFILL)
+
     def spend(self, now: float, leave: float) -> bool:
-        self.tokens = min(RESERVE, self.tokens + (now - self._updated) * REFILL)
-        self._updated = now
+        self.tokens, self._updated = self.left(now), now
         affordable = self.tokens >= 1 + leave
         self.tokens -= affordable
         return affordable

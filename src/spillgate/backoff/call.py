@@ -74,6 +74,7 @@ class LocalRefusal:
     cause: Cause
     status: int | None  # that of the destination's own latest refusal
     untouched: bool  # no attempt of this call can have begun any work
+    endpoint: str
 
 
 @dataclass(slots=True)
@@ -114,7 +115,13 @@ class Call:
     def next(self, now: float) -> Attempt | float | LocalRefusal:
         """An attempt to make, seconds to wait, or the end."""
         if now >= self.errand.deadline:
-            return LocalRefusal(Refusal(Reason.EXPIRED), Cause.DEADLINE, None, self._untouched)
+            return LocalRefusal(
+                Refusal(Reason.EXPIRED),
+                Cause.DEADLINE,
+                None,
+                self._untouched,
+                self._endpoints[0].key.destination,
+            )
         if now < self._wake:
             return max(TICK, self._wake - now)
         ready, self._ready = self._ready or self._pick(now), None
@@ -230,6 +237,6 @@ class Call:
         model = channel.last_refusal
         if cause is Cause.BREAKER or model is None:
             refusal = Refusal(Reason.OVERLOAD, max(LOCAL_HINT, channel.breaker.open_until - now))
-            return LocalRefusal(refusal, cause, None, self._untouched)
+            return LocalRefusal(refusal, cause, None, self._untouched, self._endpoints[0].key.destination)
         refusal = Refusal(model.reason, (model.retry_after or LOCAL_HINT) * (1 + self._chance() / 2))
-        return LocalRefusal(refusal, cause, model.status, self._untouched)
+        return LocalRefusal(refusal, cause, model.status, self._untouched, self._endpoints[0].key.destination)

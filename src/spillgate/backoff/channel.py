@@ -60,6 +60,10 @@ class Channel:
         """Retries can make no storm at a destination that accepts everything."""
         return now - self._troubled_at < MEMORY
 
+    def budget(self, now: float) -> float:
+        self.earnings.add(0, now)
+        return self.earnings.tokens + self.reserve.left(now)
+
     def pay(self, now: float) -> bool:
         """For a retry. One whose retries do not help leaves half of the reserve to the others."""
         return self.earnings.spend(now) or self.reserve.spend(now, self._retries_fail * RESERVE / 2)

@@ -12,6 +12,7 @@ _NEEDED = (
     "jinja2",
     "matplotlib",
     "numpy",
+    "prometheus_client",
     "pydantic",
     "rich",
     "typer",

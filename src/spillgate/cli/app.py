@@ -5,8 +5,10 @@ from typing import Annotated
 
 import typer
 
+from spillgate.cli.check import check
 from spillgate.cli.demo import demo
 from spillgate.cli.load import load
+from spillgate.cli.run import run
 from spillgate.cli.simulate import simulate
 
 app = typer.Typer(
@@ -16,6 +18,8 @@ app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(run)
+app.command()(check)
 app.command()(demo)
 app.command()(load)
 app.command()(simulate)

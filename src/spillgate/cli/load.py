@@ -6,9 +6,20 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
-from spillgate.cli.load_options import read_body, read_headers, read_steps, read_tiers
+from spillgate.cli.load_options import (
+    Data,
+    Headers,
+    Insecure,
+    Json,
+    Method,
+    Url,
+    read_body,
+    read_headers,
+    read_steps,
+    read_tiers,
+)
 from spillgate.cli.output import INTERRUPTED, check_writable, fail, live_progress, save, show_table, warn
 from spillgate.lab.agents import agent_stream
 from spillgate.lab.behaviour import Behaviour
@@ -18,7 +29,7 @@ from spillgate.lab.plan import LoadError, Stream
 
 
 def load(
-    url: Annotated[str, Argument(metavar="URL", help="Where to send. With no scheme, http.")],
+    url: Url,
     rate: Annotated[
         str,
         Option(
@@ -29,15 +40,9 @@ def load(
         ),
     ] = "10",
     duration: Annotated[float, Option(metavar="SECONDS", help="The length of each step.")] = 10,
-    method: Annotated[
-        str | None, Option("--request", "-X", metavar="METHOD", help="GET, or POST with a body.")
-    ] = None,
-    header: Annotated[
-        list[str] | None, Option("--header", "-H", metavar="LINE", help="`'Name: value'`. Repeat for more.")
-    ] = None,
-    data: Annotated[
-        list[str] | None, Option("--data", "-d", metavar="BODY", help="The body, or `@file` to read it.")
-    ] = None,
+    method: Method = None,
+    header: Headers = None,
+    data: Data = None,
     a2a: Annotated[
         bool,
         Option("--a2a", help="URL is an A2A agent: send it `-d` as a message, and count completed tasks."),
@@ -53,9 +58,9 @@ def load(
         int, Option("--connections", "-c", metavar="N", help="Connections to open first and use in turn.")
     ] = 0,
     no_keepalive: Annotated[bool, Option("--no-keepalive", help="Connect anew for every request.")] = False,
-    insecure: Annotated[bool, Option("--insecure", "-k", help="Accept any TLS certificate.")] = False,
+    insecure: Insecure = False,
     seed: Annotated[int, Option(metavar="N", help="Fixes the arrival times and tiers.")] = 0,
-    as_json: Annotated[bool, Option("--json", help="Print JSON in place of tables.")] = False,
+    as_json: Json = False,
     report: Annotated[Path, Option(metavar="FILE", help="The HTML report.")] = Path("spillgate-load.html"),
 ) -> None:
     """Offer a URL load at set rates, however slowly it answers, and report its goodput."""

@@ -1,12 +1,26 @@
-"""Reads the text of `spillgate load`'s options."""
+"""The options of the commands that send load, and how their text is read."""
 
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
 
 from spillgate.lab.plan import MAX_BODY, LoadError, Step
 from spillgate.terms import Criticality
+
+Url = Annotated[str, Argument(metavar="URL", help="Where to send. With no scheme, http.")]
+Method = Annotated[str | None, Option("--request", "-X", metavar="METHOD", help="GET, or POST with a body.")]
+Headers = Annotated[
+    list[str] | None, Option("--header", "-H", metavar="LINE", help="`'Name: value'`. Repeat for more.")
+]
+Data = Annotated[
+    list[str] | None, Option("--data", "-d", metavar="BODY", help="The body, or `@file` to read it.")
+]
+Insecure = Annotated[bool, Option("--insecure", "-k", help="Accept any TLS certificate.")]
+Json = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
 
 
 def read_steps(rates: str, duration: float) -> list[Step]:

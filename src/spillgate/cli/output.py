@@ -75,7 +75,7 @@ def save(what: str, path: Path, text: str) -> None:
 
 
 @contextmanager
-def live_progress(seconds: float) -> Iterator[Callable[[str, Progress], None]]:
+def live_progress(seconds: float | None) -> Iterator[Callable[[str, Progress], None]]:
     """A bar for each named run, shown only on a terminal. It has no thread to compete with the load."""
     bars = progress.Progress(
         progress.TextColumn("{task.description}"),
@@ -93,8 +93,9 @@ def live_progress(seconds: float) -> Iterator[Callable[[str, Progress], None]]:
     def update(name: str, now: Progress) -> None:
         count = Counter(record.fate for record in now.recent)
         rate = {fate: count[fate] / now.interval for fate in Fate}
+        clock = "" if seconds is None else f"{min(now.elapsed, seconds):.0f}/{seconds:.0f} s  "
         figures = (
-            f"{min(now.elapsed, seconds):.0f}/{seconds:.0f} s  served {rate[Fate.SERVED]:,.0f}/s  "
+            f"{clock}served {rate[Fate.SERVED]:,.0f}/s  "
             f"refused {rate[Fate.REFUSED]:,.0f}/s  failed {rate[Fate.ERROR] + rate[Fate.NO_ANSWER]:,.0f}/s"
         )
         if name not in tasks:

@@ -22,9 +22,9 @@ def simulate(
     ),
 ) -> None:
     """Compare no shedder, the best fixed cap and Spillgate on a model of a service."""
+    from spillgate.files.reading import InputError
     from spillgate.lab.sim.comparison import Comparison
     from spillgate.lab.sim.files import find_scenario, read_scenario
-    from spillgate.lab.sim.scenario import ScenarioError
 
     if list_them or scenario is None:
         _list_scenarios(as_json)
@@ -34,7 +34,7 @@ def simulate(
         model = read_scenario(find_scenario(scenario))
         with err.status("Simulating"):
             comparison = Comparison.of(model, seed)
-    except ScenarioError as error:
+    except InputError as error:
         fail(printable(str(error)))
 
     if as_json:

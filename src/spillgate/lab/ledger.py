@@ -9,6 +9,7 @@ from spillgate.lab.records import Fate, Record, Run
 
 LATE = 0.025  # a send this far behind its schedule is late
 LATE_SHARE = 0.01  # fewer late sends than this cannot move a p99
+LAGGED_SHARE = 0.25
 
 
 @dataclass(slots=True)
@@ -55,5 +56,6 @@ class Ledger:
         if interrupted:
             left_out = f" {self.waiting:,} requests still waiting are left out." if self.waiting else ""
             warnings.append(f"Interrupted after {seconds:.1f} s.{left_out}")
+        lagged = self.late + self.no_socket > LAGGED_SHARE * self.due + 10
         records = sorted(self.records, key=attrgetter("at"))
-        return Run(records, seconds, warnings, dict(self.errors.most_common()), interrupted)
+        return Run(records, seconds, warnings, dict(self.errors.most_common()), interrupted, lagged)

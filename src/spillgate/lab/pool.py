@@ -110,7 +110,7 @@ class Pool:
         ):
             fate, judge = Fate.of(status, marked="spillgate-refused" in headers), self.stream.judge
             fault = judge(bytes(call.body or b"")) if judge and fate is Fate.SERVED else None
-            self._settle(call, Fate.ERROR if fault else fate, status, fault or "")
+            self._settle(call, Fate.ERROR if fault else fate, status, fault or "", "retry-after" in headers)
 
     def failed(self, call: Call, cause: str, fate: Fate | None = Fate.ERROR) -> None:
         if call.course is None or not self._retries(call, Reply(Heard.FAILED, retryable=fate is not None)):
@@ -176,7 +176,9 @@ class Pool:
         else:
             connection.send(call, was_idle=False)
 
-    def _settle(self, call: Call, fate: Fate | None, status: int = 0, cause: str = "") -> None:
+    def _settle(
+        self, call: Call, fate: Fate | None, status: int = 0, cause: str = "", hinted: bool = False
+    ) -> None:
         """A fate of None means that we had no socket, which says nothing about the server."""
         ledger = self._ledger
         call.settled, call.carrier = True, None
@@ -186,5 +188,6 @@ class Pool:
         else:
             latency = ledger.now() - call.at
             ledger.add(
-                Record(self.stream.name, call.tier, call.at, latency, fate, status, call.attempts), cause
+                Record(self.stream.name, call.tier, call.at, latency, fate, status, call.attempts, hinted),
+                cause,
             )

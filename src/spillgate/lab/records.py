@@ -46,6 +46,7 @@ class Record(NamedTuple):
     fate: Fate
     status: int = 0  # 0 when none arrived
     attempts: int = 1  # that were sent; 0 when its own client refused it
+    hinted: bool = False  # the answer had a Retry-After
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +110,7 @@ class Run:
     warnings: Sequence[str] = ()  # reasons to doubt the figures, such as a tester that fell behind
     errors: Mapping[str, int] = field(default_factory=Counter)  # by cause
     interrupted: bool = False
+    lagged: bool = False  # the tester fell far behind, so the load was not what was asked for
 
     def summary(
         self,

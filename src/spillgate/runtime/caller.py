@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypeVar, cast
 from spillgate.backoff.call import Attempt, Call, Errand, LocalRefusal, Rules
 from spillgate.backoff.channel import Channels
 from spillgate.backoff.places import is_under
+from spillgate.runtime.calls import CALLS
 from spillgate.runtime.chance import chance
 from spillgate.runtime.context import RequestContext
 from spillgate.terms import Heard, Refused, Reply
@@ -50,6 +51,8 @@ class Caller:
         self.clock = clock
         self.channels = Channels()
         self.lock = threading.RLock()
+        with CALLS.lock:
+            CALLS.callers.add(self)
 
     async def run(self, errand: Errand, context: RequestContext, carrier: Carrier[R]) -> R:
         clock, lock, now = self.clock, self.lock, self.clock()
@@ -60,6 +63,7 @@ class Caller:
             with lock:
                 step = call.next(now := clock())
             if isinstance(step, LocalRefusal):
+                CALLS.count(step.endpoint, step.cause.value)
                 refused = Refused(step.refusal.reason, step.refusal.retry_after, local=True)
                 if substitute := await carrier.fall_back(refused):
                     return substitute[0]
@@ -68,6 +72,7 @@ class Caller:
             if not isinstance(step, Attempt):
                 await carrier.sleep(step)
                 continue
+            CALLS.count(step.endpoint, "first" if step.number == 1 else "retry")
             reply, failure = NOTHING, None
             try:
                 answer = await carrier.send(step, inf if errand.deadline == inf else errand.deadline - now)

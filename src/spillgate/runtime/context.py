@@ -76,6 +76,10 @@ class RequestContext:
         """Whether a request or a block gave the criticality, which is otherwise only the default."""
         return self._request is not NO_REQUEST
 
+    @property
+    def is_admitted(self) -> bool:
+        return self._permit is not None and self._permit.route is not None
+
     def end(self) -> None:
         """The caller has its answer. Tasks that live on inherit nothing from it."""
         self._request = NO_REQUEST

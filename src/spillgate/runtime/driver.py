@@ -5,13 +5,14 @@ Adapters call this. No loop is remembered, so a driver may be made before a fork
 
 import asyncio
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from math import inf
 from typing import Any, ClassVar, TypeVar
 
-from spillgate.admission.events import Event, SheddingStarted
+from spillgate.admission.events import Event, LimitChanged, SheddingStarted
 from spillgate.admission.gate import Gate
 from spillgate.admission.policy import Policy
 from spillgate.admission.request import Permit, Request, Ticket
@@ -20,11 +21,13 @@ from spillgate.runtime.chance import chance
 from spillgate.runtime.cpu import Meter
 from spillgate.runtime.link import Link, Store
 from spillgate.runtime.log import Hook
+from spillgate.runtime.options import Options
 from spillgate.terms import Refusal
 
 T = TypeVar("T")
 
 PRESSURE_INTERVAL = 0.1  # seconds between calls of the pressure function
+MOST_CHANGES = 200
 SHORTEST_NAP = 0.001  # timers are no finer
 
 
@@ -33,37 +36,54 @@ class Driver:
 
     def __init__(
         self,
-        policy: Policy,
+        options: Options,
         clock: Callable[[], float],
         pressure: Callable[[], float] | None,
         sink: Callable[[Event], None],
         store: Store | None,
         meter: Meter,
     ) -> None:
-        self.gate = Gate(policy, chance)
+        self.gate = Gate(policy := options.policy(), chance)
         self.clock = clock
         self.forced: Refusal | None = None
         self.malformed_headers = 0
         # Re-entrant, because the garbage collector may close a generator that holds a permit at any moment.
         self.lock = threading.RLock()
         self.pacers: dict[asyncio.AbstractEventLoop, Any] = {}
-        self.meter = meter if policy.meters_cpu else None
+        self.limit_changes: deque[tuple[float, LimitChanged]] = deque(maxlen=MOST_CHANGES)
+        self._meter = meter
+        self._note(options, policy)
         self.link = None if store is None else Link(store, self.gate.open_books().quotas, self.lock, clock)
         self._sink = sink
         self._pressure = pressure and Hook("pressure", lambda: float(pressure()), 0.0)
         self._pressure_due = -inf
 
-    def offer(self, request: Request, now: float, park: bool = False) -> Permit | Ticket | Refusal:
+    def _note(self, options: Options, policy: Policy) -> None:
+        """What adapters read for every request."""
+        self.off, self.enforcing = options.mode == "off", options.mode == "enforce"
+        self.paced = self.enforcing and policy.max_wait != 0
+        self.meter = self._meter if policy.meters_cpu else None
+
+    def follow(self, options: Options) -> None:
+        policy = options.policy()
+        with self.lock:
+            self.gate.follow(policy, self.clock())
+            self._note(options, policy)
+        self._deliver()
+
+    def offer(
+        self, request: Request, now: float, park: bool = False, again: bool = False
+    ) -> Permit | Ticket | Refusal:
         if forced := self.forced or Driver.forced_everywhere:
             return forced
         gate = self.gate
         if self._pressure is not None and now >= self._pressure_due:
             self._pressure_due = now + PRESSURE_INTERVAL
             gate.pressure = self._pressure()
-        if self.link is not None and not self.link.running:
-            self.link.start()
         with self.lock:
-            answer = gate.offer(request, now, park)
+            if self.link is not None and not self.link.chore.running:
+                self.link.chore.start()
+            answer = gate.offer(request, now, park, again)
         if gate.outbox:
             self._deliver()
         return answer
@@ -154,6 +174,8 @@ class Driver:
             outbox.clear()
         for item in items:
             if not isinstance(item, Ticket):
+                if isinstance(item, LimitChanged):
+                    self.limit_changes.append((self.clock(), item))
                 self._sink(item)
                 if isinstance(item, SheddingStarted):
                     self._watch_spell()

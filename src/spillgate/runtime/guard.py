@@ -35,12 +35,11 @@ class Work:
 class Guard:
     """May be kept and entered by many tasks and threads at once."""
 
-    __slots__ = ("_driver", "_enabled", "_entries", "_work")
+    __slots__ = ("_driver", "_entries", "_work")
 
-    def __init__(self, driver: Driver, work: Work, enabled: bool) -> None:
+    def __init__(self, driver: Driver, work: Work) -> None:
         self._driver = driver
         self._work = work
-        self._enabled = enabled
         self._entries: dict[object, list[tuple[Permit | None, RequestContext, Token[RequestContext]]]] = {}
 
     async def __aenter__(self) -> RequestContext:
@@ -90,7 +89,8 @@ class Guard:
         )
         if request.job is not None:
             request.luck = luck_of(request.job, time.time())
-        if not self._enabled or outer.held_permit(self._driver, work.lane, owner):
+        request.inner = outer.is_admitted
+        if self._driver.off or outer.held_permit(self._driver, work.lane, owner):
             return request, None
         return request, self._driver.offer(request, now)
 
@@ -123,7 +123,7 @@ class Guard:
         """Guard each call of a function. Its name is the route, unless one was given."""
         name = getattr(function, "__qualname__", type(function).__qualname__)
         work = self._work if self._work.route else replace(self._work, route=name)
-        return decorate(function, "admit()", lambda: Guard(self._driver, work, self._enabled))
+        return decorate(function, "admit()", lambda: Guard(self._driver, work))
 
 
 def _on_a_loop() -> bool:

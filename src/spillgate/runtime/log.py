@@ -1,10 +1,17 @@
-"""The log: a line when shedding starts and one when it stops, never one for each refusal."""
+"""The log: a line when shedding starts, now and then, and when it stops; never one for each refusal."""
 
 import logging
 from collections.abc import Callable
 from typing import Generic, ParamSpec, TypeVar
 
-from spillgate.admission.events import Event, LimitChanged, SheddingStarted, SheddingStopped
+from spillgate.admission.events import (
+    Event,
+    LimitChanged,
+    Ranking,
+    SheddingContinues,
+    SheddingStarted,
+    SheddingStopped,
+)
 from spillgate.admission.request import EVENT_LOOP
 from spillgate.terms import Reason
 
@@ -19,16 +26,30 @@ def log_event(event: Event, *, shadow: bool) -> None:
     match event:
         case SheddingStarted():
             logger.warning("%sshedding started (%s): %s", prefix, event.reason, _cause(event))
-        case SheddingStopped(refused, lasted):
+        case SheddingStopped(refused, lasted) | SheddingContinues(refused, lasted):
+            state = "stopped" if isinstance(event, SheddingStopped) else "continues"
             verb = "would have refused" if shadow else "refused"
-            logger.warning("%sshedding stopped: %s %d requests in %.1f s", prefix, verb, refused, lasted)
+            names = _ranked("routes", event.routes) + _ranked("tenants", event.tenants)
+            logger.warning(
+                "%sshedding %s: %s %d requests in %.1f s%s", prefix, state, verb, refused, lasted, names
+            )
         case LimitChanged(routes, before, after, evidence):
             logger.debug("limit of %r went from %d to %s: %s", routes, before, after, evidence)
+
+
+def _ranked(what: str, ranking: Ranking) -> str:
+    return (
+        f"; most refused {what}: " + ", ".join(f"{name!r} ({count})" for name, count in ranking)
+        if ranking
+        else ""
+    )
 
 
 def _cause(event: SheddingStarted) -> str:
     if event.reason is Reason.PRESSURE:
         return f"the pressure function is past the threshold for a request to {event.route!r}"
+    if event.reason is Reason.DRAINING:
+        return "the process is draining"
     if event.reason is Reason.QUOTA:
         return f"a tenant has used up a quota, at a request to {event.route!r}"
     if event.lane == EVENT_LOOP:

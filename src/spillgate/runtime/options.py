@@ -1,45 +1,116 @@
-"""A shedder's policy, from its options and the environment."""
+"""A shedder's options: their one set of checks, and which source of them wins."""
 
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from difflib import get_close_matches
 from math import inf
-from typing import Literal, cast, get_args
+from typing import Any, Literal, get_args
 
-from spillgate.admission.policy import Policy
+from spillgate.admission.policy import MAX_QUEUE, Policy
 from spillgate.runtime.checks import is_count, is_number, require
 from spillgate.runtime.tenants import Tenant, plans_from
 
 Mode = Literal["enforce", "shadow", "off"]
 
-
-def choose_mode(mode: Mode) -> Mode:
-    """The environment overrules the code, or it would be no off switch."""
-    allowed = "'enforce', 'shadow' or 'off'"
-    require(mode in get_args(Mode), "mode", allowed, mode)
-    text = os.environ.get("SPILLGATE_MODE", "").strip()
-    require(text.lower() in ("", *get_args(Mode)), "SPILLGATE_MODE", allowed, text)
-    return cast(Mode, text.lower() or mode)
+PREFIX = "SPILLGATE_"
+_MODES = "'enforce', 'shadow' or 'off'"
+_COUNT = "a whole number from 1 up"
 
 
-def choose_policy(
-    limit: int | None,
-    lanes: Mapping[str, int] | None,
-    max_wait: float | None,
-    max_queue: int,
-    tenants: Mapping[str, Tenant] | None,
-    mode: Mode,
-) -> Policy:
-    count = "a whole number from 1 up"
-    text = os.environ.get("SPILLGATE_LIMIT", "").strip()
-    if limit is None and text and mode != "off":
-        require(text.isdecimal() and int(text) > 0, "SPILLGATE_LIMIT", f"{count}, or unset to learn it", text)
-        limit = int(text)
-    require(limit is None or is_count(limit), "limit", f"{count}, or None to learn it", limit)
-    require(lanes is None or isinstance(lanes, Mapping), "lanes", "a mapping of names to limits", lanes)
-    for name, value in (lanes or {}).items():
-        require(isinstance(name, str), "a name in lanes", "a string", name)
-        require(is_count(value), f"lanes[{name!r}]", count, value)
-    finite = max_wait is None or (is_number(max_wait, 0) and max_wait < inf)
-    require(finite, "max_wait", "seconds from 0 up, or None to choose by itself", max_wait)
-    require(is_count(max_queue), "max_queue", f"{count}; for no queue, pass max_wait=0", max_queue)
-    return Policy(limit, dict(lanes or {}), max_wait, max_queue, mode == "shadow", plans_from(tenants))
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Options:
+    """Checked as a whole when it is made, so that a bad change never applies in part."""
+
+    mode: Mode = "enforce"
+    limit: int | None = None
+    lanes: Mapping[str, int] | None = None
+    max_wait: float | None = None
+    max_queue: int = MAX_QUEUE
+    tenants: Mapping[str, Tenant] | None = None
+    fleet: str | None = field(default=None, repr=False)
+    http: Mapping[str, Any] = field(default_factory=dict)  # for the middleware, where its code gives none
+
+    def __post_init__(self) -> None:
+        require(self.mode in get_args(Mode), "mode", _MODES, self.mode)
+        require(
+            self.limit is None or is_count(self.limit), "limit", f"{_COUNT}, or None to learn it", self.limit
+        )
+        require(isinstance(self.lanes, Mapping | None), "lanes", "a mapping of names to limits", self.lanes)
+        for name, value in (self.lanes or {}).items():
+            require(isinstance(name, str), "a name in lanes", "a string", name)
+            require(is_count(value), f"lanes[{name!r}]", _COUNT, value)
+        finite = self.max_wait is None or (is_number(self.max_wait, 0) and self.max_wait < inf)
+        require(finite, "max_wait", "seconds from 0 up, or None to choose by itself", self.max_wait)
+        require(
+            is_count(self.max_queue), "max_queue", f"{_COUNT}; for no queue, pass max_wait=0", self.max_queue
+        )
+        plans_from(self.tenants)
+        if self.fleet is not None:  # past its scheme, it may hold a password
+            scheme = self.fleet.partition(":")[0] if isinstance(self.fleet, str) else self.fleet
+            require(
+                scheme in ("redis", "rediss", "unix"), "fleet", "a redis://, rediss:// or unix:// URL", scheme
+            )
+
+    def policy(self) -> Policy:
+        plans = plans_from(self.tenants)
+        return Policy(
+            self.limit, dict(self.lanes or {}), self.max_wait, self.max_queue, self.mode == "shadow", plans
+        )
+
+
+NAMES = tuple(each.name for each in fields(Options))
+AT_START_ONLY = ("fleet", "http")
+
+
+@dataclass(frozen=True, slots=True)
+class Sources:
+    """From the weakest to the strongest."""
+
+    file: Mapping[str, Any]
+    environment: Mapping[str, Any]
+    code: Mapping[str, Any]
+    updates: Mapping[str, Any]
+
+    def options(self) -> Options:
+        """The environment's mode overrules the code's, or it would be no off switch."""
+        options = Options(**{**self.file, **self.environment, **self.code})
+        mode = self.environment.get("mode", options.mode)
+        return replace(
+            options, **{"mode": mode, **self.updates, **({"mode": mode} if self.switched_off else {})}
+        )
+
+    @property
+    def switched_off(self) -> bool:
+        return self.environment.get("mode") == "off"
+
+
+def variables() -> dict[str, str]:
+    """The SPILLGATE_* variables that are set, by the rest of their names."""
+    found = {
+        name.removeprefix(PREFIX): text.strip()
+        for name, text in os.environ.items()
+        if name.startswith(PREFIX)
+    }
+    return {name.lower(): text for name, text in found.items() if text}
+
+
+def basic_variables(found: dict[str, str], limit_in_code: bool) -> dict[str, Any]:
+    """Takes out the two that need no extra, and those that are not ours, such as Kubernetes adds."""
+    values: dict[str, Any] = {}
+    if mode := found.pop("mode", ""):
+        require(mode.lower() in get_args(Mode), "SPILLGATE_MODE", _MODES, mode)
+        values["mode"] = mode.lower()
+    if values.get("mode") == "off":
+        found.clear()
+    if (limit := found.pop("limit", "")) and not limit_in_code:
+        require(
+            limit.isdecimal() and int(limit) > 0, "SPILLGATE_LIMIT", f"{_COUNT}, or unset to learn it", limit
+        )
+        values["limit"] = int(limit)
+    for name in list(found):
+        if (head := name.partition("__")[0]) not in (*NAMES, "settings"):
+            for near in get_close_matches(head, (*NAMES, "settings"), n=1, cutoff=0.75):
+                raise ValueError(f"there is no {PREFIX}{name.upper()}; did you mean {PREFIX}{near.upper()}?")
+            del found[name]
+    return values

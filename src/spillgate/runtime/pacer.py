@@ -16,10 +16,11 @@ class Pacer:
         self._lane = driver.gate.parking.lane
         self._pacing = Pacing()
         self._dozing: deque[Ticket] = deque()
-        self._batch_began = 0.0
+        self._batch_began = self._last_turn = 0.0
 
     def must_park(self, now: float) -> bool:
         if not self._pacing.watching:
+            self._last_turn = now
             self._loop.call_soon(self._turn)
         return self._pacing.must_park(now, self._lane.queue.size)
 
@@ -45,6 +46,9 @@ class Pacer:
     def _turn(self) -> None:
         driver, pacing = self._driver, self._pacing
         now = driver.clock()
+        if (recorder := driver.gate.recorder) is not None:
+            recorder.longest_turn = max(recorder.longest_turn, now - self._last_turn)
+        self._last_turn = now
         if count := pacing.turn(now, self._lane.queue.size, driver.gate.tally.refusing(now)):
             # The loop runs callbacks in order, so only the requests woken here run between these two.
             self._loop.call_soon(self._before_batch)

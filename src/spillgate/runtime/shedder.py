@@ -1,19 +1,23 @@
 """The public face of the admission core."""
 
+import os
 import time
 from collections.abc import Callable, Mapping
-from functools import partial
+from typing import Any
 
-from spillgate.admission.policy import MAX_QUEUE
+from spillgate.admission.events import Event
+from spillgate.admission.policy import Policy
 from spillgate.runtime.checks import is_count, is_number, is_plain_function, require, tier
 from spillgate.runtime.context import METER
+from spillgate.runtime.draining import drain_on_sigterm, until_idle
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.guard import Guard, Work
 from spillgate.runtime.link import Store
-from spillgate.runtime.log import log_event
-from spillgate.runtime.options import Mode, choose_mode, choose_policy
+from spillgate.runtime.log import Hook, log_event
+from spillgate.runtime.options import Mode
 from spillgate.runtime.snapshot import Snapshot, take_snapshot
 from spillgate.runtime.tenants import Tenant, bounded
+from spillgate.runtime.tuning import Tuning
 from spillgate.terms import Criticality
 
 
@@ -24,12 +28,14 @@ class Shedder:
         limit: A fixed number of requests in flight, for each lane. None learns it.
         lanes: Fixed limits for single lanes, by name.
         max_wait: The most seconds that a request may queue; 0 means no queue. None chooses by itself.
-        max_queue: The most requests that may wait in one lane.
+        max_queue: The most requests that may wait in one lane. The default is 20,000.
         tenants: Weights, tiers and quotas by tenant. "*" is the default, and "pro:*" covers "pro:acme".
         fleet: The URL of a Redis or Valkey through which all processes share the quotas.
         pressure: Returns how short the process is of some resource, from 0 to 1. From 0.8 up, tiers
             are refused one after another. It is called at most ten times a second, and must not block.
         mode: "shadow" only counts what would be refused, and "off" does nothing.
+        settings: A TOML file for the options that are not given here. Changes to it apply while running.
+        on_event: Hears when shedding starts, goes on and stops, and when a limit changes. It must not block.
         clock: Monotonic seconds.
     """
 
@@ -39,36 +45,68 @@ class Shedder:
         limit: int | None = None,
         lanes: Mapping[str, int] | None = None,
         max_wait: float | None = None,
-        max_queue: int = MAX_QUEUE,
+        max_queue: int | None = None,
         tenants: Mapping[str, Tenant] | None = None,
         fleet: str | None = None,
         pressure: Callable[[], float] | None = None,
-        mode: Mode = "enforce",
+        mode: Mode | None = None,
+        settings: str | os.PathLike[str] | None = None,
+        on_event: Callable[[Event], object] | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._mode = choose_mode(mode)
-        self.policy = choose_policy(limit, lanes, max_wait, max_queue, tenants, self._mode)
         allowed = "a plain function that returns 0 to 1"
         require(pressure is None or is_plain_function(pressure), "pressure", allowed, pressure)
-        require(callable(clock), "clock", "a function that returns seconds", clock)
-        sink, store = (
-            partial(log_event, shadow=self.policy.shadow),
-            None if fleet is None else _store_at(fleet),
+        require(on_event is None or is_plain_function(on_event), "on_event", "a plain function", on_event)
+        require(
+            isinstance(settings, str | os.PathLike | None), "settings", "the path of a TOML file", settings
         )
-        self.driver = Driver(self.policy, clock, pressure, sink, store, METER)
+        require(callable(clock), "clock", "a function that returns seconds", clock)
+        code: dict[str, object] = {
+            "limit": limit,
+            "lanes": lanes,
+            "max_wait": max_wait,
+            "max_queue": max_queue,
+        }
+        code |= {"tenants": tenants, "fleet": fleet, "mode": mode}
+        self.tuning = Tuning({name: value for name, value in code.items() if value is not None}, settings)
+        self._on_event = on_event and Hook("on_event", on_event, None)
+        options = self.tuning.options
+        store = None if options.fleet is None else _store_at(options.fleet)
+        self.driver = Driver(options, clock, pressure, self._report, store, METER)
+        self.tuning.start(self.driver.follow)
 
     @property
     def mode(self) -> Mode:
-        return self._mode
+        return self.tuning.options.mode
 
     @property
-    def enforcing(self) -> bool:
-        return self._mode == "enforce"
+    def policy(self) -> Policy:
+        return self.driver.gate.policy
 
-    @property
-    def paced(self) -> bool:
-        """Whether adapters may park requests until the event loop has caught up."""
-        return self.enforcing and self.policy.max_wait != 0
+    def _report(self, event: Event) -> None:
+        log_event(event, shadow=self.policy.shadow)
+        if self._on_event is not None:
+            self._on_event(event)
+
+    def update(self, **changes: Any) -> None:
+        """Change limit, lanes, max_wait, max_queue, tenants or mode.
+
+        A bad change raises, and changes nothing.
+        """
+        self.tuning.update(changes)
+
+    def drain(self) -> None:
+        """From now on refuse new work and fail readiness checks. It is safe in a signal handler."""
+        self.driver.gate.draining = True
+
+    async def drained(self, timeout: float = 30.0) -> bool:
+        """Drain, and wait for admitted work to finish. False if some has not after `timeout` seconds."""
+        self.drain()
+        return await until_idle(self.driver, timeout)
+
+    def drain_on_sigterm(self, *, delay: float = 5.0, timeout: float = 20.0) -> None:
+        """Call it in the app's lifespan. `delay` is the time that load balancers get to notice."""
+        drain_on_sigterm(self.driver, delay, timeout)
 
     def admit(
         self,
@@ -98,18 +136,16 @@ class Shedder:
         require(is_count(attempt), "attempt", "a whole number from 1 up", attempt)
         criticality = None if criticality is None else tier(criticality)
         work = Work(route, criticality, lane, tenant and bounded(tenant), job, time_left, attempt)
-        return Guard(self.driver, work, enabled=self._mode != "off")
+        return Guard(self.driver, work)
 
     def snapshot(self) -> Snapshot:
         driver = self.driver
         driver.call(driver.gate.tick)
         with driver.lock:
-            return take_snapshot(driver.gate, self._mode, driver.malformed_headers)
+            return take_snapshot(driver, self.mode)
 
 
 def _store_at(url: str) -> Store:
-    scheme = url.partition(":")[0] if isinstance(url, str) else url  # the rest may hold a password
-    require(scheme in ("redis", "rediss", "unix"), "fleet", "a redis://, rediss:// or unix:// URL", scheme)
     from spillgate.fleet.redis import RedisStore  # an extra, and the one adapter that an option names
 
     return RedisStore(url)

@@ -3,9 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from spillgate.admission.gate import Gate
+from spillgate.admission.events import LimitChanged
 from spillgate.admission.limit import Basis
 from spillgate.admission.request import IDLE_LANES, STALLED, SUBSCRIPTIONS
+from spillgate.runtime.driver import Driver
 from spillgate.runtime.options import Mode
 from spillgate.terms import Criticality, Reason
 
@@ -33,9 +34,14 @@ class Snapshot:
     by_criticality: dict[Criticality, int]
     malformed_headers: int
     lanes: tuple[LaneSnapshot, ...]
+    draining: bool
+    limit_changes: tuple[
+        tuple[float, LimitChanged], ...
+    ]  # the latest, each with its time on the shedder's clock
 
 
-def take_snapshot(gate: Gate, mode: Mode, malformed_headers: int) -> Snapshot:
+def take_snapshot(driver: Driver, mode: Mode) -> Snapshot:
+    gate = driver.gate
     lanes = []
     idle: Counter[str] = Counter()
     for lane, routes in gate.lanes().items():
@@ -46,7 +52,9 @@ def take_snapshot(gate: Gate, mode: Mode, malformed_headers: int) -> Snapshot:
             lanes.append(LaneSnapshot(lane.name, tuple(routes), limit, lane.in_flight, lane.queue.size))
     by_reason: Counter[Reason] = Counter()
     by_criticality: Counter[Criticality] = Counter()
-    for tier, counts in zip(Criticality, gate.tally.refused, strict=True):
+    for tier, counts in zip(
+        Criticality, gate.tally.would_refuse if mode == "shadow" else gate.tally.refused, strict=True
+    ):
         by_reason += Counter(counts)
         by_criticality += Counter({tier: sum(counts.values())})
     return Snapshot(
@@ -56,10 +64,12 @@ def take_snapshot(gate: Gate, mode: Mode, malformed_headers: int) -> Snapshot:
         subscriptions=idle[SUBSCRIPTIONS],
         stalled=idle[STALLED],
         admitted=sum(gate.tally.admitted),
-        refused=0 if mode == "shadow" else by_reason.total(),
-        would_refuse=by_reason.total() if mode == "shadow" else 0,
+        refused=sum(sum(counts.values()) for counts in gate.tally.refused),
+        would_refuse=sum(sum(counts.values()) for counts in gate.tally.would_refuse),
         by_reason=by_reason,
         by_criticality=by_criticality,
-        malformed_headers=malformed_headers,
+        malformed_headers=driver.malformed_headers,
         lanes=tuple(lanes),
+        draining=gate.draining,
+        limit_changes=tuple(driver.limit_changes),
     )

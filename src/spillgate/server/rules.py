@@ -33,6 +33,14 @@ HEALTH_PATHS = (
 ROOT_PATHS = frozenset({"/live", "/ready", "/liveness", "/readiness", "/ping", "/metrics", *HEALTH_PATHS})
 
 
+def is_readiness(path: str) -> bool:
+    """Of an exempt path.
+
+    Any other health check may be a liveness probe, whose failure would kill the process.
+    """
+    return path.removesuffix("/").endswith(("/ready", "/readyz", "/readiness"))
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Rule:
     """How to treat a request. What is left as None keeps its default.

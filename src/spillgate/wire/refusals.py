@@ -7,6 +7,7 @@ from math import ceil
 from spillgate.terms import Reason, Refusal
 
 REFUSED = b"spillgate-refused"
+CLOSE = b"connection", b"close"
 DO_NOT_RETRY = b"x-should-retry", b"false"
 OVERLOAD_STATUSES = (503, 429)
 
@@ -14,6 +15,7 @@ DETAILS = {
     Reason.OVERLOAD: "The service is overloaded.",
     Reason.STALE: "The request waited too long for its turn.",
     Reason.PRESSURE: "The service is short of resources.",
+    Reason.DRAINING: "The service is about to stop.",
     Reason.QUOTA: "The caller has used up a quota.",
     Reason.EXPIRED: "The request could not finish before its deadline.",
 }
@@ -44,6 +46,8 @@ class RefusalWriter:
                 (b"cache-control", b"no-store"),
                 (REFUSED, reason.encode()),
             ]
+            if reason is Reason.DRAINING:  # so that a caller with a kept connection finds another instance
+                headers.append(CLOSE)
             self._answers[reason] = status.value, headers, body
 
     def write(self, refusal: Refusal, attempt_id: bytes | None) -> tuple[int, Headers, bytes]:

@@ -39,9 +39,11 @@ class Bottleneck:
         self._calm_crowd = 0.0
         self._retried = False
         self._next_dip = 0.0
+        self._served = 0  # by its members, when the last experiment ended
 
     def add(self, watch: Watch, now: float) -> None:
         self.members.append(watch)
+        self._served += watch.route.served
         slow = f"latency is {watch.slowdown:.1f}x its baseline"
         self.evidence = "most callers got no answer" if watch.lossy else slow
         self._weigh()
@@ -73,6 +75,19 @@ class Bottleneck:
         elif phase is not None and (verdict := phase.review(self.lane.in_flight, now)):
             self._conclude(phase, verdict, now)
         self._apply()
+
+    def take_needless_refusals(self) -> int:
+        """When an experiment has just ended: the refusals since the last that it shows to have been false."""
+        hold, served = self._phase, sum(watch.route.served for watch in self.members)
+        if self.allowance:  # the routes were only slow
+            needless = self.lane.refused
+        elif isinstance(hold, Hold) and hold.gained is not None:
+            needless = min(self.lane.refused, round(hold.gained * max(0, served - self._served)))
+            hold.gained = None
+        else:
+            return 0
+        self.lane.refused, self._served = 0, served
+        return needless
 
     def _review_hold(self, hold: Hold, now: float) -> None:
         lane = self.lane
@@ -131,6 +146,7 @@ class Bottleneck:
                 and reading.slowdown > SATURATED
                 and dip.target > 1
             ):
+                self._knee = min(knee, dip.target)
                 self._dip(dip.target * DEEP, now)  # a baseline taken here would ratchet the limit up
                 return
             moved = self._rebase(dip, now)  # the dip went below the knee, so it measured the baseline

@@ -9,9 +9,11 @@ median is blind to a congested minority, such as the cache misses of a route tha
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from math import log, sqrt
+from statistics import fmean
 
 from spillgate.admission.learning.baseline import Baseline
 from spillgate.terms import Outcome
@@ -27,6 +29,7 @@ class Sample:
     started: float
     crowd: int  # in flight in its lane when it began, itself included
     crowd_at_end: int
+    tenant: str | None = None
     took: float | None = None  # None while it runs
     outcome: Outcome | None = None  # stays None for work that moved away, which tells nothing
     hung_up: bool = False
@@ -109,25 +112,27 @@ def read(samples: Iterable[Sample], now: float) -> Reading:
 
 
 def mix_effect(before: Sequence[Sample], after: Sequence[Sample], now: float) -> float:
-    """How much of the fall in log latency between two cohorts comes only from their mix of routes.
+    """How much of the fall in log latency between two cohorts comes only from their mix.
 
-    The same wait is a large slowdown for a quick route and a slight one for a slow route. So each route is
-    compared with itself, and counts by the samples that it has on both sides.
+    The same wait is a large slowdown for quick work and a slight one for slow work, and a fair queue admits
+    another mix under a lower limit. So each route and tenant is compared with itself; or each route, where
+    tenants are too many to have samples on both sides.
     """
-    routes: dict[int, tuple[Reading, Reading]] = {}
+    alike = _fall_within(before, after, lambda sample: (id(sample.baseline), sample.tenant), now)
+    if alike is None:
+        alike = _fall_within(before, after, lambda sample: id(sample.baseline), now)
+    return 0.0 if alike is None else log(read(before, now).slowdown / read(after, now).slowdown) - alike
+
+
+def _fall_within(
+    before: Sequence[Sample], after: Sequence[Sample], kind: Callable[[Sample], Hashable], now: float
+) -> float | None:
+    kinds: defaultdict[Hashable, tuple[Reading, Reading]] = defaultdict(lambda: (Reading(), Reading()))
     for side, samples in enumerate((before, after)):
         for sample in samples:
-            routes.setdefault(id(sample.baseline), (Reading(), Reading()))[side].add(
-                sample, now, sample.baseline.instant
-            )
-    pairs = [
-        (one, two, one.count * two.count / (one.count + two.count))
-        for one, two in routes.values()
-        if one.count and two.count
-    ]
-    if len(routes) == 1 or not pairs:
-        return 0.0
-    alike = sum(weight * log(one.slowdown / two.slowdown) for one, two, weight in pairs) / sum(
-        pair[2] for pair in pairs
-    )
-    return log(read(before, now).slowdown / read(after, now).slowdown) - alike
+            kinds[kind(sample)][side].add(sample, now, sample.baseline.instant)
+    pairs = [(one, two) for one, two in kinds.values() if one.count and two.count]
+    if sum(two.count for _, two in pairs) < max(1, len(after) / 4):
+        return None
+    weights = [one.count * two.count / (one.count + two.count) for one, two in pairs]
+    return fmean([log(one.slowdown / two.slowdown) for one, two in pairs], weights)

@@ -28,6 +28,7 @@ class Hold:
         self.slowdown = 1.0
         self.saturated = 0  # rounds in a row in which the limit was reached, and had no reason to grow
         self.doubtful = False  # the knee no longer explains what is seen
+        self.gained: float | None = None  # the share of throughput that the last lift added
         self.last_full = now
         self._unit = unit
         self._gain = GAIN
@@ -103,9 +104,11 @@ class Hold:
         merit = -1.0 if done.late else self._lift.merit(done)
         if abs(merit) < 1 and not overdue:
             return False
+        self.gained = 0.0
         if merit > (
             0.5 if self.slowdown < 2 * GAIN else 2
         ):  # the slower it is already, the more proof it takes
+            self.gained = max(0.0, done.useful / self.knee.mean - 1)
             self._gain = max(self._gain, self.limit / done.useful)
             self.knee.mean, self.knee.weight = done.useful, done.reading.count
             self.slowdown = done.reading.slowdown

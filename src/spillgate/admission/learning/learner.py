@@ -36,9 +36,24 @@ class Learner:
 
     def new_route(self, name: str) -> Route:
         route = Route(name, self._new_lane(Basis.RAMP))
+        self._watch(route)
+        return route
+
+    def adopt(self, route: Route) -> None:
+        """Take over a route that had a fixed limit."""
+        self._scheduler.transfer(route, self._new_lane(Basis.RAMP))
+        self._watch(route)
+
+    def _watch(self, route: Route) -> None:
         route.watch = Watch(self, route)
         self._watches.append(route.watch)
-        return route
+
+    def follow(self, max_wait: float | None, experiments: bool, now: float) -> None:
+        self._max_wait, self._experiments = max_wait, experiments
+        for watch in self._watches:
+            if watch.bottleneck is not None and not experiments:
+                self._dissolve(watch.bottleneck, 0, now)
+            watch.own_lane.max_wait = watch.route.lane.max_wait = max_wait
 
     def review(self, watch: Watch, now: float) -> None:
         watch.review(now)
@@ -49,6 +64,8 @@ class Learner:
             before = bottleneck.lane.limit.value
             bottleneck.review(now)
             self._report(bottleneck, before)
+            if (needless := bottleneck.take_needless_refusals()) and self._scheduler.recorder is not None:
+                self._scheduler.recorder.lanes[self._name].false["experiment"] += needless
             if bottleneck.allowance is not None:
                 self._dissolve(bottleneck, bottleneck.allowance, now)
         if watch.route.lane.queue.size:

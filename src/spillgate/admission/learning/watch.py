@@ -78,7 +78,7 @@ class Watch:
                 return
             if crowd > 1:
                 self._resting, self.next_review = False, now
-        sample = permit.sample = Sample(self.baseline, now, crowd, crowd)
+        sample = permit.sample = Sample(self.baseline, now, crowd, crowd, permit.request.tenant)
         self.recent.append(sample)
         if len(self._cohort) < self._seats:
             self._cohort.append(sample)
@@ -94,7 +94,7 @@ class Watch:
         sample, permit.sample = permit.sample, None
         if outcome is SERVED:
             self.ramp.served += 1
-        if sample is None:
+        if sample is None or sample.baseline is not self.baseline:  # the latter began under other settings
             return
         sample.took = now - sample.started
         sample.outcome = outcome

@@ -34,7 +34,7 @@ class _Tier:
 
 
 class FairQueue(Queue):
-    __slots__ = ("_lines", "_numbers", "_tiers", "_weight_of", "ledger", "now", "wronged_at")
+    __slots__ = ("_last", "_lines", "_numbers", "_tiers", "_weight_of", "ledger", "now", "wronged_at")
 
     def __init__(self, ledger: Ledger, weight_of: Callable[[str | None], float], now: float) -> None:
         super().__init__()
@@ -45,10 +45,15 @@ class FairQueue(Queue):
         self._tiers: dict[int, _Tier] = {}
         self._lines: dict[Ticket, _Line] = {}
         self._numbers = count()
+        self._last: Account | None = None
 
     def account_of(self, request: Request, now: float) -> Account:
-        self.now = now = max(now, self.now)
-        return self.ledger.find(request.tenant, self._weight_of(request.tenant), now)
+        """One decision asks for the same account several times."""
+        last = self._last
+        if last is None or now > self.now or last.key[1] != request.tenant:
+            self.now = now = max(now, self.now)
+            last = self._last = self.ledger.find(request.tenant, self._weight_of(request.tenant), now)
+        return last
 
     def add(self, ticket: Ticket) -> None:
         super().add(ticket)
@@ -88,7 +93,7 @@ class FairQueue(Queue):
         heappush(tier.heap, (line.account.standing(self.now), line.entry, line))
 
     def released(self, account: Account, now: float) -> None:
-        self.now = now
+        self.now, self._last = now, None
         for tier in self._tiers.values():
             if (line := tier.lines.get(account)) is not None:
                 self._enter(tier, line)

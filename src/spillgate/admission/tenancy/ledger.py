@@ -10,7 +10,7 @@ from math import inf
 
 from spillgate.admission.tenancy.roster import Roster
 
-CREDIT = 4.0  # in the longest recent holds of a slot, and one more for each slot in use
+CREDIT = 16.0  # in the longest recent holds of a slot, and one more for each slot in use
 MOST_DELAY = 0.75  # of a hold
 FADING = 0.995  # of the longest hold, with each release
 HORIZON = 2.0  # in the same

@@ -5,11 +5,12 @@ from dataclasses import asdict, dataclass
 from math import inf
 from typing import Any
 
+from spillgate.files.reading import InputError
 from spillgate.lab.page import Table
 from spillgate.lab.records import Summary
 from spillgate.lab.sim.engine import ROUND_TRIP, run
 from spillgate.lab.sim.result import Result
-from spillgate.lab.sim.scenario import Scenario, ScenarioError
+from spillgate.lab.sim.scenario import Scenario
 from spillgate.lab.sim.search import fair_cap
 from spillgate.lab.sim.workload import MAX_REQUESTS, draw
 from spillgate.lab.tables import summary_table
@@ -29,8 +30,13 @@ class Contender:
         tiers = sorted({route.criticality for route in self.result.scenario.routes}, reverse=True)
         return {tier.label: self.result.summary(tier=tier) for tier in tiers}
 
+    def tenants(self) -> dict[str, Summary]:
+        names = dict.fromkeys(route.tenant for route in self.result.scenario.routes if route.tenant)
+        return {name: self.result.summary(tenant=name) for name in names}
+
     def as_json(self) -> dict[str, Any]:
         return {
+            "tenants": {name: asdict(summary) for name, summary in self.tenants().items()},
             "total": asdict(self.result.summary()),
             "routes": {name: asdict(summary) for name, summary in self.routes().items()},
             "tiers": {name: asdict(summary) for name, summary in self.tiers().items()},
@@ -53,7 +59,7 @@ class Comparison:
         workload = draw(scenario, seed)
         bare = Contender("no_shedder", "no shedder", run(workload, inf))
         if not bare.result.summary(0).requests:
-            raise ScenarioError("no request is sent within the duration; check each route's rate and start")
+            raise InputError("no request is sent within the duration; check each route's rate and start")
         cap, result = fair_cap(workload)
         fixed = Contender("best_cap", f"best cap ({cap:,})", result)
         spillgate = Contender("spillgate", "Spillgate", run(workload))
@@ -75,7 +81,11 @@ class Comparison:
         window = f"From {self.scenario.measure_from:,g} s to {self.scenario.duration:,g} s"
         totals = [(contender.name, contender.result.summary()) for contender in self.contenders]
         yield summary_table(window, "", totals, "p50 and p99 are of served requests alone.")
-        for key, split in (("route", Contender.routes), ("tier", Contender.tiers)):
+        for key, split in (
+            ("route", Contender.routes),
+            ("tier", Contender.tiers),
+            ("tenant", Contender.tenants),
+        ):
             parts = {contender.name: split(contender) for contender in self.contenders}
             if len(names := parts[self.bare.name]) > 1:
                 rows = [(f"{name}: {who}", part[name]) for name in names for who, part in parts.items()]
@@ -99,7 +109,7 @@ def _check_callers(scenario: Scenario) -> None:
     """The search tries caps that refuse nearly everyone, and a refused caller is back at once."""
     rate = sum((route.callers or 0) / max(route.think, ROUND_TRIP) for route in scenario.routes)
     if rate * scenario.duration > MAX_REQUESTS:
-        raise ScenarioError(
+        raise InputError(
             f"refused callers could send more than {MAX_REQUESTS:,} requests, which is the limit; "
             "raise think, or lower callers or duration"
         )

@@ -19,10 +19,10 @@ from spillgate.admission.gate import Gate
 from spillgate.admission.policy import Policy
 from spillgate.admission.request import Permit, Request, Ticket
 from spillgate.backoff.call import Attempt, LocalRefusal
+from spillgate.files.reading import InputError
 from spillgate.lab.behaviour import Behaviour
 from spillgate.lab.sim.result import NO_ANSWER, REFUSED, SERVED, Result
 from spillgate.lab.sim.retries import Retries
-from spillgate.lab.sim.scenario import ScenarioError
 from spillgate.lab.sim.station import Job, Station
 from spillgate.lab.sim.workload import MAX_REQUESTS, Curve, Workload, lognormal
 from spillgate.terms import Outcome, Reason, Refusal
@@ -117,7 +117,7 @@ class _Engine:
         if now >= self._workload.scenario.duration:
             return
         if len(self._sent) > MAX_REQUESTS:
-            raise ScenarioError(f"the callers send more than {MAX_REQUESTS:,} requests, which is the limit")
+            raise InputError(f"the callers send more than {MAX_REQUESTS:,} requests, which is the limit")
         factor = lognormal(self._routes[stream].spread, 1, self._random)[0]
         work = float(self._workload.service_times[stream].at(now) * factor)
         self._sent.append(now)

@@ -1,18 +1,15 @@
 """What to simulate. These models are also the format of a scenario file."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
-    ValidationInfo,
-    field_validator,
     model_validator,
 )
 
+from spillgate.files.models import Model, Tier, as_word
 from spillgate.lab.behaviour import Behaviour
 from spillgate.terms import Criticality
 
@@ -25,34 +22,10 @@ Rate = Annotated[float, Field(ge=0, le=1e7)]
 Size = Annotated[int, Field(ge=1, le=100_000)]
 
 
-class ScenarioError(Exception):
-    """The scenario cannot be run. The message is fit to show to a user."""
-
-
-def _word(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _tier(value: Any) -> Any:
-    return value if isinstance(value, Criticality) else Criticality.parse(str(value))
-
-
-class Model(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _a_flag_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
-        kind = cls.model_fields[str(info.field_name)].annotation
-        if isinstance(value, bool) and kind not in (bool, bool | None):
-            raise ValueError("cannot be true or false")
-        return value
-
-
 class Bottleneck(Model):
     """What routes compete for. Work takes its service time while no more than `size` run."""
 
-    kind: Annotated[Literal["pool", "cpu", "batch"], BeforeValidator(_word)]
+    kind: Annotated[Literal["pool", "cpu", "batch"], BeforeValidator(as_word)]
     size: Size
     thrash: float = Field(default=0.0, ge=0, le=10)  # cpu: overhead added for each further `size` at work
     slowdown: float = Field(default=2.0, ge=1, le=100)  # batch: of a full batch, against one request alone
@@ -84,12 +57,12 @@ class Route(Model):
     service_time: Moment
     spread: float = Field(default=0.5, ge=0, le=10)  # standard deviation over mean, of a lognormal
     bottleneck: str | None = None
-    criticality: Annotated[Criticality, BeforeValidator(_tier)] = Criticality.CRITICAL
+    criticality: Tier = Criticality.CRITICAL
     tenant: str | None = Field(default=None, min_length=1, max_length=100)
     timeout: Seconds
     send_deadline: bool = False
-    on_timeout: Annotated[Literal["hang_up", "cancel", "unseen"], BeforeValidator(_word)] = "hang_up"
-    behaviour: Annotated[Behaviour, BeforeValidator(_word)] = Behaviour.ONCE
+    on_timeout: Annotated[Literal["hang_up", "cancel", "unseen"], BeforeValidator(as_word)] = "hang_up"
+    behaviour: Annotated[Behaviour, BeforeValidator(as_word)] = Behaviour.ONCE
     rate: Rate | None = None
     burst: Size = 1  # requests that arrive together
     callers: Size | None = None  # a closed loop: each sends again once it has its answer

@@ -16,8 +16,8 @@ from clevercsv.detect import Detector
 from dateutil import parser
 from numpy.typing import NDArray
 
-from spillgate.lab.sim.reading import read_bytes, suggest
-from spillgate.lab.sim.scenario import ScenarioError, Trace
+from spillgate.files.reading import InputError, read_bytes, suggest
+from spillgate.lab.sim.scenario import Trace
 
 MAX_BYTES = 50_000_000
 MAX_ROWS = 1_000_000
@@ -38,8 +38,8 @@ class _Cell(NamedTuple):
     line: int
     text: str
 
-    def error(self, cause: str) -> ScenarioError:
-        return ScenarioError(f"line {self.line}: {self.text[:60]!r} {cause}")
+    def error(self, cause: str) -> InputError:
+        return InputError(f"line {self.line}: {self.text[:60]!r} {cause}")
 
 
 def read_trace(trace: Trace) -> tuple[Floats, Floats]:
@@ -49,18 +49,18 @@ def read_trace(trace: Trace) -> tuple[Floats, Floats]:
         time_cells, work_cells = _columns(_rows(data), trace)
         times = _times(time_cells, trace)
         work = np.array([_work(cell, trace) for cell in work_cells]) if trace.work else np.zeros(len(times))
-    except ScenarioError as error:
-        raise ScenarioError(f"{trace.file}: {error}") from None
+    except InputError as error:
+        raise InputError(f"{trace.file}: {error}") from None
     order = np.lexsort((work, times))
     return times[order], work[order]
 
 
 def _rows(data: bytes) -> list[_Row]:
     if (decoded := from_bytes(data).best()) is None:
-        raise ScenarioError("it is not text; save it as CSV")
+        raise InputError("it is not text; save it as CSV")
     text = StringIO(str(decoded), newline=None).read()
     if text.count("\n") > MAX_ROWS + HEAD:
-        raise ScenarioError(f"it has more than {MAX_ROWS:,} rows, which is the limit")
+        raise InputError(f"it has more than {MAX_ROWS:,} rows, which is the limit")
     sample = "\n".join(text[:20_000].split("\n")[:HEAD])
     dialect = Detector().detect(sample, delimiters=[",", ";", "\t", "|"])
     separator = (dialect and dialect.delimiter) or "\t"  # a single column has none
@@ -68,9 +68,9 @@ def _rows(data: bytes) -> list[_Row]:
     try:
         rows = [_Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     except csv.Error as error:
-        raise ScenarioError(f"line {reader.line_num}: {error}; check the quotes up to here") from None
+        raise InputError(f"line {reader.line_num}: {error}; check the quotes up to here") from None
     if not (rows := [row for row in rows if any(row.cells) and not row.cells[0].startswith("#")]):
-        raise ScenarioError("it is empty")
+        raise InputError("it is empty")
     return rows
 
 
@@ -81,10 +81,10 @@ def _columns(rows: list[_Row], trace: Trace) -> tuple[list[_Cell], list[_Cell]]:
     header = rows[start - 1] if start else _Row(0, ["time"] * len(rows[0].cells))
     requests = [row for row in rows[start:] if row.cells != header.cells]  # joined files repeat it
     if not requests:
-        raise ScenarioError(f"there are no requests below line {header.line}")
+        raise InputError(f"there are no requests below line {header.line}")
     for row in requests:
         if any(row.cells[len(header.cells) :]):
-            raise ScenarioError(f"line {row.line} has {len(row.cells)} cells, not {len(header.cells)}")
+            raise InputError(f"line {row.line} has {len(row.cells)} cells, not {len(header.cells)}")
 
     def column(name: str) -> list[_Cell]:
         index = [_plain(cell) for cell in header.cells].index(_plain(name))
@@ -92,7 +92,7 @@ def _columns(rows: list[_Row], trace: Trace) -> tuple[list[_Cell], list[_Cell]]:
 
     for name in names:
         if sum(_plain(cell) == _plain(name) for cell in header.cells) > 1:
-            raise ScenarioError(f"line {header.line}: more than one column is named {name!r}")
+            raise InputError(f"line {header.line}: more than one column is named {name!r}")
     return column(trace.time or next(filter(None, header.cells))), column(trace.work) if trace.work else []
 
 
@@ -107,7 +107,7 @@ def _first_request(rows: list[_Row], names: Sequence[str]) -> int:
     widest = max(head, key=lambda row: sum(map(bool, row.cells)))
     missing = next(name for name in names if _plain(name) not in map(_plain, widest.cells))
     hint = suggest(missing, (cell[:60] for cell in widest.cells[:HEAD] if cell))
-    raise ScenarioError(f"line {widest.line}: there is no column {missing!r}; {hint}")
+    raise InputError(f"line {widest.line}: there is no column {missing!r}; {hint}")
 
 
 def _plain(name: str) -> str:

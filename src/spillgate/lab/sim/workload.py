@@ -6,7 +6,8 @@ from math import log1p, sqrt
 import numpy as np
 from numpy.typing import NDArray
 
-from spillgate.lab.sim.scenario import Change, Route, Scenario, ScenarioError
+from spillgate.files.reading import InputError
+from spillgate.lab.sim.scenario import Change, Route, Scenario
 from spillgate.lab.sim.trace import read_trace
 
 MAX_REQUESTS = 10_000_000
@@ -100,6 +101,6 @@ def _arrivals(
 
 def _check_room(requests: float, room: int) -> None:
     if requests > room:
-        raise ScenarioError(
+        raise InputError(
             f"the routes send more than the limit of {MAX_REQUESTS:,} requests; lower a rate or duration"
         )

@@ -76,7 +76,6 @@ class AdmissionPlugin(ServerPlugin):
         cancel: bool,
     ) -> None:
         self._store = handler.task_store
-        self._shedder = shedder
         self._driver = shedder.driver
         self._rule = Hook("rules", lambda request: as_rule(rules and rules(request)), NO_RULE)
         self._intake = intake
@@ -84,6 +83,8 @@ class AdmissionPlugin(ServerPlugin):
         self._lines: WeakValueDictionary[str, Line] = WeakValueDictionary()
 
     async def before_handler_run(self, call: ServerRequest) -> None:
+        if self._driver.off:
+            return
         binding, state, driver = _binding_of(call.context), call.context.state, self._driver
         rule = self._rule(call)
         if call.method in NEVER_REFUSED or rule.exempt:
@@ -100,10 +101,12 @@ class AdmissionPlugin(ServerPlugin):
         request, vouched = self._requests(call, rule, lane, claims)
         line = self._lines.get(call.payload.message.task_id) if is_message else None
         if is_message and await self._is_open(call.payload.message.task_id, call.context):
-            request = replace(request, follow_up=True)
+            request = replace(request, follow_up=True, inner=True)
+        elif not is_message:
+            request = replace(request, inner=True)
         answer: Permit | Refusal | None = Refusal(Reason.OVERLOAD, 1.0)
-        if line is None or len(line.waiting) < MOST_IN_LINE or not self._shedder.enforcing:
-            answer = await binding.admit(driver, request, self._shedder.paced and lane != SUBSCRIPTIONS)
+        if line is None or len(line.waiting) < MOST_IN_LINE or not driver.enforcing:
+            answer = await binding.admit(driver, request, driver.paced and lane != SUBSCRIPTIONS)
         if not isinstance(answer, Permit):
             await binding.refuse(
                 answer or Refusal(Reason.STALE), claims.attempt_id if claims else None, call.context
@@ -111,7 +114,7 @@ class AdmissionPlugin(ServerPlugin):
         elif not is_message:
             state[_PERMIT] = answer
         else:
-            cancel = self._cancel and self._shedder.enforcing
+            cancel = self._cancel and driver.enforcing
             execution = state[EXECUTION] = Execution(driver, answer, vouched, self._lines, cancel)
             execution.join_line(call.payload.message.task_id)
             if answer.watched and not call.payload.configuration.return_immediately:

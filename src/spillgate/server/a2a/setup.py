@@ -1,7 +1,7 @@
 """`protect()`: the one call that joins the parts to an existing agent."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from a2a.plugins import ServerRequest, sequential
 from a2a.server.context import ServerCallContext
@@ -12,6 +12,7 @@ from starlette.middleware import Middleware
 
 from spillgate.runtime.checks import is_plain_function, require
 from spillgate.runtime.shedder import Shedder
+from spillgate.server.a2a.draining import DrainLayer
 from spillgate.server.a2a.execution import guard_executor
 from spillgate.server.a2a.http import EXCHANGE, RefusalLayer, hush_refusals
 from spillgate.server.a2a.plugin import AdmissionPlugin
@@ -24,8 +25,6 @@ from spillgate.wire.a2a import EXTENSION_URI
 from spillgate.wire.grpc import last_value
 
 A = TypeVar("A", bound=Starlette | None)
-
-_LAYER = Middleware(RefusalLayer)
 
 
 def protect(
@@ -64,7 +63,7 @@ def protect(
         _check_app(app, handler)
     shedder = shedder or Shedder()
     intake = Intake(shedder.driver, trust, identifier(tenant, _user_in, _header_in))
-    if shedder.mode == "off":
+    if shedder.tuning.sources.switched_off:
         return app
 
     # The user's plugins go first, so that one which authenticates keeps strangers out of the queue.
@@ -75,9 +74,11 @@ def protect(
         raise RuntimeError("Spillgate cannot guard this version of a2a-sdk")
     guard_executor(handler.agent_executor)
     setattr(handler, GUARDED, True)
-    if app is not None and _LAYER not in app.user_middleware:
-        # Innermost, so that a refusal passes through CORS and the like as any other answer does.
-        app.user_middleware.append(_LAYER)
+    if app is not None:
+        if not any(layer.cls is cast(object, RefusalLayer) for layer in app.user_middleware):
+            # Innermost, so that a refusal passes through CORS and the like as any other answer does.
+            app.user_middleware.append(Middleware(RefusalLayer))
+        app.user_middleware.append(Middleware(DrainLayer, shedder))
         hush_refusals()
     return app
 

@@ -1,16 +1,23 @@
 """The answers that the middleware gives in the app's place."""
 
 from spillgate.server.asgi.types import Scope, Send, expects_continue
-from spillgate.wire.refusals import Headers
+from spillgate.terms import Reason, Refusal
+from spillgate.wire.refusals import CLOSE, Headers, RefusalWriter
 
 TRY_AGAIN_LATER = 1013  # a WebSocket close code
+
+
+async def send_not_ready(scope: Scope, send: Send) -> None:
+    await send_answer(scope, send, *RefusalWriter(503).write(Refusal(Reason.DRAINING), None))
 
 
 async def send_answer(scope: Scope, send: Send, status: int, headers: Headers, body: bytes) -> None:
     if scope["type"] == "http":
         # The body was never asked for. On a kept connection, the next request would be read as that body.
-        if expects_continue(scope) and scope.get("http_version", "1.1").startswith("1"):
-            headers.append((b"connection", b"close"))
+        if not scope.get("http_version", "1.1").startswith("1"):
+            headers = [pair for pair in headers if pair != CLOSE]
+        elif expects_continue(scope) and CLOSE not in headers:
+            headers.append(CLOSE)
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body})
     elif "websocket.http.response" in (scope.get("extensions") or ()):

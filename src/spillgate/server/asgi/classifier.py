@@ -30,7 +30,7 @@ class Kind:
     request: Request  # shared by all requests of this kind, and never changed
     exempt: Callable[[Scope], bool] | None  # a further test on the request's headers
     tier_is_ruled: bool
-    agent: bool  # it goes to an A2A agent that has a guard of its own
+    unguarded: bool  # it is the status page, or goes to an A2A agent that has a guard of its own
 
     @property
     def own_lane(self) -> str | None:
@@ -78,7 +78,7 @@ class Classifier:
             exempt = _is_preflight
         route = f"{method if socket or method in METHODS else 'OTHER'} {template.path}"
         request = rule.request(route, SUBSCRIPTIONS if socket else rule.lane or DEFAULT_LANE)
-        return Kind(request, exempt, rule.criticality is not None, template.agent and rule.exempt is None)
+        return Kind(request, exempt, rule.criticality is not None, template.unguarded and rule.exempt is None)
 
 
 def _is_probe(path: str, template: Template) -> bool:

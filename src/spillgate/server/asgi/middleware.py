@@ -10,17 +10,18 @@ from spillgate.runtime.escapes import escaped_refusal, outcome_of, relayed
 from spillgate.runtime.holding import Holding
 from spillgate.runtime.pacer import Pacer, pacer_for
 from spillgate.runtime.shedder import Shedder
-from spillgate.server.asgi.answers import send_answer
+from spillgate.server.asgi.answers import send_answer, send_not_ready
 from spillgate.server.asgi.cancelling import run_until_useless
 from spillgate.server.asgi.classifier import Classifier, Rules
 from spillgate.server.asgi.exchange import Exchange, promising_nothing
 from spillgate.server.asgi.inbox import Inbox
 from spillgate.server.asgi.stalls import Stalls
-from spillgate.server.asgi.startup import built_by_starlette, check_options, fail_startup
+from spillgate.server.asgi.startup import HttpOptions, built_by_starlette, check_names, fail_startup
 from spillgate.server.asgi.types import App, Receive, Scope, Send, expects_continue, last_header, user_in
 from spillgate.server.asgi.waiting import wait_for_turn
 from spillgate.server.identity import Identity, identifier
 from spillgate.server.intake import Intake
+from spillgate.server.rules import is_readiness
 from spillgate.terms import Outcome, Reason, Refusal
 from spillgate.wire.claims import read_claims
 from spillgate.wire.refusals import RefusalWriter
@@ -35,13 +36,15 @@ class _NoMore(TypedDict):
 class ShedMiddleware:
     """Sheds overload in front of an ASGI app: `app.add_middleware(ShedMiddleware)`.
 
+    An option that is not given comes from the shedder's settings, and is otherwise off.
+
     Args:
         shedder: For a fixed limit or other options, or to read its `snapshot()`.
         rules: Criticality, lane or exemption: by patterns such as "POST /orders/*", or by a function.
         trust: Whether callers' headers may raise their tier and be passed on; or a function of the scope.
         tenant: Who is calling: "user" for the authenticated one, "header:X-Name" for a header that a gateway
             sets, or a function of the scope.
-        status: 503 or 429, for overload.
+        status: 503, the default, or 429, for overload.
         cancel: Cancel a handler when its caller hangs up or a trusted deadline passes, even mid-write.
         hold: Seconds to keep a refusal back, which slows callers that retry at once.
     """
@@ -52,31 +55,40 @@ class ShedMiddleware:
         *,
         shedder: Shedder | None = None,
         rules: Rules | None = None,
-        trust: bool | Callable[[Scope], bool] = False,
+        trust: bool | Callable[[Scope], bool] | None = None,
         tenant: Identity[Scope] | None = None,
-        status: int = 503,
-        cancel: bool = False,
-        hold: float = 0.0,
+        status: int | None = None,
+        cancel: bool | None = None,
+        hold: float | None = None,
         **unknown: Unpack[_NoMore],
     ) -> None:
         self.app = app
         self._mistake: Exception | None = None
         try:
-            check_options(shedder, status, cancel, hold, unknown)
-            self._classifier = Classifier(app, rules)
+            check_names(shedder, unknown)
             self.shedder = shedder or Shedder()
-            self._intake = Intake(self.shedder.driver, trust, identifier(tenant, user_in, last_header))
-        except (TypeError, ValueError) as mistake:
+            given = {
+                "rules": rules,
+                "trust": trust,
+                "tenant": tenant,
+                "status": status,
+                "cancel": cancel,
+                "hold": hold,
+            }
+            options = HttpOptions.of(given, self.shedder.tuning.options.http)
+            self._classifier = Classifier(app, options.rules)
+            self._intake = Intake(
+                self.shedder.driver, options.trust, identifier(options.tenant, user_in, last_header)
+            )
+        except (TypeError, ValueError, ImportError) as mistake:
             if not built_by_starlette():
                 raise
             self._mistake = mistake
             return
         self._driver = self.shedder.driver
-        self._writer = RefusalWriter(status)
-        self._holding = Holding(hold) if hold else None
-        self._off = self.shedder.mode == "off"
-        self._cancel = cancel and self.shedder.enforcing
-        self._paced = self.shedder.paced
+        self._writer = RefusalWriter(options.status)
+        self._holding = Holding(options.hold) if options.hold else None
+        self._cancel = options.cancel
         self._loops: dict[asyncio.AbstractEventLoop, tuple[Pacer, Stalls]] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -84,12 +96,14 @@ class ShedMiddleware:
         if self._mistake is not None:
             return await fail_startup(scope, receive, send, self._mistake)
         http = scope["type"] == "http"
-        if self._off or not (http or scope["type"] == "websocket"):
+        if self._driver.off or not (http or scope["type"] == "websocket"):
             return await self.app(scope, receive, send)
         kind, driver = self._classifier.classify(scope), self._driver
-        if kind.agent:  # `protect()` guards it, and knows a cancel from a message
+        if kind.unguarded:
             return await self.app(scope, receive, send)
         if kind.exempt is not None and kind.exempt(scope):
+            if driver.gate.draining and is_readiness(scope["path"]):
+                return await send_not_ready(scope, send)
             return await self._pass(RequestContext(driver, kind.request), scope, receive, send)
         loop, outer = asyncio.get_running_loop(), CURRENT.get(None)
         if outer is not None and outer.held_permit(driver, kind.own_lane, asyncio.current_task()):
@@ -100,7 +114,7 @@ class ShedMiddleware:
         request, vouched = self._intake.requests(scope, kind.request, kind.tier_is_ruled, claims, now)
         pacer, stalls = self._loops.get(loop) or self._adopt(loop)
         answer: Permit | Ticket | Refusal | None
-        answer = driver.offer(request, now, self._paced and http and pacer.must_park(now))
+        answer = driver.offer(request, now, driver.paced and http and pacer.must_park(now))
         inbox = None
         if type(answer) is Ticket:
             answer, inbox = await wait_for_turn(answer, driver, pacer, scope, receive)
@@ -117,7 +131,7 @@ class ShedMiddleware:
         try:
             if not http:
                 return await self.app(scope, inbox.receive if inbox else receive, promising_nothing(send))
-            if listening := answer.watched or self._cancel:
+            if listening := answer.watched or (self._cancel and driver.enforcing):
                 inbox = inbox or Inbox(receive)
             is_get = scope["method"] == "GET"
             exchange = Exchange(
@@ -152,7 +166,7 @@ class ShedMiddleware:
         self, scope: Scope, send: Send, exchange: Exchange, inbox: Inbox | None, context: RequestContext
     ) -> None:
         """Run the app. With an inbox, listen meanwhile for the caller to hang up."""
-        if not self._cancel:
+        if not (self._cancel and self._driver.enforcing):
             if inbox is not None:
                 inbox.listen(exchange.hung_up)
             await self.app(scope, exchange.receive, exchange.send)

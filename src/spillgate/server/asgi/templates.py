@@ -15,7 +15,7 @@ class Template(NamedTuple):
     path: str
     mount: str = ""  # the part of it at which a sub-app is mounted
     literal: bool = False  # the app has a route for exactly this path
-    agent: bool = False  # it belongs to a protected A2A agent
+    unguarded: bool = False  # it is the status page, or `protect()` guards it
 
 
 UNMATCHED = Template("(unmatched)")
@@ -60,7 +60,8 @@ class _Starlette:
             else:
                 prefix = regex.removesuffix("/(?:.*)")
                 yield from self._walk(inner, path, prefix)
-                yield Template(path + "/*", path), f"{ANY_METHOD} {prefix}(?:/.*)?"
+                exempt = getattr(getattr(route, "app", None), "spillgate_exempt", False) is True
+                yield Template(path + "/*", path, unguarded=exempt), f"{ANY_METHOD} {prefix}(?:/.*)?"
 
     def find(self, method: str, path: str) -> Template:
         match = self._regex.fullmatch(f"{method} {path}")

@@ -27,7 +27,9 @@ async def wait_for_turn(
                 inbox.listen(None)
                 if inbox.gone:
                     return None, None
-            answer = driver.offer(ticket.request, driver.clock()) if ticket.cleared else ticket.answer
+            answer = (
+                driver.offer(ticket.request, driver.clock(), again=True) if ticket.cleared else ticket.answer
+            )
     finally:
         if inbox is not None and not isinstance(answer, Permit):
             inbox.close()

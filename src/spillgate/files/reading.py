@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
 
-from spillgate.lab.sim.scenario import ScenarioError
+
+class InputError(ValueError):
+    """What the user gave cannot be used. The message is fit to show to them."""
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -12,11 +14,11 @@ def read_bytes(path: Path, limit: int) -> bytes:
         with path.open("rb") as file:
             data = file.read(limit + 1)
     except OSError as error:
-        raise ScenarioError(f"cannot read {path}: {error.strerror}") from None
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:
-        raise ScenarioError(f"cannot read {path}: {error}") from None
+        raise InputError(f"cannot read {path}: {error}") from None
     if len(data) > limit:
-        raise ScenarioError(f"{path} has more than {limit:,} bytes, which is the limit")
+        raise InputError(f"{path} has more than {limit:,} bytes, which is the limit")
     return data
 
 

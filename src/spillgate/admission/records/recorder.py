@@ -1,0 +1,161 @@
+"""Counts every decision by lane and tier.
+
+Each request that is offered ends admitted, refused or abandoned.
+"""
+
+from collections import Counter, defaultdict, deque
+from math import inf
+from typing import NamedTuple
+
+from spillgate.admission.lane import Lane
+from spillgate.admission.records.demand import Demand
+from spillgate.admission.records.histogram import Histogram
+from spillgate.admission.records.returns import Returns
+from spillgate.admission.records.usage import Usage
+from spillgate.admission.request import EVENT_LOOP, IDLE_LANES, Permit, Request, Ticket
+from spillgate.admission.route import Route
+from spillgate.terms import SERVED, Criticality, Reason, Refusal
+
+INTERVAL = 1.0  # seconds between moments
+HISTORY = 180  # moments
+GOOD, LATE = "good", "late"  # what being served divides into
+
+_FOR_ROOM = (Reason.OVERLOAD, Reason.STALE)
+
+
+class LaneRecord:
+    __slots__ = (
+        "abandoned",
+        "admitted",
+        "early",
+        "false",
+        "finished",
+        "latency",
+        "offered",
+        "refused",
+        "retries",
+        "timeout",
+        "wait",
+    )
+
+    def __init__(self) -> None:
+        self.offered = [0] * len(Criticality)
+        self.admitted = [0] * len(Criticality)
+        self.abandoned = [0] * len(Criticality)
+        self.refused: Counter[tuple[Criticality, Reason]] = Counter()
+        self.finished: Counter[str] = Counter()
+        self.false: Counter[str] = Counter()
+        self.retries = self.early = 0
+        self.wait, self.latency, self.timeout = Histogram(), Histogram(), Histogram()
+
+
+class Moment(NamedTuple):
+    """Rates are a second's, since the moment before."""
+
+    at: float
+    offered: float
+    good: float
+    refused: list[float]  # by tier
+    limit: int | None
+    in_flight: int
+
+
+class Recorder:
+    def __init__(self, shadow: bool, now: float) -> None:
+        self.shadow = shadow
+        self._by_mode: dict[bool, defaultdict[str, LaneRecord]] = {
+            each: defaultdict(LaneRecord) for each in (False, True)
+        }
+        self.lanes = self._by_mode[shadow]
+        self.demand = Demand()
+        self.usage = Usage()
+        self.history: deque[Moment] = deque(maxlen=HISTORY)
+        self.due = now + INTERVAL
+        self.loop_lag = self.longest_turn = 0.0  # in the last interval, and in this one
+        self._returns = Returns()
+        self._totals = [0] * (2 + len(Criticality))
+
+    @property
+    def records(self) -> dict[tuple[bool, str], LaneRecord]:
+        """By whether they were made in shadow mode, and by lane."""
+        return {
+            (shadow, name): each for shadow, lanes in self._by_mode.items() for name, each in lanes.items()
+        }
+
+    def switch(self, shadow: bool) -> None:
+        self.shadow, self.lanes = shadow, self._by_mode[shadow]
+
+    def offered(self, request: Request, route: Route, now: float) -> None:
+        record = self.lanes[route.lane.name]
+        record.offered[request.criticality] += 1
+        self.usage.of(request).offered += 1
+        if request.deadline != inf:
+            record.timeout.add(max(0.0, request.deadline - now + request.age))
+        if request.attempt > 1:
+            record.retries += 1
+            record.early += self._returns.is_early(request, now)
+        else:
+            self.demand.flows[route].offered += 1
+
+    def admitted(self, permit: Permit, lane: Lane, waited: float, now: float) -> None:
+        record = self.lanes[lane.name]
+        record.admitted[permit.request.criticality] += 1
+        record.wait.add(waited)
+        permit.arrived = now - waited
+
+    def unparked(self, ticket: Ticket, now: float) -> None:
+        self.lanes[EVENT_LOOP].wait.add(now - ticket.since)
+
+    def abandoned(self, request: Request, route: Route) -> None:
+        self.lanes[route.lane.name].abandoned[request.criticality] += 1
+
+    def refused(self, request: Request, route: Route, by: Lane, refusal: Refusal, now: float) -> None:
+        """`by` is the lane that had no room, which may be the event loop's."""
+        record, reason = self.lanes[route.lane.name], refusal.reason
+        record.refused[request.criticality, reason] += 1
+        self.usage.of(request).refused += 1
+        if reason is Reason.QUOTA and request.attempt <= 1:  # no capacity would serve it
+            self.demand.flows[route].offered -= 1
+        if self.shadow:
+            return
+        if (
+            reason in _FOR_ROOM
+            and not request.age
+            and by.name != EVENT_LOOP
+            and by.in_flight < by.limit.value
+        ):
+            record.false["slot_free"] += 1
+        if refusal.retry_after is not None:
+            self._returns.refused(request, now + refusal.retry_after, now)
+
+    def ended(self, permit: Permit, route: Route, now: float) -> None:
+        request, outcome = permit.request, permit.outcome
+        record = self.lanes[route.lane.name]
+        if outcome is not SERVED:
+            record.finished[outcome] += 1
+        elif permit.hung_up or (now > request.deadline and not request.detached):
+            record.finished[LATE] += 1
+        else:
+            record.finished[GOOD] += 1
+        if route.lane.name not in IDLE_LANES:
+            self.demand.flows[route].finished += 1
+            self.usage.of(request).slot_seconds += now - permit.started
+            if outcome is SERVED:
+                record.latency.add(now - (permit.started if permit.arrived is None else permit.arrived))
+
+    def sample(self, limit: int | None, in_flight: int, loop_is_full: bool, now: float) -> None:
+        elapsed, self.due = now - self.due + INTERVAL, now + INTERVAL
+        self.demand.update(elapsed, loop_is_full, now)
+        self.usage.fade(elapsed)
+        self.loop_lag, self.longest_turn = self.longest_turn, 0.0
+        records = self.records.values()
+        totals = [sum(sum(each.offered) for each in records), sum(each.finished[GOOD] for each in records)]
+        totals += [
+            sum(count for each in records for key, count in each.refused.items() if key[0] == tier)
+            for tier in Criticality
+        ]
+        offered, good, *refused = (
+            (new - old) / elapsed for new, old in zip(totals, self._totals, strict=True)
+        )
+        self._totals = totals
+        self.history.append(Moment(now, offered, good, refused, limit, in_flight))

@@ -1,0 +1,90 @@
+"""`spillgate check`."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from spillgate.cli.load_options import Data, Headers, Insecure, Json, Method, Url, read_body, read_headers
+from spillgate.cli.output import INTERRUPTED, check_writable, fail, live_progress, out, save, show_table
+from spillgate.lab.check.trial import try_service
+from spillgate.lab.check.verdicts import Outcome
+from spillgate.lab.page import Table
+from spillgate.lab.plan import MAX_RATE, MAX_TIMEOUT, LoadError, Step, Stream
+from spillgate.lab.target import Target
+
+STATUSES = {"pass": 0, "fail": 1, "could not overload it": 3}
+
+
+def check(
+    url: Url,
+    method: Method = None,
+    header: Headers = None,
+    data: Data = None,
+    max_rate: Annotated[
+        float, Option(metavar="N", min=4, max=MAX_RATE, help="The most requests a second to send.")
+    ] = 2000,
+    objective: Annotated[
+        float | None,
+        Option(
+            metavar="SECONDS",
+            min=0.001,
+            help="For the p95 of served requests. By default, 3x unloaded plus 0.1.",
+        ),
+    ] = None,
+    timeout: Annotated[
+        float | None,
+        Option(
+            metavar="SECONDS",
+            min=0.001,
+            max=MAX_TIMEOUT,
+            help="When a caller hangs up. By default, 2 or 10x unloaded.",
+        ),
+    ] = None,
+    health: Annotated[
+        str | None, Option(metavar="PATH", help="The health check, if not a usual one.")
+    ] = None,
+    insecure: Insecure = False,
+    as_json: Json = False,
+    report: Annotated[Path, Option(metavar="FILE", help="The HTML report.")] = Path("spillgate-check.html"),
+) -> None:
+    """Find a service's capacity, offer it twice that, and pass or fail how it copes. Not for production."""
+    check_writable(report)
+    try:
+        shape = Stream(
+            steps=[Step(1, 1)],
+            method=method or ("POST" if data else "GET"),
+            headers=read_headers(header or []),
+            body=read_body(data or []),
+        )
+        with live_progress(None) as update:
+            trial = try_service(
+                url,
+                shape,
+                max_rate=max_rate,
+                timeout=timeout,
+                health=health,
+                verify=not insecure,
+                on_progress=partial(update, "check"),
+            )
+    except LoadError as error:
+        fail(error)
+    except KeyboardInterrupt:
+        raise typer.Exit(INTERRUPTED) from None
+
+    outcome = Outcome.of(trial, objective)
+    if as_json:
+        typer.echo(json.dumps(outcome.as_json(), indent=2))
+    else:
+        steps, *checks = outcome.tables()
+        for table in (steps, Table("The service", ("", ""), outcome.figures()), *checks):
+            show_table(table)
+        out.print(": ".join(filter(None, (outcome.result, trial.survey.obstacle))), style="bold")
+
+    from spillgate.lab.check.report import check_report  # matplotlib is slow to import
+
+    save("Report", report, check_report(outcome, str(Target.parse(url))))
+    raise typer.Exit(STATUSES[outcome.result])

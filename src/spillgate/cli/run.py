@@ -1,0 +1,87 @@
+"""`spillgate run`. Each worker builds its own app, so the options reach it through the environment."""
+
+import json
+import os
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any
+
+import uvicorn
+from typer import Argument, Option
+from uvicorn.importer import ImportFromStringError, import_from_string
+
+from spillgate.cli.output import fail
+from spillgate.observe.status import StatusPage
+from spillgate.runtime.shedder import Shedder
+from spillgate.server.asgi.middleware import ShedMiddleware
+from spillgate.server.asgi.types import App, Receive, Scope, Send
+
+PLAN = "_SPILLGATE_RUN"
+
+
+def run(
+    app: Annotated[str, Argument(metavar="MODULE:APP", help="The ASGI app, as uvicorn takes it.")],
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535)] = 8000,
+    workers: Annotated[int, Option(min=1, help="Processes, each with its own limit.")] = 1,
+    factory: Annotated[bool, Option("--factory", help="APP is a function that returns the app.")] = False,
+    settings: Annotated[
+        Path | None, Option(metavar="FILE", help="Settings in TOML, which may change while it runs.")
+    ] = None,
+    metrics: Annotated[str | None, Option(metavar="PATH", help="Serve Prometheus metrics here.")] = None,
+    status: Annotated[
+        str | None, Option(metavar="PATH", help="Serve the status page here, to anyone.")
+    ] = None,
+    drain_delay: Annotated[
+        float, Option(metavar="SECONDS", min=0, help="After SIGTERM, fail readiness for at least this long.")
+    ] = 5,
+) -> None:
+    """Serve an ASGI app behind the shedder on uvicorn, with no change to its code."""
+    for path in (metrics, status):
+        if path is not None and not path.startswith("/"):
+            fail(f"a path must start with '/', got {path!r}")
+    sys.path.insert(0, str(Path.cwd()))
+    plan = {
+        "app": app,
+        "factory": factory,
+        "settings": settings and str(settings),
+        "drain_delay": drain_delay,
+    }
+    os.environ[PLAN] = json.dumps({**plan, "metrics": metrics, "status": status})
+    with ExitStack() as stack:
+        if metrics and workers > 1 and not os.environ.get("PROMETHEUS_MULTIPROC_DIR"):
+            os.environ["PROMETHEUS_MULTIPROC_DIR"] = stack.enter_context(
+                TemporaryDirectory(prefix="spillgate-")
+            )
+        try:  # now, since a worker that fails to start is started again
+            ShedMiddleware(import_from_string(app), shedder=Shedder(settings=settings))
+        except (ValueError, ImportFromStringError) as error:
+            fail(error)
+        # A line for each refusal would cost more than the refusal.
+        uvicorn.run(
+            f"{__name__}:build", factory=True, host=host, port=port, workers=workers, access_log=False
+        )
+
+
+def build() -> App:
+    """uvicorn calls this on its loop, with its own signal handlers in place."""
+    plan = json.loads(os.environ[PLAN])
+    app, shedder = import_from_string(plan["app"]), Shedder(settings=plan["settings"])
+    guarded = ShedMiddleware(app() if plan["factory"] else app, shedder=shedder)
+    pages: dict[str, Any] = {}
+    if plan["metrics"]:
+        from spillgate.observe import prometheus  # the library reads the environment when it is imported
+
+        prometheus.export(shedder)
+        pages[plan["metrics"].rstrip("/")] = prometheus.metrics_app()
+    if plan["status"]:
+        pages[plan["status"].rstrip("/")] = StatusPage(shedder)
+    shedder.drain_on_sigterm(delay=plan["drain_delay"])
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        page = pages.get(scope["path"].rstrip("/")) if scope["type"] == "http" else None
+        await (page or guarded)(scope, receive, send)
+
+    return serve

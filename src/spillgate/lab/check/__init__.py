@@ -1,0 +1,4 @@
+"""`spillgate check`.
+
+`survey` finds a service's capacity, `trial` overloads it, and `verdicts` judges what it saw.
+"""

@@ -1,0 +1,118 @@
+"""Finds a service's unloaded latency and its capacity, by doubling the load until answers fall behind it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from math import sqrt
+from statistics import mean
+from typing import NamedTuple
+
+from spillgate.lab.plan import LoadError, Step
+from spillgate.lab.records import Fate, Run, Summary
+
+FIRST_RATE = 8.0
+LEAST_STEP, STEP_IN_LATENCIES = 2.0, 8  # seconds
+LEAST_TIMEOUT, TIMEOUT_IN_LATENCIES = 2.0, 10
+SLOWEST = 5.0  # seconds of unloaded latency: a slower service would take too long to check
+LONGEST_REST = 60.0  # seconds
+SLIGHT = 1.25  # times the first estimate: the overload under which capacity is measured
+
+Offer = Callable[[Sequence[Step], float], Run]  # steps and a timeout
+
+
+class Point(NamedTuple):
+    offered: float
+    throughput: float  # successes a second, by when they were answered
+    summary: Summary
+
+
+@dataclass(slots=True)
+class Survey:
+    latency: float  # the mean, unloaded
+    p95: float
+    timeout: float
+    points: list[Point] = field(default_factory=list)
+    capacity: float | None = None
+    obstacle: str = ""  # why there is no capacity
+
+    @property
+    def step(self) -> float:
+        return max(LEAST_STEP, STEP_IN_LATENCIES * self.latency)
+
+    @property
+    def knee(self) -> float | None:
+        """By Little's law."""
+        return self.capacity and self.capacity * self.latency
+
+
+def survey(offer: Offer, max_rate: float, timeout: float | None) -> Survey:
+    found = _unloaded(offer, max_rate, timeout)
+    rate = min(FIRST_RATE, 1 / found.latency, max_rate)
+    while True:
+        run = offer([Step(rate, found.step)], found.timeout)
+        point, behind = _read(run)
+        found.points.append(point)
+        if run.lagged:
+            found.obstacle = f"the tester could not keep up at {rate:,.0f}/s"
+            return found
+        if behind:
+            break
+        if rate >= max_rate:
+            found.obstacle = f"it kept up with {rate:,.0f}/s, the most that --max-rate allows"
+            return found
+        rate = min(max_rate, rate * (4 if point.summary.requests < 50 else 2))
+    estimate = max(each.throughput for each in found.points)
+    rest(offer, found)
+    point, behind = _read(offer([Step(min(max_rate, SLIGHT * estimate), 2 * found.step)], found.timeout))
+    found.points.append(point)
+    found.capacity = (
+        point.throughput
+        if behind and point.throughput > estimate / SLIGHT
+        else max(estimate, point.throughput)
+    )
+    rest(offer, found)
+    return found
+
+
+def _gentle(latency: float, max_rate: float, requests: int) -> list[Step]:
+    """A load that even a service with one slot can bear."""
+    rate = min(FIRST_RATE, 0.3 / latency, max_rate)
+    return [Step(rate, max(requests / rate, 1.0))]
+
+
+def _unloaded(offer: Offer, max_rate: float, timeout: float | None) -> Survey:
+    patience = timeout or SLOWEST * TIMEOUT_IN_LATENCIES
+    run = offer([Step(min(4, max_rate), 1.0)], patience)
+    if 0 < (fastest := min((each.latency for each in run.records), default=0)) < min(SLOWEST, patience):
+        run = offer(_gentle(fastest, max_rate, 10), patience)
+    served = [record.latency for record in run.records if record.fate is Fate.SERVED]
+    if not served or len(served) < len(run.records) / 2:
+        cause = next(iter(run.errors), "refused, or no answer")
+        raise LoadError(f"the service fails with no load on it: {cause}")
+    served.sort()
+    if served[0] > SLOWEST:
+        raise LoadError(f"a request takes {served[0]:.1f} s; the check is for those under {SLOWEST:g} s")
+    latency = mean(served)
+    return Survey(
+        latency,
+        served[int(0.95 * len(served))],
+        timeout or max(LEAST_TIMEOUT, TIMEOUT_IN_LATENCIES * latency),
+    )
+
+
+def _read(run: Run) -> tuple[Point, bool]:
+    """Also whether answers fell behind, by more than chance would explain, in the run's last two thirds."""
+    start, end = run.seconds / 3, run.seconds
+    sent = sum(start <= record.at for record in run.records)
+    done = sum(
+        record.fate is Fate.SERVED and start <= record.at + record.latency < end for record in run.records
+    )
+    point = Point(sent / (end - start), done / (end - start), run.summary(start))
+    return point, sent - done > 0.03 * sent + 1.5 * sqrt(sent)
+
+
+def rest(offer: Offer, found: Survey) -> None:
+    """Wait for the backlog of an overload to clear."""
+    for _ in range(round(LONGEST_REST / (1 + found.timeout))):
+        summary = offer(_gentle(found.latency, FIRST_RATE, 4), found.timeout).summary()
+        if summary.served == 1 and (summary.p99 or 0) < 2 * found.p95 + 0.05:
+            return

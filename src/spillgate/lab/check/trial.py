@@ -1,0 +1,76 @@
+"""The whole check: the survey, and then twice capacity with health probes, and a calm after it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from spillgate.lab.check.survey import Survey, survey
+from spillgate.lab.load import Progress, run_load
+from spillgate.lab.plan import Step, Stream
+from spillgate.lab.records import Run
+
+OVERLOAD, CALM = 2.0, 0.5  # times capacity
+HEALTH_PATHS = ("/healthz", "/health", "/livez", "/ping")
+HEALTH_RATE = 5.0
+LOAD, HEALTH = "load", "health"
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    survey: Survey
+    run: Run | None = None  # None if it could not be overloaded
+    health_path: str | None = None
+
+    @property
+    def flood(self) -> tuple[float, float]:
+        """The part of the overload that is judged. What comes before is for the service to notice it."""
+        return 3.5 * self.survey.step, 7 * self.survey.step
+
+    @property
+    def calm(self) -> tuple[float, float]:
+        return 8 * self.survey.step, 10 * self.survey.step
+
+
+def try_service(
+    url: str,
+    shape: Stream,
+    *,
+    max_rate: float,
+    timeout: float | None,
+    health: str | None,
+    verify: bool,
+    on_progress: Callable[[Progress], None] | None = None,
+) -> Trial:
+    """`shape` is the request to send; its steps are not used."""
+
+    def offer(steps: Sequence[Step], timeout: float, *others: Stream, shape: Stream = shape) -> Run:
+        load = replace(shape, steps=steps, name=LOAD)
+        run = run_load(url, [load, *others], timeout=timeout, verify=verify, on_progress=on_progress)
+        if run.interrupted:
+            raise KeyboardInterrupt
+        return run
+
+    def probe(path: str) -> Stream:
+        return Stream(
+            steps=[Step(HEALTH_RATE, 1)], name=HEALTH, path=path, headers=shape.headers, keep_alive=False
+        )
+
+    def answers(path: str) -> bool:
+        return offer([Step(40, 0.2)], 2.0, shape=probe(path)).summary().served == 1
+
+    path = health or next(filter(answers, HEALTH_PATHS), None)
+    found = survey(offer, max_rate, timeout)
+    if found.capacity is None:
+        return Trial(found)
+    if OVERLOAD * found.capacity > max_rate:
+        found.obstacle = f"twice its capacity of {found.capacity:,.0f}/s is more than --max-rate allows"
+        return Trial(found)
+    step = found.step
+    steps = [
+        Step(load * found.capacity, length * step) for load, length in ((CALM, 1), (OVERLOAD, 6), (CALM, 3))
+    ]
+    probes = [replace(probe(path), steps=[Step(HEALTH_RATE, 7 * step)])] if path else []
+    run = offer(steps, found.timeout, *probes)
+    if run.lagged:
+        found.obstacle = f"the tester could not keep up at {OVERLOAD * found.capacity:,.0f}/s"
+        return Trial(found)
+    return Trial(found, run, path)

@@ -1,0 +1,184 @@
+"""Every metric, and how it is read from shedders and callers. Exporters only give these their own names."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from spillgate.admission.limit import Basis
+from spillgate.admission.records.histogram import Histogram
+from spillgate.admission.records.recorder import GOOD, LATE, LaneRecord
+from spillgate.admission.request import EVENT_LOOP, IDLE_LANES
+from spillgate.runtime.calls import CALLS, live_callers
+from spillgate.runtime.checks import require
+from spillgate.runtime.shedder import Shedder
+from spillgate.terms import Criticality, Reason
+
+Labels = tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Metric:
+    name: str  # OpenTelemetry's, after "spillgate."
+    kind: Literal[
+        "counter", "histogram", "sum", "max", "min"
+    ]  # the last three are gauges, by how they combine
+    unit: str
+    labels: Labels
+    help: str
+
+
+_BY_TIER = "mode", "lane", "criticality"
+_BY_LANE = "mode", "lane"
+_REQUEST = "{request}"
+
+METRICS = (
+    Metric("requests.offered", "counter", _REQUEST, _BY_TIER, "Requests that asked for a slot."),
+    Metric("requests.admitted", "counter", _REQUEST, _BY_TIER, "Requests that got one."),
+    Metric(
+        "requests.refused",
+        "counter",
+        _REQUEST,
+        (*_BY_TIER, "reason"),
+        "Refusals; in shadow mode, would-be ones.",
+    ),
+    Metric(
+        "requests.abandoned", "counter", _REQUEST, _BY_TIER, "Requests whose caller left while they waited."
+    ),
+    Metric(
+        "requests.finished",
+        "counter",
+        _REQUEST,
+        (*_BY_LANE, "outcome"),
+        "Admitted work that ended; good is goodput.",
+    ),
+    Metric("requests.retries", "counter", _REQUEST, _BY_LANE, "Requests that said that they were retries."),
+    Metric(
+        "requests.early_retries",
+        "counter",
+        _REQUEST,
+        _BY_LANE,
+        "Retries that came before their hint, at least.",
+    ),
+    Metric(
+        "refusals.false",
+        "counter",
+        _REQUEST,
+        (*_BY_LANE, "evidence"),
+        "Refusals known to have been needless.",
+    ),
+    Metric("queue.wait", "histogram", "s", _BY_LANE, "Time that admitted requests waited."),
+    Metric(
+        "served.duration", "histogram", "s", _BY_LANE, "Latency of served requests alone, with their wait."
+    ),
+    Metric("caller.timeout", "histogram", "s", _BY_LANE, "The time left that callers stated."),
+    Metric("limit", "sum", _REQUEST, _BY_LANE, "The limit, where one can refuse."),
+    Metric("in_flight", "sum", _REQUEST, _BY_LANE, "Work that holds a slot."),
+    Metric("queued", "sum", _REQUEST, _BY_LANE, "Requests that wait for one."),
+    Metric("loop.lag", "max", "s", ("mode",), "The event loop's longest turn in the last second of traffic."),
+    Metric("demand", "sum", "", ("mode",), "Offered load over capacity; 0 while capacity is unknown."),
+    Metric("capacity_known", "sum", "", ("mode",), "Processes that know their capacity."),
+    Metric("processes", "sum", "", ("mode",), "Processes in this mode."),
+    Metric("draining", "sum", "", ("mode",), "Processes that are draining."),
+    Metric(
+        "client.attempts", "counter", _REQUEST, ("destination", "attempt"), "Attempts sent: first, or retry."
+    ),
+    Metric(
+        "client.local_refusals", "counter", _REQUEST, ("destination", "cause"), "Calls that were not sent."
+    ),
+    Metric("client.budget", "min", _REQUEST, ("destination",), "Retries that can be paid for, at the least."),
+    Metric(
+        "client.throttle", "max", "", ("destination",), "The share of calls refused locally, at the most."
+    ),
+    Metric("client.breaker_open", "max", "", ("destination",), "1 while a breaker is open."),
+)
+
+Readings = dict[str, dict[Labels, Any]]  # by name: a number, or a Histogram
+
+
+class Source:
+    """Several shedders of one process count as one."""
+
+    def __init__(self, shedders: Sequence[Shedder]) -> None:
+        for shedder in shedders:
+            require(isinstance(shedder, Shedder), "each argument", "a Shedder", shedder)
+            shedder.driver.call(shedder.driver.gate.observe)
+        self.shedders = shedders
+
+    def read(self) -> Readings:
+        readings: Readings = {
+            metric.name: defaultdict(Histogram if metric.kind == "histogram" else float) for metric in METRICS
+        }
+        for shedder in self.shedders:
+            shedder.driver.call(shedder.driver.gate.tick)
+            with shedder.driver.lock:
+                _read_shedder(shedder, readings)
+        _read_callers(readings)
+        return readings
+
+
+def _read_shedder(shedder: Shedder, readings: Readings) -> None:
+    gate, mode = shedder.driver.gate, shedder.mode
+    recorder = gate.observe(shedder.driver.clock())
+    for (in_shadow, name), record in recorder.records.items():
+        _read_lane(record, ("shadow" if in_shadow else "enforce", name), readings)
+    for lane in (*gate.lanes(), gate.parking.lane):
+        key = mode, lane.name
+        readings["in_flight"][key] += lane.in_flight
+        readings["queued"][key] += lane.queue.size
+        if lane.limit.basis is not Basis.RAMP and lane.name not in (EVENT_LOOP, *IDLE_LANES):
+            readings["limit"][key] += lane.limit.value
+    ratio = recorder.demand.ratio
+    for name, value in (
+        ("loop.lag", recorder.loop_lag),
+        ("demand", ratio or 0.0),
+        ("capacity_known", ratio is not None),
+        ("processes", 1),
+        ("draining", gate.draining),
+    ):
+        readings[name][mode,] = float(max(readings[name][mode,], value))
+
+
+def _read_lane(record: LaneRecord, key: Labels, readings: Readings) -> None:
+    """Series that alerts need exist from the start, since a rate does not see a counter's first value."""
+    for tier in Criticality:
+        if record.offered[tier]:
+            for name in ("offered", "admitted", "abandoned"):
+                readings[f"requests.{name}"][*key, tier.label] += getattr(record, name)[tier]
+            for reason in Reason:
+                readings["requests.refused"][*key, tier.label, reason.value] += record.refused[tier, reason]
+    for name, histogram in (
+        ("queue.wait", record.wait),
+        ("served.duration", record.latency),
+        ("caller.timeout", record.timeout),
+    ):
+        if any(histogram.counts):
+            readings[name][key].absorb(histogram)
+    if key[1] == EVENT_LOOP:
+        return
+    for outcome in {GOOD, LATE, *record.finished}:
+        readings["requests.finished"][*key, str(outcome)] += record.finished[outcome]
+    for evidence in ("slot_free", "experiment"):
+        readings["refusals.false"][*key, evidence] += record.false[evidence]
+    readings["requests.retries"][key] += record.retries
+    readings["requests.early_retries"][key] += record.early
+
+
+def _read_callers(readings: Readings) -> None:
+    counts: Counter[tuple[str, str]] = CALLS.copy()
+    for (destination, what), count in counts.items():
+        readings["client.attempts" if what in ("first", "retry") else "client.local_refusals"][
+            destination, what
+        ] = count
+    for caller in live_callers():
+        with caller.lock:
+            now = caller.clock()
+            for key, channel in caller.channels.table.items():
+                label = (CALLS.label(key.destination),)
+                budget = channel.budget(now)
+                readings["client.budget"][label] = min(readings["client.budget"].get(label, budget), budget)
+                for name, value in (
+                    ("throttle", 1 - channel.throttle.share(now)),
+                    ("breaker_open", channel.breaker.is_open),
+                ):
+                    readings[f"client.{name}"][label] = float(max(readings[f"client.{name}"][label], value))

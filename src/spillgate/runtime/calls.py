@@ -1,0 +1,41 @@
+"""Counts of all the calls in this process, which outlive the clients that made them."""
+
+import threading
+from collections import Counter
+from typing import TYPE_CHECKING
+from weakref import WeakSet
+
+if TYPE_CHECKING:
+    from spillgate.runtime.caller import Caller
+
+MOST_DESTINATIONS = 50
+OTHERS = "(other)"
+
+
+class Calls:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.callers: WeakSet[Caller] = WeakSet()
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._named: set[str] = set()
+
+    def label(self, destination: str) -> str:
+        return destination if destination in self._named else OTHERS
+
+    def count(self, destination: str, what: str) -> None:
+        with self.lock:
+            if len(self._named) < MOST_DESTINATIONS:
+                self._named.add(destination)
+            self._counts[self.label(destination), what] += 1
+
+    def copy(self) -> Counter[tuple[str, str]]:
+        with self.lock:
+            return self._counts.copy()
+
+
+CALLS = Calls()
+
+
+def live_callers() -> "list[Caller]":
+    with CALLS.lock:
+        return list(CALLS.callers)

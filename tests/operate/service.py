@@ -1,0 +1,28 @@
+"""An app that knows nothing of Spillgate's server half, for `spillgate run`."""
+
+import asyncio
+import os
+
+from fastapi import FastAPI
+
+from spillgate import Backoff, Refused
+
+app = FastAPI()
+backoff = Backoff()
+
+
+@app.get("/healthz")
+@app.get("/readyz")
+async def health():
+    return os.getpid()
+
+
+@app.get("/sleep/{seconds}")
+async def sleep(seconds: float):
+    await asyncio.sleep(seconds)
+
+
+@app.get("/call")
+@backoff.guard("upstream", fallback=lambda refused: None)
+async def call():
+    raise Refused("overload", 3600)

@@ -1,0 +1,80 @@
+"""`spillgate check`, on a modelled pool in place of the network."""
+
+import heapq
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from spillgate.cli.app import app
+from spillgate.lab.records import Fate, Record, Run
+
+
+def pool_behind(cap, hinted=True, slots=10, time=0.05):
+    """Stands in for `run_load`. Its backlog outlives a run, as a real one does."""
+    free_at, ends, clock = [0.0] * slots, [], [0.0]
+
+    def answer(stream, at, timeout):
+        now = clock[0] + at
+        if stream.path is not None:
+            return 0.001, Fate.SERVED if stream.path == "/health" else Fate.ERROR
+        while ends and ends[0] <= now:
+            heapq.heappop(ends)
+        if len(ends) >= cap:
+            return 0.001, Fate.REFUSED
+        end = max(now, heapq.heappop(free_at)) + time
+        heapq.heappush(free_at, end)
+        heapq.heappush(ends, end)
+        return min(end - now, timeout), Fate.SERVED if end - now < timeout else Fate.NO_ANSWER
+
+    def run_load(url, streams, *, timeout, **options):
+        arrivals = sorted(
+            ((at, stream) for stream in streams for at, _ in stream.arrivals(0)), key=lambda pair: pair[0]
+        )
+        records = [
+            Record(each.name, None, at, *answer(each, at, timeout), hinted=hinted) for at, each in arrivals
+        ]
+        clock[0] += max((record.at + record.latency for record in records), default=0)
+        return Run(records, max(stream.seconds for stream in streams))
+
+    return run_load
+
+
+@pytest.fixture
+def check(monkeypatch, tmp_path):
+    def invoke(service, *options):
+        monkeypatch.setattr("spillgate.lab.check.trial.run_load", service)
+        result = CliRunner().invoke(
+            app, ["check", "localhost:1", "--json", "--report", str(tmp_path / "r.html"), *options]
+        )
+        found = json.loads(result.stdout)
+        return result.exit_code, found, [each["name"] for each in found["checks"] if not each["passed"]]
+
+    return invoke
+
+
+@pytest.mark.parametrize(("slots", "time"), [(10, 0.05), (40, 1), (2, 0.004)])
+def test_a_capped_service_passes_with_its_capacity_and_knee(check, slots, time):
+    status, found, failed = check(pool_behind(2 * slots + 6, slots=slots, time=time))
+
+    assert (status, failed) == (0, [])
+    assert found["capacity"] == pytest.approx(slots / time, rel=0.1)
+    assert found["knee"] == pytest.approx(slots, rel=0.1)
+
+
+def test_a_bare_service_fails_all_but_health(check):
+    status, found, failed = check(pool_behind(10**9))
+
+    assert (status, len(failed), "health answers" in failed) == (1, 5, False)
+    assert found["capacity"] == pytest.approx(200, rel=0.1)
+
+
+def test_a_missing_retry_after_is_the_only_failure_of_a_plain_cap(check):
+    assert check(pool_behind(20, hinted=False))[::2] == (1, ["refusals carry Retry-After"])
+
+
+@pytest.mark.parametrize("max_rate", ["100", "300"])
+def test_it_says_when_it_could_not_overload_the_service(check, max_rate):
+    status, found, _ = check(pool_behind(20), "--max-rate", max_rate)
+
+    assert (status, found["result"]) == (3, "could not overload it")

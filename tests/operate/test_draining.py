@@ -1,0 +1,52 @@
+import asyncio
+
+from fastapi import FastAPI
+
+from spillgate import Shedder, ShedMiddleware
+from tests.support.agents import Agent
+from tests.support.asgi import Call
+from tests.support.virtual import now, settle, virtual
+
+
+@virtual
+async def test_new_work_and_readiness_fail_while_admitted_work_and_liveness_go_on():
+    shedder, app = Shedder(clock=now), FastAPI()
+    app.add_middleware(ShedMiddleware, shedder=shedder)
+
+    @app.get("/work")
+    async def work():
+        await asyncio.sleep(2)
+        await asyncio.create_task(shedder.admit(lane="inner")(asyncio.sleep)(1))
+
+    @app.get("/livez")
+    @app.get("/readyz")
+    async def probe(): ...
+
+    admitted = Call(app, "/work")
+    await settle()
+    drained = asyncio.create_task(shedder.drained())
+    calls = [await Call(app, path) for path in ("/work", "/readyz", "/livez")]
+
+    assert [call.status for call in calls] == [503, 503, 200]
+    assert (calls[0].headers["spillgate-refused"], calls[0].headers["connection"]) == ("draining", "close")
+    assert await drained and admitted.status == 200 and now() < 3.1
+
+
+@virtual
+async def test_a_draining_agent_answers_polls_and_its_shutdown_waits_for_tasks():
+    agent, events, sent = Agent(limit=5), asyncio.Queue(), asyncio.Queue()
+    events.put_nowait({"type": "lifespan.startup"})
+    lifespan = asyncio.create_task(agent.app({"type": "lifespan"}, events.get, sent.put))
+    task = await agent.start("10")
+
+    events.put_nowait({"type": "lifespan.shutdown"})
+    await settle()
+    calls = [
+        await agent.send("1"),
+        await agent.rpc("GetTask", {"id": task}),
+        await Call(agent.app, "/readyz"),
+    ]
+    await lifespan
+
+    assert [call.status for call in calls] == [429, 200, 503]
+    assert await agent.states() == ["COMPLETED"]

@@ -1,0 +1,209 @@
+"""What the exporters say, in virtual time."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from prometheus_client import CollectorRegistry
+
+from spillgate import Backoff, Reason, Refused, Shedder, Tenant
+from spillgate.observe import otel, prometheus
+from spillgate.observe.catalog import Source
+from tests.support.traffic import Traffic
+from tests.support.virtual import now, virtual
+
+
+def scraped(**options):
+    """A shedder, and a function that sums a metric's samples with some labels."""
+    shedder, registry = (
+        Shedder(clock=lambda: now() if asyncio._get_running_loop() else 0.0, **options),
+        CollectorRegistry(),
+    )
+    prometheus.export(shedder, registry=registry)
+
+    def total(name, **labels):
+        samples = (sample for family in registry.collect() for sample in family.samples)
+        return sum(
+            s.value for s in samples if s.name == f"spillgate_{name}" and labels.items() <= s.labels.items()
+        )
+
+    return shedder, total
+
+
+async def flood(shedder, rate, seconds, cost=0.1):
+    traffic = Traffic(shedder, now() + seconds, slots=10)
+    traffic.send(None, rate, cost)
+    await traffic.finish()
+    return traffic
+
+
+@virtual
+async def test_counters_equal_the_callers_own_tally_and_latency_is_of_served_requests_alone():
+    shedder, total = scraped(limit=10)
+
+    traffic = await flood(shedder, 400, 10)
+
+    offered, served = traffic.offered.total(), traffic.served.total()
+    assert total("requests_offered_total", lane="default", criticality="critical") == offered
+    assert total("requests_admitted_total") == total("requests_finished_total", outcome="good") == served
+    assert total("requests_refused_total", mode="enforce") == offered - served > 0
+    assert total("served_duration_seconds_count") == served
+    assert total("served_duration_seconds_bucket", le="0.025") == 0
+    assert (total("limit"), total("in_flight"), total("queued")) == (10, 0, 0)
+
+
+@pytest.mark.parametrize("limit", [None, 10, 15])
+@virtual
+async def test_demand_keeps_rising_while_work_is_refused_and_is_remembered_afterwards(limit):
+    shedder, total = scraped(limit=limit)
+    await flood(shedder, 50, 5)
+    assert total("capacity_known") == (limit is not None)
+
+    for load in (2, 4, 0.5):
+        traffic = asyncio.create_task(flood(shedder, 100 * load, 16))
+        await asyncio.sleep(15)
+        assert total("demand") == pytest.approx(load, rel=0.2 if load > 1 else 0.4)
+        await traffic
+
+
+@virtual
+async def test_late_work_and_waiters_that_leave_are_counted_apart():
+    shedder, total = scraped(limit=1, max_wait=60)
+
+    async def work():
+        async with shedder.admit(time_left=3):
+            await asyncio.sleep(5)
+
+    running, waiting = asyncio.create_task(work()), asyncio.create_task(work())
+    await asyncio.sleep(1)
+    waiting.cancel()
+    await running
+
+    assert total("requests_finished_total", outcome="late") == total("requests_abandoned_total") == 1
+    assert total("requests_finished_total", outcome="good") == 0
+
+
+@pytest.mark.parametrize(("patience", "early"), [(0.5, 1), (1.01, 0)])
+@virtual
+async def test_a_retry_before_its_hint_is_early(patience, early):
+    shedder, total = scraped(limit=1, max_wait=0)
+
+    async def attempt(number):
+        with pytest.raises(Refused) as caught:
+            await shedder.admit(attempt=number).__aenter__()
+        return caught.value.retry_after
+
+    async with shedder.admit():
+        await asyncio.sleep(patience * await asyncio.create_task(attempt(1)))
+        await asyncio.create_task(attempt(2))
+
+    assert (total("requests_retries_total"), total("requests_early_retries_total")) == (1, early)
+
+
+@virtual
+async def test_a_refusal_beside_a_free_slot_is_known_to_be_false():
+    shedder, total = scraped(limit=10)
+
+    async def work():
+        async with shedder.admit(criticality="sheddable"):
+            await asyncio.sleep(2)
+
+    tasks = []
+    for _ in range(1000):
+        tasks.append(asyncio.create_task(work()))
+        await asyncio.sleep(0.03)
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+    assert 0 < total("refusals_false_total", evidence="slot_free") <= total("requests_refused_total")
+
+
+@virtual
+async def test_refusals_before_an_experiment_that_raised_the_limit_are_known_to_be_false():
+    shedder, total = scraped()
+    running = 0
+
+    async def batched():
+        nonlocal running
+        async with shedder.admit():
+            running += 1
+            await asyncio.sleep(0.1 * max(1, running / 5) ** 0.5)
+            running -= 1
+
+    tasks = []
+    while now() < 15:
+        tasks.append(asyncio.create_task(batched()))
+        await asyncio.sleep(0.1 if now() < 4 else 0.002)
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+    assert 0 < total("refusals_false_total", evidence="experiment") < total("requests_refused_total")
+
+
+@virtual
+async def test_shadow_mode_is_a_label_of_its_own_and_counters_do_not_fall_when_it_ends():
+    shedder, total = scraped(limit=10, mode="shadow")
+    await flood(shedder, 200, 5)
+    would = total("requests_refused_total", mode="shadow")
+
+    shedder.update(mode="enforce")
+    await flood(shedder, 200, 5)
+
+    assert total("requests_refused_total", mode="shadow") == would == shedder.snapshot().would_refuse > 0
+    assert total("requests_refused_total", mode="enforce") == shedder.snapshot().refused > 0
+
+
+def test_labels_stay_bounded_whatever_callers_send():
+    shedder, backoff = Shedder(tenants={"*": Tenant()}), Backoff()
+    source = Source([shedder])
+
+    for number in range(2000):
+        with shedder.admit(route=f"r{number}", lane=f"l{number}", tenant=f"t{number}"):
+            backoff.guard(f"host{number}")(lambda: None)()
+
+    assert max(map(len, source.read().values())) <= 64 * len(Reason)
+    assert len(source.read()["client.budget"]) <= 51
+
+
+def test_opentelemetry_has_the_same_counts_and_a_sample_of_the_latencies(monkeypatch):
+    chores = []
+    monkeypatch.setattr("spillgate.runtime.chores.Chore.start", lambda chore: chores.append(chore))
+    reader, shedder = InMemoryMetricReader(), Shedder()
+    otel.export(shedder, meter_provider=MeterProvider([reader]))
+    for _ in range(1000):
+        with shedder.admit():
+            pass
+
+    chores[0]._work()
+
+    (scope,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
+    points = {metric.name: metric.data.data_points for metric in scope.metrics}
+    (offered,) = points["spillgate.requests.offered"]
+    assert (offered.value, offered.attributes["spillgate.criticality"]) == (1000, "critical")
+    assert 90 <= points["spillgate.served.duration"][0].count <= 110
+
+
+@virtual
+async def test_a_hook_that_raises_fails_no_request_and_is_logged_once(caplog):
+    seen = Counter()
+
+    def hook(event):
+        seen[type(event).__name__] += 1
+        raise RuntimeError
+
+    traffic = await flood(Shedder(on_event=hook, clock=now), 200, 40)
+
+    assert traffic.served.total() > 3500
+    assert {"SheddingStarted", "SheddingContinues", "LimitChanged"} <= seen.keys()
+    assert caplog.text.count("on_event function failed") == 1
+
+
+@virtual
+async def test_the_summary_names_the_routes_and_tenants_most_refused(caplog):
+    traffic = Traffic(Shedder(limit=1, clock=now), 35)
+    traffic.send("line\nbreak", 50, 0.1)
+
+    await traffic.finish()
+
+    (summary,) = [record.message for record in caplog.records if "continues" in record.message]
+    assert "most refused tenants: 'line\\nbreak'" in summary

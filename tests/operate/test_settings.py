@@ -1,0 +1,183 @@
+import asyncio
+
+import pytest
+
+from spillgate import Criticality, Shedder, ShedMiddleware, Tenant
+from tests.support.asgi import Call
+from tests.support.traffic import Traffic
+from tests.support.virtual import now, settle, virtual
+
+FORMAT_1 = """
+format = 1
+mode = "Shadow"
+limit = 8
+max_wait = 0.5
+max_queue = 100
+lanes = { reports = 2 }
+
+[tenants."*"]
+max_criticality = "sheddable-plus"
+quotas = { tokens = 100, cpu_seconds = { rate = 0.2, burst = 5 } }
+
+[tenants.acme]
+weight = 3
+
+[http]
+status = 429
+tenant = "header:X-Tenant"
+rules = { "POST /checkout" = "critical_plus", "/internal/*" = { exempt = true } }
+"""
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    monkeypatch.setattr("spillgate.runtime.chores.Chore.start", lambda chore: None)
+    return tmp_path / "spillgate.toml"
+
+
+def test_a_file_of_format_1_is_read_whole(file):
+    file.write_text(FORMAT_1)
+
+    shedder = Shedder(settings=file)
+
+    policy, acme = shedder.policy, shedder.policy.tenants["acme"]
+    assert (shedder.mode, policy.limit, policy.max_wait, policy.max_queue) == ("shadow", 8, 0.5, 100)
+    assert (acme.weight, acme.max_criticality, policy.lanes) == (
+        3,
+        Criticality.SHEDDABLE_PLUS,
+        {"reports": 2},
+    )
+    assert acme.quotas == {"tokens": (100, 100), "cpu_seconds": (0.2, 5)}
+
+
+@virtual
+async def test_the_middleware_takes_from_the_file_what_its_code_does_not_give(file):
+    file.write_text('[http]\nstatus = 429\nrules = { "/free" = { exempt = true } }')
+
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+
+    shedder = Shedder(settings=file)
+    shedder.drain()
+
+    assert (await Call(ShedMiddleware(app, shedder=shedder))).status == 429
+    assert (await Call(ShedMiddleware(app, shedder=shedder, status=503))).status == 503
+    assert (await Call(ShedMiddleware(app, shedder=shedder), "/free")).status == 200
+
+
+def test_code_beats_the_environment_which_beats_the_file(file, monkeypatch):
+    file.write_text("limit = 1\nmax_wait = 1\nmax_queue = 1")
+    variables = {
+        "SETTINGS": str(file),
+        "MAX_WAIT": "2",
+        "MAX_QUEUE": "2",
+        "LANES__REPORTS": "4",
+        "SERVICE_HOST": "x",
+    }
+    for name, value in (variables | {"TENANTS": '{"a": {"weight": 2}}'}).items():
+        monkeypatch.setenv(f"SPILLGATE_{name}", value)
+
+    policy = Shedder(max_queue=3).policy
+
+    assert (policy.limit, policy.max_wait, policy.max_queue, policy.lanes) == (1, 2, 3, {"reports": 4})
+    assert policy.tenants["a"].weight == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("limt = 3", "limt: unknown key; did you mean 'limit'"),
+        ("[tenants.a]\nwieght = 3", "tenants.a.wieght: unknown key; did you mean 'weight'"),
+        ("[tenants.a.quotas]\ntokens = { rate = 1, brust = 2 }", "did you mean 'burst'"),
+        ("[http]\nlimit = 3", "belongs at the top"),
+        ("limit = 0", "limit must be a whole number from 1 up"),
+        ("limit = true", "cannot be true or false"),
+        ("[lanes]\nreports = true", "cannot be true or false"),
+        ("[tenants.a]\nquotas = { cpu = 1 }", "tenants.a: .*cpu_seconds"),
+        ("format = 2", "format"),
+        ("limit = ", "line 1"),
+    ],
+)
+def test_a_mistake_in_the_file_is_named(file, text, message):
+    file.write_text(text)
+
+    with pytest.raises(ValueError, match=message):
+        Shedder(settings=file)
+
+
+def test_a_misspelt_variable_names_the_right_one(monkeypatch):
+    monkeypatch.setenv("SPILLGATE_MAXWAIT", "2")
+
+    with pytest.raises(ValueError, match="did you mean SPILLGATE_MAX_WAIT"):
+        Shedder()
+
+
+def test_a_changed_file_applies_and_a_bad_one_is_refused_whole(file, caplog):
+    def limit_after(text):
+        file.write_text(text)
+        for _ in range(3):
+            shedder.tuning.poll()
+        return shedder.policy.limit
+
+    file.write_text("limit = 1")
+    shedder = Shedder(settings=file)
+
+    assert limit_after("limit = 20") == 20
+    assert limit_after("limit = 3\nmax_wait = -1") == 20
+    assert limit_after('limit = 3\nfleet = "redis://other"') == 20
+    assert limit_after("") is None
+    assert caplog.text.count("stay as they were") == 2
+
+
+def test_a_bad_update_changes_nothing():
+    shedder = Shedder(limit=5)
+
+    with pytest.raises(ValueError, match="max_queue"):
+        shedder.update(limit=9, max_queue=0)
+    with pytest.raises(TypeError, match="did you mean 'limit'"):
+        shedder.update(limt=9)
+
+    assert shedder.policy.limit == 5
+
+
+@pytest.mark.parametrize(
+    "change", [{"limit": 3}, {"limit": None}, {"mode": "shadow"}, {"lanes": {"default": 3}}]
+)
+@virtual
+async def test_waiters_start_as_soon_as_a_change_makes_room(change):
+    shedder = Shedder(limit=1, max_wait=60, clock=now)
+    work = shedder.admit()(asyncio.sleep)
+    tasks = [asyncio.create_task(work(10)) for _ in range(3)]
+    await settle()
+
+    shedder.update(**change)
+
+    assert shedder.snapshot().in_flight == 3
+    await asyncio.gather(*tasks)
+    assert shedder.snapshot().in_flight == 0
+
+
+@virtual
+async def test_every_change_under_load_leaves_the_books_right():
+    shedder = Shedder(clock=now)
+    traffic = Traffic(shedder, 28, slots=10)
+    traffic.send("a", 130, 0.1)
+    quota = {"a": Tenant(quotas={"slot_seconds": 2})}
+
+    for change in (
+        {"limit": 4},
+        {"limit": None},
+        {"mode": "shadow"},
+        {"mode": "off"},
+        {"mode": "enforce", "tenants": quota},
+    ):
+        await asyncio.sleep(4)
+        shedder.update(**change)
+    await traffic.finish()
+
+    snapshot = shedder.snapshot()
+    assert (snapshot.in_flight, snapshot.queued) == (0, 0)
+    assert snapshot.by_reason["quota"] > 0
+    await asyncio.sleep(300)
+    async with shedder.admit(tenant="a"):
+        pass
