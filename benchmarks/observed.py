@@ -1,6 +1,7 @@
 """The guarded service with each exporter on, and with none. Each is built only if it is asked for."""
 
 import os
+from functools import cache
 
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import ConsoleMetricExporter, PeriodicExportingMetricReader
@@ -11,6 +12,7 @@ from spillgate.observe import otel as to_otel
 from spillgate.observe import prometheus as to_prometheus
 
 
+@cache
 def __getattr__(name):
     if name not in ("unobserved", "prometheus", "otel"):
         raise AttributeError(name)

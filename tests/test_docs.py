@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from spillgate import Shedder, ShedMiddleware
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [
@@ -14,15 +16,26 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_an_example_runs_and_its_app_can_be_built(code):
-    names = {}
+    names = {"__name__": __name__}
 
     exec(code, names)
 
     if "app" in names:
-        layer = names["app"].build_middleware_stack()
+        app = names["app"]
+        layer = getattr(app, "wsgi_app", None) or getattr(app, "build_middleware_stack", lambda: app)()
         while not hasattr(layer, "shedder"):
             layer = layer.app
         assert layer.shedder.mode == "enforce"
+
+
+def test_the_settings_example_is_valid(tmp_path):
+    (text,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/operating.md").read_text(), re.DOTALL)
+    (tmp_path / "spillgate.toml").write_text(text)
+
+    assert (
+        ShedMiddleware(None, shedder=Shedder(settings=tmp_path / "spillgate.toml")).shedder.policy.max_wait
+        == 2
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

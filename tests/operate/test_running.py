@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from spillgate.lab.plan import Step, Stream
 from spillgate.lab.process import serve
 from spillgate.lab.records import Fate
 from tests.support.programs import program
+from tests.support.waiting import eventually
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 RUN = [sys.executable, "-m", "spillgate", "run", "tests.operate.service:app", "--port", "{port}"]
@@ -32,14 +32,6 @@ def running(*options, **variables):
     return serve(
         [*RUN, "--metrics", "/metrics", "--status", "/status", "--drain-delay", "0", *options], env=env
     )
-
-
-def eventually(check):
-    give_up = time.monotonic() + 40
-    while not (result := check()):
-        assert time.monotonic() < give_up
-        time.sleep(0.1)
-    return result
 
 
 def total(server, name):

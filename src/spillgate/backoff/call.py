@@ -60,6 +60,9 @@ class Errand:
     pinned: bool = False  # no other endpoint will do
     home: str | None = None  # the endpoint that it is pinned to, if not the one addressed
 
+    def key(self, destination: str) -> Key:
+        return Key(destination, self.criticality, self.tenant, self.kind)
+
 
 @dataclass(slots=True)
 class Attempt:
@@ -98,10 +101,7 @@ class Call:
         found = (errand.places or rules.places).equivalents(errand.address)
         if errand.pinned:
             found = [each for each in found if each[0] == errand.home] or found[:1]
-        self._endpoints = [
-            _Endpoint(address, Key(name, errand.criticality, errand.tenant, errand.kind))
-            for name, address in found
-        ]
+        self._endpoints = [_Endpoint(address, errand.key(name)) for name, address in found]
         if len(found) > 2:  # so that what one endpoint refuses is spread over the others
             self._endpoints[1:] = sorted(self._endpoints[1:], key=lambda _: chance())
         self._untried = self._endpoints.copy()  # in this round

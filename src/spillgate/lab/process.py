@@ -46,13 +46,14 @@ def serve(
     env: Mapping[str, str] | None = None,
     core: int | None = None,
     ready_path: str = "/healthz",
+    port: int | None = None,
 ) -> Iterator[Server]:
     """Run `command`, with `{port}` filled in, and wait for any HTTP answer at `ready_path`.
 
     `env` adds to our own environment. `core` pins the server, where the system allows.
     """
     raise_file_limit()
-    port = free_port()
+    port = port or free_port()
     with TemporaryDirectory(prefix="spillgate-") as folder:
         log = Path(folder, "server.log")
         with log.open("wb") as output, pinned(core):

@@ -91,6 +91,15 @@ class Caller:
             if failure is None:
                 await carrier.discard(answer)
 
+    def hear_late(self, errand: Errand, context: RequestContext, reply: Reply) -> None:
+        """For an attempt that was still under way when its call returned, as a stream is."""
+        with self.lock:
+            now = self.clock()
+            channel = self.channels.find(errand.key(errand.address.origin), now)
+            channel.hear(reply, channel.breaker.epoch, True, now, now, chance())
+        shared = reply.heard is Heard.REFUSED and is_under(errand.address, self.rules.places.shared)
+        context.note_call(pushed_back=shared, let_down=reply.turned_away)
+
     async def _end(
         self, call: Call, reply: Reply, ending: R | Exception, context: RequestContext, carrier: Carrier[R]
     ) -> R:

@@ -1,5 +1,7 @@
 """The request that the running code is serving."""
 
+import asyncio
+import threading
 from contextvars import ContextVar
 from functools import partial
 from math import inf
@@ -107,6 +109,11 @@ CURRENT: ContextVar[RequestContext] = ContextVar("spillgate")
 def current() -> RequestContext:
     """The request being served. Outside one: critical, with no deadline and no pressure."""
     return CURRENT.get(OUTSIDE)
+
+
+def owner() -> object:
+    """The task that is running, or else the thread."""
+    return asyncio.current_task() if asyncio._get_running_loop() else threading.get_ident()
 
 
 def charge(**amounts: float) -> None:

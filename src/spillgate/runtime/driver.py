@@ -127,7 +127,7 @@ class Driver:
         try:
             while True:
                 woken = self.alarm(ticket, loop)
-                if (nap := self._nap(ticket)) is None:
+                if (nap := self.nap(ticket)) is None:
                     return ticket.answer
                 timer = loop.call_later(nap, _wake, woken, threading.get_ident())
                 try:
@@ -140,23 +140,24 @@ class Driver:
             self.withdraw(ticket)
             raise
 
-    def block(self, ticket: Ticket) -> Permit | Refusal | None:
+    def block(self, ticket: Ticket) -> Permit | Refusal:
         """The same for a thread."""
         woken = threading.Event()
         ticket.wake = woken.set
         try:
-            while (nap := self._nap(ticket)) is not None:
+            while (nap := self.nap(ticket)) is not None:
                 woken.wait(nap)
                 woken.clear()
         except BaseException:
             self.withdraw(ticket)
             raise
+        assert ticket.answer is not None  # only its waiter can withdraw it
         return ticket.answer
 
     def still_waiting(self, ticket: Ticket) -> bool:
-        return self._nap(ticket) is not None
+        return self.nap(ticket) is not None
 
-    def _nap(self, ticket: Ticket) -> float | None:
+    def nap(self, ticket: Ticket) -> float | None:
         """How long to sleep; None when the ticket has left its queue."""
         with self.lock:
             now = self.clock()

@@ -1,16 +1,21 @@
 """Recognises a refusal in an exception that escapes admitted work."""
 
 import time
+from typing import Any
 
 from spillgate.admission.hint import LONGEST
 from spillgate.terms import Heard, Outcome, Reason, Refusal, Refused, Reply
+from spillgate.wire.grpc import read_status
 from spillgate.wire.replies import read_reply
 
 DEEPEST = 8  # causes
 
 
 def reply_in(error: BaseException) -> Reply | None:
-    """The HTTP answer that an exception carries, as those of httpx, requests and SDKs built on them do."""
+    """The answer that an exception carries, as those of grpcio, httpx, requests and SDKs built on them do."""
+    call: Any = error
+    if hasattr(call, "trailing_metadata") and callable(getattr(call, "code", None)):
+        return read_status(getattr(call.code(), "name", ""), call.trailing_metadata(), None)
     response = getattr(error, "response", None)
     status, headers = getattr(response, "status_code", None), getattr(response, "headers", None)
     if not isinstance(status, int) or headers is None:

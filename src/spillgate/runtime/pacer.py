@@ -5,8 +5,9 @@ from collections import deque
 
 from spillgate.admission.lane import BRIEF
 from spillgate.admission.pacing import Pacing
-from spillgate.admission.request import Ticket
+from spillgate.admission.request import Permit, Request, Ticket
 from spillgate.runtime.driver import Driver
+from spillgate.terms import Refusal
 
 
 class Pacer:
@@ -72,3 +73,19 @@ def pacer_for(driver: Driver, loop: asyncio.AbstractEventLoop) -> Pacer:
         driver.pacers = {known: pacer for known, pacer in driver.pacers.items() if not known.is_closed()}
     pacer: Pacer = driver.pacers.get(loop) or driver.pacers.setdefault(loop, Pacer(driver, loop))
     return pacer
+
+
+async def admit_paced(driver: Driver, request: Request) -> Permit | Refusal | None:
+    """For a server that cancels the task of a caller who has left."""
+    now, pacer = driver.clock(), pacer_for(driver, asyncio.get_running_loop())
+    answer: Permit | Ticket | Refusal | None = driver.offer(
+        request, now, driver.paced and pacer.must_park(now)
+    )
+    while isinstance(ticket := answer, Ticket):
+        if driver.gate.moves_quickly(ticket):
+            await pacer.doze(ticket)
+        if ticket.route is not None:
+            await driver.wait(ticket)
+        answer = driver.offer(request, driver.clock(), again=True) if ticket.cleared else ticket.answer
+    assert not isinstance(answer, Ticket)
+    return answer

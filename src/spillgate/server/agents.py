@@ -10,8 +10,8 @@ def agent_behind(endpoint: object) -> object | None:
     owner = getattr(endpoint.func if isinstance(endpoint, partial) else endpoint, "__self__", None)
     if not type(owner).__module__.startswith("a2a."):
         return None
-    if adapter := getattr(owner, "handler", None):  # the REST binding of protocol 0.3
-        owner = getattr(adapter, "handler03", None)
+    for name in ("handler", "handler03"):  # protocol 0.3 has more layers
+        owner = getattr(owner, name, owner)
     return getattr(owner, "request_handler", None)
 
 

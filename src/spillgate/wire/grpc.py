@@ -1,12 +1,19 @@
 """A refusal as gRPC's status and trailing metadata, and claims from a call's metadata."""
 
+import re
 from collections.abc import Iterable
 from math import ceil
 
-from spillgate.terms import Reason, Refusal
+from spillgate.terms import Heard, Reason, Refusal, Reply
 from spillgate.wire.claims import Claims, read_claims
 
 PUSHBACK = "grpc-retry-pushback-ms"
+DO_NOT_RETRY = PUSHBACK, "-1"
+FAILURES = frozenset({"UNKNOWN", "DEADLINE_EXCEEDED", "INTERNAL", "UNAVAILABLE", "DATA_LOSS"})
+CALLERS_FAULTS = frozenset(
+    {"INVALID_ARGUMENT", "NOT_FOUND", "ALREADY_EXISTS", "PERMISSION_DENIED", "FAILED_PRECONDITION"}
+    | {"OUT_OF_RANGE", "UNIMPLEMENTED", "UNAUTHENTICATED", "ABORTED"}
+)
 NO_DEADLINE = 1e8  # seconds: a server reports a call without a deadline as one that is centuries away
 
 Metadata = Iterable[tuple[str, str | bytes]]
@@ -34,6 +41,25 @@ def read_metadata(metadata: Metadata | None, time_remaining: float | None) -> Cl
         claims = claims or Claims()
         claims.time_left = min(claims.time_left, time_remaining)
     return claims
+
+
+def read_status(code: str, trailers: Metadata | None, attempt_id: str | None) -> Reply:
+    """What a finished call says to its caller. `code` is its status's name."""
+    found = {key: value for key, value in trailers or () if isinstance(value, str)}
+    promise, pushback = found.get("spillgate-refused"), found.get(PUSHBACK)
+    if code == "CANCELLED" or promise == Reason.EXPIRED:
+        return Reply(Heard.NOTHING, reason=Reason.EXPIRED if promise else Reason.OVERLOAD)
+    if code != "RESOURCE_EXHAUSTED":
+        return Reply(Heard.FAILED if code in FAILURES else Heard.ACCEPTED)
+    # By gRPC's rule, a pushback that is no whole number from 0 up means "do not retry".
+    wait = int(pushback) / 1000 if pushback and re.fullmatch("[0-9]{1,12}", pushback) else None
+    return Reply(
+        Heard.REFUSED,
+        retryable=pushback is None or wait is not None,
+        untouched=bool(promise and attempt_id) and found.get("spillgate-attempt-id") == attempt_id,
+        retry_after=wait,
+        reason=next((reason for reason in Reason if reason == promise), Reason.OVERLOAD),
+    )
 
 
 def last_value(metadata: Metadata | None, name: bytes) -> bytes | None:

@@ -17,7 +17,7 @@ from spillgate.server.a2a.execution import guard_executor
 from spillgate.server.a2a.http import EXCHANGE, RefusalLayer, hush_refusals
 from spillgate.server.a2a.plugin import AdmissionPlugin
 from spillgate.server.agents import GUARDED, agent_behind, is_guarded
-from spillgate.server.asgi.types import last_header
+from spillgate.server.http.headers import last_header
 from spillgate.server.identity import Identity, identifier
 from spillgate.server.intake import Intake
 from spillgate.server.rules import Ruling

@@ -1,6 +1,7 @@
 """The answers that the middleware gives in the app's place."""
 
-from spillgate.server.asgi.types import Scope, Send, expects_continue
+from spillgate.server.asgi.types import Scope, Send
+from spillgate.server.http.headers import expects_continue
 from spillgate.terms import Reason, Refusal
 from spillgate.wire.refusals import CLOSE, Headers, RefusalWriter
 

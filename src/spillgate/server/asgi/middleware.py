@@ -12,19 +12,21 @@ from spillgate.runtime.pacer import Pacer, pacer_for
 from spillgate.runtime.shedder import Shedder
 from spillgate.server.asgi.answers import send_answer, send_not_ready
 from spillgate.server.asgi.cancelling import run_until_useless
-from spillgate.server.asgi.classifier import Classifier, Rules
 from spillgate.server.asgi.exchange import Exchange, promising_nothing
 from spillgate.server.asgi.inbox import Inbox
 from spillgate.server.asgi.stalls import Stalls
-from spillgate.server.asgi.startup import HttpOptions, built_by_starlette, check_names, fail_startup
-from spillgate.server.asgi.types import App, Receive, Scope, Send, expects_continue, last_header, user_in
+from spillgate.server.asgi.startup import built_by_starlette, check_names, fail_startup
+from spillgate.server.asgi.types import App, Receive, Scope, Send
 from spillgate.server.asgi.waiting import wait_for_turn
+from spillgate.server.http.classifier import Classifier, Kind, Rules
+from spillgate.server.http.headers import expects_continue, last_header
+from spillgate.server.http.options import HttpOptions
 from spillgate.server.identity import Identity, identifier
 from spillgate.server.intake import Intake
 from spillgate.server.rules import is_readiness
 from spillgate.terms import Outcome, Reason, Refusal
 from spillgate.wire.claims import read_claims
-from spillgate.wire.refusals import RefusalWriter
+from spillgate.wire.refusals import Headers, RefusalWriter
 
 EXPIRED = Refusal(Reason.EXPIRED)
 
@@ -78,7 +80,7 @@ class ShedMiddleware:
             options = HttpOptions.of(given, self.shedder.tuning.options.http)
             self._classifier = Classifier(app, options.rules)
             self._intake = Intake(
-                self.shedder.driver, options.trust, identifier(options.tenant, user_in, last_header)
+                self.shedder.driver, options.trust, identifier(options.tenant, _user_in, last_header)
             )
         except (TypeError, ValueError, ImportError) as mistake:
             if not built_by_starlette():
@@ -98,7 +100,7 @@ class ShedMiddleware:
         http = scope["type"] == "http"
         if self._driver.off or not (http or scope["type"] == "websocket"):
             return await self.app(scope, receive, send)
-        kind, driver = self._classifier.classify(scope), self._driver
+        kind, driver = self.classify(scope), self._driver
         if kind.unguarded:
             return await self.app(scope, receive, send)
         if kind.exempt is not None and kind.exempt(scope):
@@ -123,7 +125,9 @@ class ShedMiddleware:
                 if self._holding is not None:
                     answer = await self._holding.keep(answer, request.deadline - driver.clock())
                 attempt_id = claims.attempt_id if claims else None
-                await send_answer(scope, send, *self._writer.write(answer, attempt_id))
+                await send_answer(
+                    scope, send, *self.reword(scope, answer, self._writer.write(answer, attempt_id))
+                )
             return None
 
         context = RequestContext(driver, vouched, answer, asyncio.current_task(loop), outer)
@@ -151,7 +155,9 @@ class ShedMiddleware:
                     await exchange.flush()
                 raise
             refusal = relayed(refusal, request.deadline <= driver.clock())
-            await send_answer(scope, send, *self._writer.write_unfinished(refusal))
+            await send_answer(
+                scope, send, *self.reword(scope, refusal, self._writer.write_unfinished(refusal))
+            )
         finally:
             context.end()
             driver.release(answer)
@@ -161,6 +167,15 @@ class ShedMiddleware:
                 CURRENT.reset(token)
             except ValueError:  # closed by the garbage collector, in another context
                 pass
+
+    def classify(self, scope: Scope) -> Kind:
+        return self._classifier.classify(scope, scope)
+
+    def reword(
+        self, scope: Scope, refusal: Refusal, answer: tuple[int, Headers, bytes]
+    ) -> tuple[int, Headers, bytes]:
+        """For a protocol on top of HTTP that has an error shape of its own."""
+        return answer
 
     async def _serve(
         self, scope: Scope, send: Send, exchange: Exchange, inbox: Inbox | None, context: RequestContext
@@ -173,7 +188,9 @@ class ShedMiddleware:
         elif await run_until_useless(self.app, scope, exchange, inbox, context.time_left):
             exchange.abandon()
             if not exchange.answering and not (inbox and inbox.gone):
-                await send_answer(scope, send, *self._writer.write_unfinished(EXPIRED))
+                await send_answer(
+                    scope, send, *self.reword(scope, EXPIRED, self._writer.write_unfinished(EXPIRED))
+                )
 
     async def _pass(self, context: RequestContext, scope: Scope, receive: Receive, send: Send) -> None:
         token = CURRENT.set(context)
@@ -186,3 +203,15 @@ class ShedMiddleware:
     def _adopt(self, loop: asyncio.AbstractEventLoop) -> tuple[Pacer, Stalls]:
         self._loops = {known: parts for known, parts in self._loops.items() if not known.is_closed()}
         return self._loops.setdefault(loop, (pacer_for(self._driver, loop), Stalls(loop)))
+
+
+def _user_in(scope: Scope) -> object:
+    """The name of the user whom Starlette's AuthenticationMiddleware, or one like it, has found."""
+    if "user" not in scope:
+        raise LookupError("no user is known yet; add the authentication middleware after ShedMiddleware")
+    if not (user := scope["user"]).is_authenticated:
+        return None
+    try:
+        return user.identity
+    except (NotImplementedError, AttributeError):  # many define only a name
+        return user.display_name

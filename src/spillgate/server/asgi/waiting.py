@@ -6,7 +6,8 @@ from spillgate.admission.request import Permit, Ticket
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.pacer import Pacer
 from spillgate.server.asgi.inbox import Inbox
-from spillgate.server.asgi.types import Receive, Scope, expects_continue
+from spillgate.server.asgi.types import Receive, Scope
+from spillgate.server.http.headers import expects_continue
 from spillgate.terms import Refusal
 
 

@@ -1,13 +1,14 @@
-"""Sorts an ASGI request by its method and path and the operator's rules."""
+"""Sorts a request by its method and path and the operator's rules."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from spillgate.admission.request import DEFAULT_LANE, SUBSCRIPTIONS, Request
 from spillgate.runtime.checks import is_plain_function, require
 from spillgate.runtime.log import Hook
-from spillgate.server.asgi.templates import Finder, Template, template_finder
-from spillgate.server.asgi.types import App, Scope, has_body, header
+from spillgate.server.http.headers import Scope, has_body, header
+from spillgate.server.http.templates import Finder, Template, template_finder
 from spillgate.server.rules import (
     HEALTH_PATHS,
     METHODS,
@@ -38,7 +39,7 @@ class Kind:
 
 
 class Classifier:
-    def __init__(self, app: App, rules: Rules | None) -> None:
+    def __init__(self, app: object, rules: Rules | None) -> None:
         allowed = 'a mapping such as {"POST /orders": Rule(...)}, or a plain function of the scope'
         require(isinstance(rules, Mapping | None) or is_plain_function(rules), "rules", allowed, rules)
         self._app = app
@@ -47,11 +48,22 @@ class Classifier:
             Hook("rules", lambda scope: as_rule(rules(scope)), NO_RULE) if callable(rules) else None
         )
         self._find: Finder | None = None
-        self._cache: dict[tuple[str, str, str, Rule | None], Kind] = {}
+        self._cache: dict[tuple[str, str, str, Rule | None, str | None], Kind] = {}
 
-    def classify(self, scope: Scope) -> Kind:
-        rule = self._function(scope) if self._function else None
-        key = scope.get("method", "WEBSOCKET"), scope["path"], scope.get("root_path", ""), rule
+    def classify(self, scope: Scope, source: Any, rule: Rule = NO_RULE, route: str | None = None) -> Kind:
+        """`source` is what the operator's function takes.
+
+        An adapter that knows more gives a `rule` or a `route`.
+        """
+        if rule is NO_RULE and self._function is not None:
+            rule = self._function(source)
+        key = (
+            scope.get("method", "WEBSOCKET"),
+            scope["path"],
+            scope.get("root_path", ""),
+            None if rule is NO_RULE else rule,
+            route,
+        )
         kind = self._cache.get(key)
         if kind is None:
             kind = self._work_out(scope, *key)
@@ -61,7 +73,9 @@ class Classifier:
                 self._cache[key] = kind
         return kind
 
-    def _work_out(self, scope: Scope, method: str, path: str, root: str, rule: Rule | None) -> Kind:
+    def _work_out(
+        self, scope: Scope, method: str, path: str, root: str, rule: Rule | None, route: str | None
+    ) -> Kind:
         if root and (path + "/").startswith(root.rstrip("/") + "/"):
             path = path[len(root.rstrip("/")) :] or "/"
         if self._find is None:  # not before the first request, as routes may be added after the middleware
@@ -76,7 +90,7 @@ class Classifier:
             exempt = _is_bodiless
         if method == "OPTIONS" and not rule.exempt:
             exempt = _is_preflight
-        route = f"{method if socket or method in METHODS else 'OTHER'} {template.path}"
+        route = route or f"{method if socket or method in METHODS else 'OTHER'} {template.path}"
         request = rule.request(route, SUBSCRIPTIONS if socket else rule.lane or DEFAULT_LANE)
         return Kind(request, exempt, rule.criticality is not None, template.unguarded and rule.exempt is None)
 

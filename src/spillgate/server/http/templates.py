@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from spillgate.server.agents import needs_no_http_guard
@@ -24,14 +25,16 @@ Finder = Callable[[str, str], Template]  # of a method and a path
 
 def template_finder(*apps: object) -> Finder:
     """Looks for a router in these apps, and in the apps that they wrap."""
-    django = sys.modules.get("django.core.handlers.asgi")
+    django = sys.modules.get("django.core.handlers.base")
     for app in apps:
         for _ in range(32):
             routes = getattr(app, "routes", None)
             if isinstance(routes, list) and (router := _Starlette(routes)).templates:
                 return router.find
-            if django is not None and isinstance(app, django.ASGIHandler):
+            if django is not None and isinstance(app, django.BaseHandler):
                 return _django_template
+            if (url_map := getattr(getattr(app, "__self__", app), "url_map", None)) is not None:
+                return partial(_flask_template, url_map.bind(""))
             app = getattr(app, "app", None) or getattr(app, "application", None)
     return _Shapes().find
 
@@ -86,6 +89,14 @@ def _django_template(method: str, path: str) -> Template:
     except Exception:  # no match, or a converter that failed: the app will say which
         return UNMATCHED
     return Template(template, literal=template == path)
+
+
+def _flask_template(urls: Any, method: str, path: str) -> Template:
+    try:
+        rule, arguments = urls.match(path, method, return_rule=True)
+    except Exception:  # no match, or a redirect
+        return UNMATCHED
+    return Template(rule.rule, literal=not arguments)
 
 
 class _Shapes:

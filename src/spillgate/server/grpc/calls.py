@@ -1,0 +1,161 @@
+"""What both interceptors share: from a call to a request, and from its end to an outcome or a status."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from spillgate.admission.request import DEFAULT_LANE, Permit, Request, Ticket
+from spillgate.runtime.checks import is_plain_function, require
+from spillgate.runtime.driver import Driver
+from spillgate.runtime.log import Hook
+from spillgate.runtime.serving import Pieces, Serving
+from spillgate.runtime.shedder import Shedder
+from spillgate.server.agents import agent_behind, is_guarded
+from spillgate.server.identity import Identity, identifier
+from spillgate.server.intake import Intake
+from spillgate.server.rules import NO_RULE, Rule, RuleTable, Ruling, as_rule
+from spillgate.terms import Outcome, Refusal
+from spillgate.wire.grpc import (
+    CALLERS_FAULTS,
+    DO_NOT_RETRY,
+    last_value,
+    read_metadata,
+    refusal_trailers,
+    status_name,
+)
+from spillgate.wire.refusals import DETAILS
+
+HEALTH = "/grpc.health.v1.Health/"
+SHAPES = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
+
+Details = Any  # grpc's HandlerCallDetails: `method` and `invocation_metadata`
+Behaviour = Callable[..., Any]
+Rules = Mapping[str, Ruling] | Callable[[Details], Ruling | None]
+
+
+class Reception:
+    def __init__(
+        self,
+        shedder: Shedder | None,
+        rules: Rules | None,
+        trust: bool | Callable[[Details], bool],
+        tenant: Identity[Details] | None,
+    ) -> None:
+        require(isinstance(shedder, Shedder | None), "shedder", "a Shedder", shedder)
+        allowed = (
+            'a mapping such as {"/shop.Orders/*": "sheddable"}, or a plain function of the call\'s details'
+        )
+        require(isinstance(rules, Mapping | None) or is_plain_function(rules), "rules", allowed, rules)
+        self.shedder = shedder or Shedder()
+        self.driver = self.shedder.driver
+        table = RuleTable(rules if isinstance(rules, Mapping) else {})
+        find = rules if callable(rules) else lambda details: table.find("POST", details.method)
+        self._rule = Hook("rules", lambda details: as_rule(find(details)), NO_RULE)
+        identify = identifier(
+            tenant, None, lambda details, name: last_value(details.invocation_metadata, name)
+        )
+        self._intake = Intake(self.driver, trust, identify)
+
+    def rule_for(self, details: Details, handler: Any) -> Rule | None:
+        """None for a call that is not ours to guard."""
+        if handler is None or self.driver.off or is_guarded(agent_behind(behaviour_of(handler))):
+            return None
+        rule = self._rule(details)
+        exempt = details.method.startswith(HEALTH) if rule.exempt is None else rule.exempt
+        return None if exempt else rule
+
+    def call(self, details: Details, rule: Rule, time_remaining: float | None) -> "Call":
+        claims = read_metadata(details.invocation_metadata, time_remaining)
+        ruled = rule.request(details.method, rule.lane or DEFAULT_LANE)
+        requests = self._intake.requests(
+            details, ruled, rule.criticality is not None, claims, self.driver.clock()
+        )
+        return Call(self.driver, *requests, claims.attempt_id if claims else None)
+
+
+@dataclass(slots=True)
+class Call:
+    driver: Driver
+    request: Request
+    vouched: Request
+    attempt_id: bytes | None
+    answer: Permit | Ticket | Refusal | None = None
+
+    def refusal(self) -> tuple[Any, str, tuple[Any, ...]]:
+        """The code, details and trailers for a call that was not admitted."""
+        assert isinstance(self.answer, Refusal)
+        return *_status(self.answer), tuple(refusal_trailers(self.answer, self.attempt_id))
+
+    def serving(self) -> Serving:
+        assert isinstance(self.answer, Permit)
+        return Serving(self.driver, self.answer, self.vouched)
+
+    def run(self, behaviour: Behaviour, streams: bool, argument: Any, context: Any) -> Any:
+        """On a thread. A call that has not been offered yet waits for its turn here."""
+        if self.answer is None:
+            self.answer = self.driver.offer(self.request, self.driver.clock())
+        if isinstance(self.answer, Ticket):
+            self.answer = self.driver.block(self.answer)
+        if not isinstance(self.answer, Permit):
+            _abort(context, *self.refusal())
+        pieces = self._pieces(behaviour, streams, argument, context)
+        return pieces if streams else list(pieces)[0]  # noqa: RUF015 (it must run to its end)
+
+    def _pieces(self, behaviour: Behaviour, streams: bool, argument: Any, context: Any) -> Iterator[Any]:
+        serving = self.serving()
+        try:
+            with serving:
+                result = behaviour(argument, context)
+            with closing(Pieces(result if streams else [result], serving, lambda: None)) as pieces:
+                yield from pieces
+        except Exception:
+            if serving.refusal is None:
+                raise
+            _abort(context, *unfinished(serving.refusal))
+        finally:
+            conclude(serving, context)
+
+
+def unfinished(refusal: Refusal) -> tuple[Any, str, tuple[Any, ...]]:
+    """For work that began, and was let down by a call that it made."""
+    return *_status(refusal), (DO_NOT_RETRY,)
+
+
+def conclude(serving: Serving, context: Any) -> None:
+    code = getattr(getattr(context, "code", lambda: None)(), "name", "OK")
+    if code != "OK" and serving.refusal is None:
+        serving.permit.outcome = Outcome.DECLINED if code in CALLERS_FAULTS else Outcome.FAILED
+    elif not getattr(context, "is_active", lambda: True)():
+        serving.permit.outcome = Outcome.ABANDONED
+    serving.finish()
+
+
+def _status(refusal: Refusal) -> tuple[Any, str]:
+    return grpc.StatusCode[status_name(refusal)], DETAILS[refusal.reason]
+
+
+def _abort(context: Any, code: Any, details: str, trailers: tuple[Any, ...]) -> None:
+    context.set_trailing_metadata(trailers)
+    context.abort(code, details)
+    raise grpc.aio.AbortError  # under an aio server, a thread's abort returns
+
+
+def _shape_of(handler: Any) -> str:
+    return SHAPES[2 * handler.request_streaming + handler.response_streaming]
+
+
+def behaviour_of(handler: Any) -> Any:
+    return getattr(handler, _shape_of(handler))
+
+
+def with_behaviour(handler: Any, behaviour: Behaviour) -> Any:
+    build = getattr(grpc, f"{_shape_of(handler)}_rpc_method_handler")
+    return build(behaviour, handler.request_deserializer, handler.response_serializer)
+
+
+def is_async(behaviour: Behaviour) -> bool:
+    return inspect.iscoroutinefunction(behaviour) or inspect.isasyncgenfunction(behaviour)

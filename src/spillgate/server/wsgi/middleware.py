@@ -1,0 +1,187 @@
+"""`ShedMiddleware` for WSGI. It imports no framework."""
+
+import socket
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from http import HTTPStatus
+from typing import Any
+from weakref import WeakSet
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+from spillgate.admission.request import SUBSCRIPTIONS, Permit, Ticket
+from spillgate.runtime.checks import require
+from spillgate.runtime.context import current, owner
+from spillgate.runtime.serving import Pieces, Serving
+from spillgate.runtime.shedder import Shedder
+from spillgate.server.http.classifier import Classifier
+from spillgate.server.http.options import HttpOptions
+from spillgate.server.identity import Identity, identifier
+from spillgate.server.intake import Intake
+from spillgate.server.rules import Ruling, is_readiness
+from spillgate.server.wsgi.warnings import SetUpCheck
+from spillgate.terms import Outcome, Reason, Refusal
+from spillgate.wire.claims import read_claims
+from spillgate.wire.refusals import CLOSE, DO_NOT_RETRY, REFUSED, Headers, RefusalWriter
+
+# A server may put two functions here, to run admitted and exempt requests on threads of its choice.
+RUNNERS = "spillgate.runners"
+
+Runner = Callable[[Callable[[StartResponse], Iterable[bytes]], StartResponse], Iterable[bytes]]
+Rules = Mapping[str, Ruling] | Callable[[WSGIEnvironment], Ruling | None]
+
+instances: "WeakSet[ShedMiddleware]" = WeakSet()
+
+
+class ShedMiddleware:
+    """Sheds overload in front of a WSGI app.
+
+    The options are the ASGI one's, with functions of the environ.
+    """
+
+    def __init__(
+        self,
+        app: WSGIApplication,
+        *,
+        shedder: Shedder | None = None,
+        rules: Rules | None = None,
+        trust: bool | Callable[[WSGIEnvironment], bool] | None = None,
+        tenant: Identity[WSGIEnvironment] | None = None,
+        status: int | None = None,
+    ) -> None:
+        require(isinstance(shedder, Shedder | None), "shedder", "a Shedder", shedder)
+        self.app = app
+        self.shedder = shedder or Shedder()
+        self._driver = self.shedder.driver
+        given = {"rules": rules, "trust": trust, "tenant": tenant, "status": status}
+        options = HttpOptions.of(given, self.shedder.tuning.options.http)
+        require(not (options.cancel or options.hold), "cancel and hold", "unset for WSGI", "the settings")
+        self._classifier = Classifier(app, options.rules)
+        self._intake = Intake(self._driver, options.trust, identifier(options.tenant, _user_in, _header_in))
+        self._writer = RefusalWriter(options.status)
+        self._check = SetUpCheck(self.shedder, trusts=bool(options.trust))
+        instances.add(self)
+
+    def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        driver = self._driver
+        run, run_exempt = environ.get(RUNNERS, (_run_here, _run_here))
+        self._check.first_request(environ)
+        scope = _as_scope(environ)
+        kind = self._classifier.classify(scope, environ)
+        if current().held_permit(driver, kind.own_lane, owner()):  # a mounted app that shares the shedder
+            return self.app(environ, start_response)
+        if driver.off or (kind.exempt is not None and kind.exempt(scope)):
+            if driver.gate.draining and is_readiness(scope["path"]):
+                return _answer(start_response, *RefusalWriter(503).write(Refusal(Reason.DRAINING), None))
+            runner: Runner = run if driver.off else run_exempt
+            return runner(lambda start: self.app(environ, _promising_nothing(start)), start_response)
+
+        now, claims = driver.clock(), read_claims(scope["headers"])
+        request, vouched = self._intake.requests(environ, kind.request, kind.tier_is_ruled, claims, now)
+        answer = driver.offer(request, now)
+        if isinstance(answer, Ticket):
+            answer = self._wait(answer, environ)
+        if not isinstance(answer, Permit):
+            return _answer(start_response, *self._writer.write(answer, claims.attempt_id if claims else None))
+        serving = Serving(driver, answer, vouched)
+        try:
+            body: Iterable[bytes] = run(partial(self._serve, environ, serving), start_response)
+        except BaseException:
+            serving.finish()
+            raise
+        return body
+
+    def _wait(self, ticket: Ticket, environ: WSGIEnvironment) -> Permit | Refusal:
+        answer = self._driver.block(ticket)
+        if isinstance(answer, Permit) and _has_left(environ):
+            self._driver.call(self._driver.gate.vacate, answer)
+            return Refusal(Reason.STALE)
+        return answer
+
+    def _serve(
+        self, environ: WSGIEnvironment, serving: Serving, start_response: StartResponse
+    ) -> Iterable[bytes]:
+        permit, driver = serving.permit, self._driver
+
+        def start(status: str, headers: list[tuple[str, str]], *error: Any) -> Any:
+            code, named = int(status[:3]), {name.lower(): value for name, value in headers}
+            if code >= 400:
+                permit.outcome = Outcome.FAILED if code >= 500 else Outcome.DECLINED
+            if permit.let_down and (code >= 500 or code == 429) and DO_NOT_RETRY[0].decode() not in named:
+                headers = [*headers, *_as_text([DO_NOT_RETRY])]
+            if environ["REQUEST_METHOD"] == "GET" and named.get("content-type", "").lower().startswith(
+                "text/event-stream"
+            ):
+                driver.call(driver.gate.move, permit, SUBSCRIPTIONS)
+            return _promising_nothing(start_response)(status, headers, *error)
+
+        try:
+            with serving:
+                body = self.app(environ, start)
+        except Exception as error:
+            if serving.refusal is None:
+                raise
+            serving.finish()
+            failure = type(error), error, error.__traceback__
+            return _answer(start_response, *self._writer.write_unfinished(serving.refusal), failure)
+        wrapper = environ.get("wsgi.file_wrapper")
+        if isinstance(body, list | tuple) or (isinstance(wrapper, type) and isinstance(body, wrapper)):
+            serving.finish()  # all that is left is to wait for the caller to read it
+            return body
+        return Pieces(body, serving, serving.finish)
+
+
+def _run_here(
+    app: Callable[[StartResponse], Iterable[bytes]], start_response: StartResponse
+) -> Iterable[bytes]:
+    return app(start_response)
+
+
+def _as_scope(environ: WSGIEnvironment) -> dict[str, Any]:
+    headers = [
+        (name.removeprefix("HTTP_").replace("_", "-").encode("latin-1"), value.encode("latin-1", "replace"))
+        for name, value in environ.items()
+        if name.startswith("HTTP_") or (name == "CONTENT_LENGTH" and value)
+    ]
+    path = environ.get("PATH_INFO", "").encode("latin-1", "replace").decode(errors="replace") or "/"
+    return {"type": "http", "method": environ["REQUEST_METHOD"], "path": path, "headers": headers}
+
+
+def _user_in(environ: WSGIEnvironment) -> str | None:
+    return environ.get("REMOTE_USER")
+
+
+def _header_in(environ: WSGIEnvironment, name: bytes) -> bytes:
+    """Servers join repeated headers with commas, and a gateway's value is the last."""
+    value: str = environ.get("HTTP_" + name.decode().upper().replace("-", "_"), "")
+    return value.rpartition(",")[2].encode("latin-1", "replace")
+
+
+def _has_left(environ: WSGIEnvironment) -> bool:
+    """WSGI has no way to ask, but gunicorn shows its socket."""
+    try:
+        return bool(environ["gunicorn.socket"].recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT) == b"")
+    except ConnectionError:
+        return True
+    except (KeyError, OSError, ValueError):  # another server; nothing to read; or TLS
+        return False
+
+
+def _promising_nothing(start_response: StartResponse) -> Any:
+    def start(status: str, headers: list[tuple[str, str]], *error: Any) -> Any:
+        return start_response(
+            status, [pair for pair in headers if pair[0].lower() != REFUSED.decode()], *error
+        )
+
+    return start
+
+
+def _as_text(headers: Headers) -> list[tuple[str, str]]:
+    """The connection is the server's business."""
+    return [(name.decode(), value.decode()) for name, value in headers if (name, value) != CLOSE]
+
+
+def _answer(
+    start_response: StartResponse, status: int, headers: Headers, body: bytes, *error: Any
+) -> list[bytes]:
+    start_response(f"{status} {HTTPStatus(status).phrase}", _as_text(headers), *error)
+    return [body]

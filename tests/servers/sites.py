@@ -1,0 +1,28 @@
+"""WSGI apps for gunicorn to load."""
+
+import threading
+import time
+
+import flask
+
+from spillgate.server.wsgi import ShedMiddleware
+
+plain = flask.Flask(__name__)
+calls = []
+
+
+@plain.get("/healthz")
+def health():
+    return calls
+
+
+@plain.get("/sleep/<float:seconds>")
+def sleep(seconds):
+    calls.append(threading.get_ident())
+    time.sleep(seconds)
+    return (part for part in ("slept ", str(seconds)))
+
+
+def guarded(**options):
+    plain.wsgi_app = ShedMiddleware(plain.wsgi_app, **options)
+    return plain

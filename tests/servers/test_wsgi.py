@@ -1,0 +1,154 @@
+"""The WSGI contract, and real gunicorn and nginx."""
+
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from wsgiref.util import setup_testing_defaults
+from wsgiref.validate import validator
+
+import httpx
+import pytest
+
+from spillgate import Shedder
+from spillgate.lab.process import free_port, serve
+from spillgate.server.wsgi import ShedMiddleware
+from spillgate.testing import refusing
+from tests.support.programs import program
+from tests.support.waiting import eventually
+
+OURS = "-k", "spillgate.server.gunicorn.Worker"
+
+
+class Body:
+    closed = 0
+
+    def __iter__(self):
+        return iter([b"a", b"b"])
+
+    def close(self):
+        self.closed += 1
+
+
+def start(app):
+    environ, started = {"QUERY_STRING": ""}, []
+    setup_testing_defaults(environ)
+    return validator(app)(environ, lambda status, headers: started.append((status, dict(headers)))), started
+
+
+def app_with(body, kind="text/plain"):
+    def app(environ, start_response):
+        start_response("200 OK", [("Content-Type", kind), ("Spillgate-Refused", "overload")])
+        return body
+
+    return ShedMiddleware(app, shedder=Shedder(limit=1))
+
+
+@pytest.mark.parametrize("chunks", [0, 1, 3])
+def test_a_body_is_closed_once_and_its_permit_returns_once(chunks):
+    guarded = app_with(body := Body())
+    answer, started = start(guarded)
+    for _ in range(chunks):
+        next(answer, None)
+    assert guarded.shedder.snapshot().in_flight == 1
+
+    answer.close()
+    answer.close()
+
+    assert (body.closed, guarded.shedder.snapshot().in_flight) == (1, 0)
+    assert "Spillgate-Refused" not in started[0][1]
+
+
+def test_an_event_stream_is_a_subscription():
+    guarded = app_with(Body(), "text/event-stream")
+    answer, _ = start(guarded)
+
+    snapshot = guarded.shedder.snapshot()
+    answer.close()
+
+    assert (snapshot.in_flight, snapshot.subscriptions) == (0, 1)
+
+
+@pytest.mark.parametrize(("wait", "whole"), [(1.2, "2"), (0.01, "1")])
+def test_a_refusal_is_valid_wsgi(wait, whole):
+    with refusing(reason="draining", retry_after=wait):
+        answer, started = start(app_with(Body()))
+    answer.close()
+
+    assert (started[0][0], started[0][1]["retry-after"]) == ("503 Service Unavailable", whole)
+
+
+def gunicorn(app, *options, **variables):
+    command = [
+        sys.executable,
+        "-m",
+        "gunicorn",
+        "-b",
+        "127.0.0.1:{port}",
+        *options,
+        f"tests.servers.sites:{app}",
+    ]
+    return serve(command, env={f"SPILLGATE_{name.upper()}": value for name, value in variables.items()})
+
+
+def get(url):
+    return httpx.get(url, verify=False, timeout=30)
+
+
+def ask(server, path):
+    caller = socket.create_connection(("127.0.0.1", server.port))
+    caller.sendall(f"GET {path} HTTP/1.1\r\nHost: x\r\n\r\n".encode())
+    return caller
+
+
+def test_our_worker_refuses_and_answers_health_with_its_one_thread_busy():
+    with gunicorn("plain", *OURS, limit="1", max_wait="0") as server, ask(server, "/sleep/60.0"):
+        eventually(lambda: get(server.url + "/healthz").json())
+
+        assert get(server.url + "/sleep/0.0").headers["spillgate-refused"] == "overload"
+        assert "set-up" not in server.output()
+
+
+def test_our_worker_runs_the_app_on_its_threads_alone_and_not_for_a_caller_that_left():
+    with gunicorn("guarded()", *OURS, "--threads", "2", limit="1", max_wait="30") as server:
+        with ask(server, "/sleep/1.0") as first:
+            eventually(lambda: get(server.url + "/healthz").json())
+            ask(server, "/sleep/0.0").close()
+            first.recv(1)
+        with ThreadPoolExecutor(8) as callers:
+            texts = {answer.text for answer in callers.map(get, [server.url + "/sleep/0.01"] * 16)}
+        threads = get(server.url + "/healthz").json()
+
+    assert (texts, len(threads)) == ({"slept 0.01"}, 17)
+    assert len(set(threads)) <= 2
+
+
+@pytest.mark.parametrize(
+    ("options", "limit", "cause"),
+    [
+        ((), "", "one request at a time"),
+        (("--threads", "8", "--preload"), "8", "never passed with 8 threads"),
+    ],
+)
+def test_a_set_up_that_cannot_work_says_so_at_start_up(options, limit, cause):
+    with gunicorn("guarded()", *options, limit=limit) as server:
+        assert "cannot shed overload" in server.output() and cause in server.output()
+
+
+def test_a_sync_worker_sheds_by_the_stamp_from_nginx(tmp_path):
+    nginx, port = program("nginx"), free_port()
+    with gunicorn("guarded(trust=True)", max_wait="0.5") as server:
+        paths = "".join(
+            f"{kind}_temp_path {tmp_path};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        )
+        proxy = f'proxy_pass {server.url}; proxy_set_header X-Request-Start "t=${{msec}}";'
+        site = f"access_log off; {paths} server {{ listen 127.0.0.1:{port}; location / {{ {proxy} }} }}"
+        (tmp_path / "nginx.conf").write_text(
+            f"daemon off; master_process off; pid nginx.pid; events {{}} http {{ {site} }}"
+        )
+        with (
+            serve([nginx, "-p", str(tmp_path), "-c", "nginx.conf", "-e", "stderr"], port=port) as front,
+            ThreadPoolExecutor(2) as callers,
+        ):
+            answers = list(callers.map(get, [front.url + "/sleep/2.0"] * 2))
+
+    assert sorted(answer.headers.get("spillgate-refused", "") for answer in answers) == ["", "stale"]
