@@ -64,8 +64,8 @@ async def serve_card(request):
     return await create_agent_card_routes(card_at(str(request.base_url)))[0].endpoint(request)
 
 
-def build(executor, **options):
-    handler = DefaultRequestHandler(executor, InMemoryTaskStore(), card_at("http://localhost:9999/"))
+def build(executor, store=None, **options):
+    handler = DefaultRequestHandler(executor, store or InMemoryTaskStore(), card_at("http://localhost:9999/"))
     rpc = create_jsonrpc_routes(handler, "/", enable_v0_3_compat=True)
     app = Starlette(routes=[Route("/.well-known/agent-card.json", serve_card), *rpc])
     return protect(app, handler, **options)
