@@ -105,11 +105,24 @@ def test_a_mistake_in_the_file_is_named(file, text, message):
         Shedder(settings=file)
 
 
-def test_a_misspelt_variable_names_the_right_one(monkeypatch):
-    monkeypatch.setenv("SPILLGATE_MAXWAIT", "2")
+@pytest.mark.parametrize(
+    ("wrong", "right"), [("MAXWAIT", "MAX_WAIT"), ("FLEET_URL", "FLEET"), ("HTTP_STATUS", "HTTP__")]
+)
+def test_a_misspelt_variable_names_the_right_one(monkeypatch, wrong, right):
+    monkeypatch.setenv(f"SPILLGATE_{wrong}", "2")
 
-    with pytest.raises(ValueError, match="did you mean SPILLGATE_MAX_WAIT"):
+    with pytest.raises(ValueError, match=f"did you mean SPILLGATE_{right}"):
         Shedder()
+
+
+def test_a_variable_for_one_key_of_a_table_leaves_the_files_others(monkeypatch, tmp_path):
+    (tmp_path / "s.toml").write_text('lanes = { a = 1 }\n[http]\ntenant = "user"')
+    monkeypatch.setenv("SPILLGATE_HTTP__STATUS", "429")
+    monkeypatch.setenv("SPILLGATE_LANES__Reports", "2")
+
+    options = Shedder(settings=tmp_path / "s.toml").tuning.options
+
+    assert (options.http, options.lanes) == ({"tenant": "user", "status": 429}, {"a": 1, "Reports": 2})
 
 
 def test_a_changed_file_applies_and_a_bad_one_is_refused_whole(file, caplog):

@@ -26,3 +26,25 @@ def sleep(seconds):
 def guarded(**options):
     plain.wsgi_app = ShedMiddleware(plain.wsgi_app, **options)
     return plain
+
+
+@plain.get("/events")
+def events():
+    def ticks():
+        while True:
+            yield "data: tick\n\n"
+            time.sleep(0.05)
+
+    return ticks(), {"content-type": "text/event-stream"}
+
+
+def shouting():
+    """A wrapper that hides the middleware inside it."""
+    inner = guarded()
+    return lambda environ, start_response: (chunk.upper() for chunk in inner(environ, start_response))
+
+
+def wrapped():
+    app = shouting()
+    app.__wrapped__ = plain
+    return app

@@ -1,11 +1,13 @@
 """gRPC's own clients against our interceptors, and ours against them."""
 
 import asyncio
+import gc
 import json
 import time
 
 import grpc
 import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import spillgate
 from spillgate import Backoff
@@ -14,10 +16,10 @@ from spillgate.client.httpx import Client
 from spillgate.terms import Reason, Refusal
 from spillgate.testing import refusing
 from tests.support.clients import Clock
-from tests.support.servers import Asgi, Grpc, GrpcAio
+from tests.support.servers import Asgi, Grpc, GrpcAio, GrpcAioWithPlainHandlers
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.parametrize("kind", [Grpc, GrpcAio])
+pytestmark = pytest.mark.parametrize("kind", [Grpc, GrpcAio, GrpcAioWithPlainHandlers])
 
 RUN = "/test.Work/Run"
 POLICY = {"maxAttempts": 3, "initialBackoff": "0.001s", "maxBackoff": "0.001s", "backoffMultiplier": 1}
@@ -106,6 +108,38 @@ def test_every_shape_of_call_is_throttled_with_an_error_like_the_servers(rig, ki
 
     with refusing():
         assert eventually(refused_locally) == "throttle"
+
+
+def test_our_channel_passes_on_futures_and_streams_and_cancels_a_dropped_one(rig, kind):
+    rig = rig(kind, max_wait=60)
+    channel = guard_channel(rig.server.channel, "work")
+
+    assert channel.unary_unary(RUN).future(b"quick").result() == b"done"
+    assert next(channel.unary_stream("/test.Work/Stream")(b"")) == b"chunk"
+
+    gc.collect()
+    assert rig.empties()
+
+
+def test_while_full_a_stream_is_refused_and_health_can_be_watched(rig, kind):
+    rig = rig(kind)
+    rig.fill()
+
+    with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
+        next(rig.server.channel.unary_stream("/test.Work/Stream")(b"", timeout=20))
+    watch = health_pb2_grpc.HealthStub(rig.server.channel).Watch(health_pb2.HealthCheckRequest(), timeout=20)
+
+    assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
+    watch.cancel()
+
+
+def test_a_subscription_takes_no_thread_or_slot_from_work(rig, kind):
+    rig = rig(kind, rules={"/test.Work/Stream": spillgate.Rule(lane="subscriptions")})
+    stream = rig.server.channel.unary_stream("/test.Work/Stream")(b"")
+    next(stream)
+
+    assert rig.server.channel.unary_unary(RUN)(b"quick", timeout=20) == b"done"
+    stream.cancel()
 
 
 def test_our_aio_interceptors_retry_propagate_and_stream(rig, kind):

@@ -122,6 +122,20 @@ def test_our_worker_runs_the_app_on_its_threads_alone_and_not_for_a_caller_that_
     assert len(set(threads)) <= 2
 
 
+def test_an_event_stream_does_not_keep_our_workers_one_thread():
+    with gunicorn("plain", *OURS) as server, ask(server, "/events") as listener:
+        listener.recv(1)
+
+        assert get(server.url + "/sleep/0.0").text == "slept 0.0"
+
+
+@pytest.mark.parametrize(("app", "hidden"), [("wrapped()", False), ("shouting()", True)])
+def test_a_wrapper_outside_the_middleware_sees_the_body(app, hidden):
+    with gunicorn(app, *OURS) as server:
+        assert [get(server.url + "/sleep/0.0").text for _ in range(2)] == ["SLEPT 0.0"] * 2
+        assert ("not outermost" in server.output()) == hidden
+
+
 @pytest.mark.parametrize(
     ("options", "limit", "cause"),
     [

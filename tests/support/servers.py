@@ -282,8 +282,6 @@ class GrpcAio(Grpc):
 
 
 class GrpcAioWithPlainHandlers(GrpcAio):
-    streams = False
-
     def service(self, work):
         return grpc_service(lambda script, _: work.run(script), lambda *_: work.chunks())
 

@@ -100,6 +100,30 @@ def server():
         yield server
 
 
+def test_in_an_outage_a_share_from_long_ago_gives_way_to_an_equal_part(monkeypatch):
+    clock = Clock()
+    store = Model(clock)
+    monkeypatch.setattr("spillgate.runtime.shedder._store_at", lambda url: store)
+    shedder = by_hand("redis://", {"*": Tenant(quotas={"tokens": 100})}, clock=clock)
+    store.balance, store.demand, store.at = 0.0, 1e6, clock.now  # a flood elsewhere
+    spend(shedder)
+    shedder.driver.link.exchange()
+    store.up = False
+    spend(shedder, tenant="b")
+    shedder.driver.link.exchange()
+
+    clock.now += 3600
+
+    assert sum(spend(shedder) for _ in range(100)) == pytest.approx(100 / 4, abs=1)
+
+
+def test_a_bad_url_does_not_show_its_password():
+    with pytest.raises(ValueError, match="percent-encode") as caught:
+        Shedder(fleet="redis://:secret/x@127.0.0.1:1")
+
+    assert "secret" not in str(caught.value)
+
+
 def test_use_in_one_process_counts_in_another_of_the_same_fleet(server):
     one, two, apart = (by_hand(server.url + name, HOURLY) for name in ("", "", "#other"))
     assert spend(one, 500) and spend(two) and spend(apart)

@@ -35,6 +35,39 @@ async def test_a_flood_gets_its_quota_and_a_tenant_within_its_own_is_never_refus
     assert traffic.served["modest"] == traffic.offered["modest"]
 
 
+def test_a_block_inside_a_request_is_neither_counted_nor_refused_again():
+    shedder = Shedder(
+        tenants=limited(requests=Quota(rate=0.001, burst=3), tokens=Quota(rate=0.001, burst=25))
+    )
+
+    for _ in range(3):
+        with shedder.admit(tenant="a"):
+            spillgate.charge(tokens=10)
+            with shedder.admit(lane="database"):
+                pass
+
+    assert shedder.snapshot().admitted == 6
+
+
+@virtual
+async def test_a_bill_replaces_what_was_set_aside_and_that_alone_gives_a_short_hint():
+    shedder = Shedder(limit=99, tenants=limited(tokens=Quota(rate=1, burst=1050)), clock=now)
+
+    async def work(tokens):
+        try:
+            async with shedder.admit(tenant="a"):
+                spillgate.charge(tokens=tokens)
+                await asyncio.sleep(1)
+        except Refused as refused:
+            return refused.retry_after
+
+    await work(100)
+    await asyncio.sleep(100)
+    assert await asyncio.gather(*map(work, [100] * 10)) == [None] * 10
+    await asyncio.sleep(2000)
+    assert 0 < max(filter(None, await asyncio.gather(*map(work, [0] * 30)))) < 2
+
+
 @virtual
 async def test_the_hint_is_when_the_quota_recovers():
     shedder = Shedder(tenants=limited(tokens=10), clock=now)

@@ -115,9 +115,11 @@ class Gate:
         queueless = lane.max_wait == 0 and lane.limit.basis is not Basis.RAMP
         return OVERLOAD if queueless and books.must_yield(request, lane, now) else None
 
-    def charge(self, tenant: str | None, resource: str, amount: float, now: float) -> None:
+    def charge(self, permit: Permit, resource: str, amount: float, now: float) -> None:
         if self._scheduler.books is not None:
-            self._scheduler.books.quotas.charge(tenant, resource, amount, now)
+            self._scheduler.books.quotas.bill(
+                permit.request.tenant, resource, amount, permit.reserved or {}, now
+            )
 
     def unpark(self, count: int, cost: float, drain: float, roomy: bool, now: float) -> int:
         """Clear up to `count` parked requests to be offered again, and return how many that was.

@@ -38,6 +38,7 @@ class Request:
     luck: float | None = None  # its job's, from 0, the best, to 1
     follow_up: bool = False  # it continues work that was admitted earlier
     inner: bool = False  # it serves work that was admitted earlier, so draining lets it pass
+    paid: bool = False  # it is a part of running work, which has already passed its tenant's quotas
     detached: bool = False  # its work outlives the answer, so the deadline bounds only its wait
 
 
@@ -55,6 +56,7 @@ class Permit:
     hung_up: bool = False
     account: Account | None = None  # its tenant's, while it holds a slot
     purse: Purse | None = None
+    reserved: dict[str, float] | None = None  # what is still set aside for it there, by resource
     let_down: bool = False  # a call that it made ended in a refusal, or used up its retries
     outcome: Outcome = Outcome.SERVED  # the holder may change this before the release
 

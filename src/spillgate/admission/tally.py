@@ -27,7 +27,8 @@ class Tally:
 
     def refuse(self, request: Request, reason: Reason, now: float) -> bool:
         """Count a refusal; true when it begins a spell."""
-        (self.would_refuse if self.shadow else self.refused)[request.criticality][reason] += 1
+        pretends = self.shadow and reason is not Reason.DRAINING
+        (self.would_refuse if pretends else self.refused)[request.criticality][reason] += 1
         if reason is _EXPIRED:  # the caller's doing, and no sign of load
             return False
         begins = self.spell_ends == inf

@@ -1,5 +1,6 @@
 """`spillgate run`. Each worker builds its own app, so the options reach it through the environment."""
 
+import gc
 import json
 import os
 import sys
@@ -19,6 +20,7 @@ from spillgate.server.asgi.middleware import ShedMiddleware
 from spillgate.server.asgi.types import App, Receive, Scope, Send
 
 PLAN = "_SPILLGATE_RUN"
+LAST_WAIT = 3  # seconds for open connections, such as event streams, once the work has drained
 
 
 def run(
@@ -56,12 +58,27 @@ def run(
                 TemporaryDirectory(prefix="spillgate-")
             )
         try:  # now, since a worker that fails to start is started again
-            ShedMiddleware(import_from_string(app), shedder=Shedder(settings=settings))
+            _try_out(import_from_string(app), settings)
         except (ValueError, ImportFromStringError) as error:
             fail(error)
+        gc.collect()  # or the trial's shedder would go on watching the file
         # A line for each refusal would cost more than the refusal.
         uvicorn.run(
-            f"{__name__}:build", factory=True, host=host, port=port, workers=workers, access_log=False
+            f"{__name__}:build",
+            factory=True,
+            host=host,
+            port=port,
+            workers=workers,
+            access_log=False,
+            timeout_graceful_shutdown=LAST_WAIT,
+        )
+
+
+def _try_out(app: App, settings: Path | None) -> None:
+    shedder = ShedMiddleware(app, shedder=Shedder(settings=settings)).shedder
+    if shedder.tuning.options.http.get("tenant") == "user":
+        raise ValueError(
+            'tenant = "user" needs the middleware inside the app\'s authentication; use a header here'
         )
 
 

@@ -9,8 +9,6 @@ from typing import Any
 
 from spillgate.backoff.call import Attempt
 from spillgate.backoff.places import Address, Places
-from spillgate.client.httpx import AsyncClient
-from spillgate.client.httpx_family import AsyncCarrier
 from spillgate.extras import needs
 from spillgate.runtime.checks import require
 from spillgate.runtime.log import logger
@@ -20,6 +18,9 @@ with needs("a2a"):
     from a2a.client.interceptors import AfterArgs, BeforeArgs, ClientCallInterceptor
     from a2a.types import AgentCard, GetTaskRequest, SendMessageRequest, Task
     from a2a.utils.errors import A2AError, TaskNotFoundError
+
+    from spillgate.client.httpx import AsyncClient
+    from spillgate.client.httpx_family import AsyncCarrier
 
 __all__ = ["connect"]
 

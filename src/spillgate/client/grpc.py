@@ -5,6 +5,7 @@ Only a unary call that is waited for is sent again, and only when the server say
 
 import asyncio
 import time
+import weakref
 from collections.abc import Callable
 from math import inf
 from secrets import token_hex
@@ -92,8 +93,18 @@ class _Carrier:
         elif self._waits and call.done():
             self._reply = self._read(call.code(), call.trailing_metadata())
         else:
-            call.add_done_callback(lambda done: self._hear_late(done.code(), done.trailing_metadata()))
+            self._listen(weakref.ref(call))
         return call
+
+    def _listen(self, reference: Callable[[], Any]) -> None:
+        """Weakly, since grpcio cancels a call that its user has dropped."""
+
+        def hear() -> None:
+            if (call := reference()) is not None:
+                self._hear_late(call.code(), call.trailing_metadata())
+
+        if not reference().add_callback(hear):
+            hear()
 
     def read(self, answer: Any) -> Reply:
         return self._reply

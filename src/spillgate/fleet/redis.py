@@ -54,10 +54,14 @@ class RedisStore:
         """`url` is redis-py's, and may end in `#name` to keep fleets apart. Nothing connects yet."""
         address, _, name = url.partition("#")
         self._prefix = f"spillgate:{FORMAT}:{quote(name or 'default', safe='')}".encode()
-        # No retries: a script that timed out may have run.
-        client = redis.Redis.from_url(
-            address, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT, retry=Retry(NoBackoff(), 0)
-        )
+        try:  # No retries: a script that timed out may have run.
+            client = redis.Redis.from_url(
+                address, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT, retry=Retry(NoBackoff(), 0)
+            )
+        except ValueError:  # its message may quote the password
+            raise ValueError(
+                "fleet is not a valid URL; percent-encode any / ? or # in its password"
+            ) from None
         self._script = client.register_script(_SCRIPT)
 
     def exchange(self, reports: Sequence[Report], elapsed: float) -> tuple[list[Statement], float]:

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import accumulate
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +85,11 @@ class _Writer:
         self._instruments = {metric: _instrument(metric) for metric in METRICS}
         self._lock = threading.RLock()
         self._chore = Chore(
-            "metrics", INTERVAL, self.write, self._lock, *(each.driver.lock for each in source.shedders)
+            "metrics",
+            INTERVAL,
+            self.write,
+            *(each.driver.lock for each in source.shedders),
+            own_lock=self._lock,
         )
         self._chore.in_child = self._in_child
         self._chore.start()
@@ -120,7 +125,8 @@ def _instrument(metric: Metric) -> Any:
 
 def _write(metric: Metric, instrument: Any, values: dict[Labels, Any], last: dict[Labels, Any]) -> None:
     for labels in values.keys() | last.keys():
-        series, value, before = instrument.labels(*labels), values.get(labels, 0), last.get(labels)
+        gone = inf if metric.kind == "min" else 0  # a series cannot be removed from the shared files
+        series, value, before = instrument.labels(*labels), values.get(labels, gone), last.get(labels)
         if metric.kind == "counter":
             series.inc(value - (before or 0))
         elif metric.kind != "histogram":

@@ -87,7 +87,7 @@ class Caller:
             if reply.heard is Heard.REFUSED and is_under(step.address, self.rules.places.shared):
                 context.note_call(pushed_back=True)
             if not again:
-                return await self._end(call, reply, failure or answer, context, carrier)
+                return await self._end(call, reply, failure or (answer,), context, carrier)
             if failure is None:
                 await carrier.discard(answer)
 
@@ -101,8 +101,14 @@ class Caller:
         context.note_call(pushed_back=shared, let_down=reply.turned_away)
 
     async def _end(
-        self, call: Call, reply: Reply, ending: R | Exception, context: RequestContext, carrier: Carrier[R]
+        self,
+        call: Call,
+        reply: Reply,
+        ending: tuple[R] | Exception,
+        context: RequestContext,
+        carrier: Carrier[R],
     ) -> R:
+        """An answer comes in a tuple, since it may be an exception itself, as gRPC's streams are."""
         if reply.turned_away:
             try:
                 substitute = await carrier.fall_back(Refused(reply.reason, reply.retry_after))
@@ -113,16 +119,16 @@ class Caller:
                 await _drop(ending, carrier)
                 return substitute[0]
         if call.settled:
-            carrier.settle(ending)
+            carrier.settle(ending if isinstance(ending, Exception) else ending[0])
         context.note_call(let_down=call.settled or reply.turned_away)
         if isinstance(ending, Exception):
             raise ending
-        return ending
+        return ending[0]
 
 
-async def _drop(ending: R | Exception, carrier: Carrier[R]) -> None:
+async def _drop(ending: tuple[R] | Exception, carrier: Carrier[R]) -> None:
     if not isinstance(ending, Exception):
-        await carrier.discard(ending)
+        await carrier.discard(ending[0])
 
 
 def finish(call: Coroutine[Any, Any, R]) -> R:

@@ -5,17 +5,22 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from spillgate.runtime.chance import chance
 from spillgate.runtime.log import Hook
 
 
 class Chore:
-    """It ends when nothing refers to it any more. `locks` are those that it takes."""
+    """It ends when nothing refers to it any more. It takes `own_lock` before any of the shedders' `locks`."""
 
     def __init__(
-        self, name: str, interval: float, work: Callable[[], object], *locks: AbstractContextManager[object]
+        self,
+        name: str,
+        interval: float,
+        work: Callable[[], object],
+        *locks: AbstractContextManager[object],
+        own_lock: AbstractContextManager[object] | None = None,
     ) -> None:
         self.running = False
         self.in_child: Callable[[], object] = self.start  # what a forked child does first
@@ -23,6 +28,7 @@ class Chore:
         self._interval = interval
         self._work = Hook(name, work, None)
         self._locks = locks
+        self._own_lock = own_lock or nullcontext()
 
     def start(self) -> None:
         self.running = True
@@ -46,7 +52,10 @@ _held = ExitStack()
 
 def _before_fork() -> None:
     """A child must not inherit a lock that one of these threads holds."""
-    for chore in list(_chores):
+    chores = list(_chores)
+    for chore in chores:
+        _held.enter_context(chore._own_lock)
+    for chore in chores:
         for lock in chore._locks:
             _held.enter_context(lock)
 

@@ -82,6 +82,9 @@ class RequestContext:
     def is_admitted(self) -> bool:
         return self._permit is not None and self._permit.route is not None
 
+    def is_admitted_by(self, driver: Driver) -> bool:
+        return self.is_admitted and self._driver is driver
+
     def end(self) -> None:
         """The caller has its answer. Tasks that live on inherit nothing from it."""
         self._request = NO_REQUEST

@@ -91,7 +91,7 @@ class Driver:
     def charge(self, permit: Permit, resource: str, amount: float) -> None:
         if not permit.excused:
             with self.lock:
-                self.gate.charge(permit.request.tenant, resource, amount, self.clock())
+                self.gate.charge(permit, resource, amount, self.clock())
 
     def release(self, permit: Permit) -> None:
         if self.meter is not None:

@@ -90,6 +90,7 @@ class Guard:
         if request.job is not None:
             request.luck = luck_of(request.job, time.time())
         request.inner = outer.is_admitted
+        request.paid = outer.is_admitted_by(self._driver) and tenant == outer.tenant
         if self._driver.off or outer.held_permit(self._driver, work.lane, owner):
             return request, None
         return request, self._driver.offer(request, now)

@@ -1,6 +1,7 @@
 """A shedder's options: their one set of checks, and which source of them wins."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from difflib import get_close_matches
@@ -14,6 +15,7 @@ from spillgate.runtime.tenants import Tenant, plans_from
 Mode = Literal["enforce", "shadow", "off"]
 
 PREFIX = "SPILLGATE_"
+_FROM_KUBERNETES = re.compile(r"(.*_)?(service_host|service_port(_.*)?|port(_[0-9]+_.*)?)")
 _MODES = "'enforce', 'shadow' or 'off'"
 _COUNT = "a whole number from 1 up"
 
@@ -61,6 +63,7 @@ class Options:
 
 NAMES = tuple(each.name for each in fields(Options))
 AT_START_ONLY = ("fleet", "http")
+TABLES = {"lanes", "tenants", "http"}  # a variable sets one of their keys, and leaves the file's others
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +77,9 @@ class Sources:
 
     def options(self) -> Options:
         """The environment's mode overrules the code's, or it would be no off switch."""
-        options = Options(**{**self.file, **self.environment, **self.code})
+        both = TABLES & self.file.keys() & self.environment.keys()
+        merged = {name: {**self.file[name], **self.environment[name]} for name in both}
+        options = Options(**{**self.file, **self.environment, **merged, **self.code})
         mode = self.environment.get("mode", options.mode)
         return replace(
             options, **{"mode": mode, **self.updates, **({"mode": mode} if self.switched_off else {})}
@@ -92,11 +97,17 @@ def variables() -> dict[str, str]:
         for name, text in os.environ.items()
         if name.startswith(PREFIX)
     }
-    return {name.lower(): text for name, text in found.items() if text}
+    return {_as_key(name): text for name, text in found.items() if text}
+
+
+def _as_key(name: str) -> str:
+    """A tenant's or a lane's name in mixed case is meant as it is written."""
+    head, *rest = name.split("__")
+    return "__".join([head.lower(), *(part.lower() if part.isupper() else part for part in rest)])
 
 
 def basic_variables(found: dict[str, str], limit_in_code: bool) -> dict[str, Any]:
-    """Takes out the two that need no extra, and those that are not ours, such as Kubernetes adds."""
+    """Takes out the two that need no extra, and those that Kubernetes adds for a service of our name."""
     values: dict[str, Any] = {}
     if mode := found.pop("mode", ""):
         require(mode.lower() in get_args(Mode), "SPILLGATE_MODE", _MODES, mode)
@@ -109,8 +120,11 @@ def basic_variables(found: dict[str, str], limit_in_code: bool) -> dict[str, Any
         )
         values["limit"] = int(limit)
     for name in list(found):
-        if (head := name.partition("__")[0]) not in (*NAMES, "settings"):
-            for near in get_close_matches(head, (*NAMES, "settings"), n=1, cutoff=0.75):
-                raise ValueError(f"there is no {PREFIX}{name.upper()}; did you mean {PREFIX}{near.upper()}?")
-            del found[name]
+        if (head := name.partition("__")[0]) in (*NAMES, "settings"):
+            continue
+        if not _FROM_KUBERNETES.fullmatch(name):
+            near = get_close_matches(head, (*NAMES, "settings"), n=1, cutoff=0)[0]
+            hint = f"{near}__..." if near in TABLES else near
+            raise ValueError(f"there is no {PREFIX}{name.upper()}; did you mean {PREFIX}{hint.upper()}?")
+        del found[name]
     return values

@@ -84,7 +84,7 @@ class Shedder:
         return self.driver.gate.policy
 
     def _report(self, event: Event) -> None:
-        log_event(event, shadow=self.policy.shadow)
+        log_event(event, shadow=self.policy.shadow and not self.driver.gate.draining)
         if self._on_event is not None:
             self._on_event(event)
 

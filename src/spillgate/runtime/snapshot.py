@@ -29,7 +29,7 @@ class Snapshot:
     stalled: int
     admitted: int
     refused: int
-    would_refuse: int  # in shadow mode, where `refused` stays 0
+    would_refuse: int  # in shadow mode, where only draining refuses
     by_reason: dict[Reason, int]  # of whichever of those two the mode counts
     by_criticality: dict[Criticality, int]
     malformed_headers: int

@@ -32,7 +32,7 @@ class Tuning:
         self.options = self.sources.options()
         self._apply: Callable[[Options], None] = lambda options: None
         self._lock = threading.RLock()
-        self._chore = Chore("settings", POLL, self.poll, self._lock)
+        self._chore = Chore("settings", POLL, self.poll, own_lock=self._lock)
 
     def start(self, apply: Callable[[Options], None]) -> None:
         self._apply = apply

@@ -5,24 +5,30 @@ reads every request at once, on a spare thread, which is where it waits or is re
 only `--threads` threads, so it keeps no more database connections than before.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
-from typing import Any
+from queue import SimpleQueue
+from typing import Any, Self
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from spillgate.extras import needs
-from spillgate.server.wsgi.middleware import RUNNERS, ShedMiddleware, instances
+from spillgate.runtime.log import logger
+from spillgate.server.wsgi.middleware import RUNNERS, SUBSCRIBED, ShedMiddleware, instances
 
 with needs("gunicorn"):
     from gunicorn.workers.gthread import ThreadWorker
 
-EXEMPT_THREADS = 4
+PROBE_THREADS = 4
+INNER_APPS = ("wsgi_app", "app", "application", "__wrapped__")  # what wrappers call the app that they wrap
+DEEPEST = 20
+
+Threads = SimpleQueue[ThreadPoolExecutor]  # the free ones, each as a pool of one
 
 
 class Worker(ThreadWorker):
-    """An app that has no `ShedMiddleware` of its own is given one."""
+    """An app that has no `ShedMiddleware` around all of it is given one."""
 
     wsgi: Any
 
@@ -31,40 +37,105 @@ class Worker(ThreadWorker):
 
     def load_wsgi(self) -> None:
         super().load_wsgi()
-        app = self.wsgi if instances else ShedMiddleware(self.wsgi)
+        app = self.wsgi
+        if not _is_guarded(app):
+            if instances:
+                logger.warning("ShedMiddleware is not outermost, so one with no options now stands before it")
+            app = ShedMiddleware(app)
         for middleware in instances:  # each waiter holds a connection, and health checks need some too
             most = min(middleware.shedder.policy.max_queue, max(1, self.cfg.worker_connections // 2))
             middleware.shedder.update(max_queue=most)
-        runners = tuple(
-            partial(_run_on, ThreadPoolExecutor(count)) for count in (self.cfg.threads, EXEMPT_THREADS)
-        )
+        kinds = _threads(self.cfg.threads), _threads(PROBE_THREADS)
 
         def with_runners(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-            environ[RUNNERS] = runners
-            return app(environ, start_response)
+            environ[RUNNERS] = tuple(partial(_run, threads, environ) for threads in kinds)
+            body: Iterable[bytes] = app(environ, start_response)
+            return body
 
         self.wsgi = with_runners
 
 
-def _run_on(
-    pool: ThreadPoolExecutor, app: Callable[[StartResponse], Iterable[bytes]], start_response: StartResponse
+def _is_guarded(app: object) -> bool:
+    for _ in range(DEEPEST):
+        if isinstance(app, ShedMiddleware):
+            return True
+        app = next((getattr(app, name) for name in INNER_APPS if hasattr(app, name)), None)
+    return False
+
+
+def _threads(count: int) -> Threads:
+    threads: Threads = SimpleQueue()
+    for _ in range(count):
+        threads.put(_new_thread())
+    return threads
+
+
+def _new_thread() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "spillgate-app")
+
+
+def _run(
+    threads: Threads,
+    environ: WSGIEnvironment,
+    app: Callable[[StartResponse], Iterable[bytes]],
+    start_response: StartResponse,
 ) -> Iterable[bytes]:
-    """The whole answer is made and written on one thread, since apps keep a request's state in it."""
-    writers: list[Callable[[bytes], object]] = []
+    answer = _Answer(threads, environ)
+    try:
+        answer.body = answer.step(app, start_response)
+    except BaseException:
+        answer.close()
+        raise
+    body: Iterable[bytes] = answer.body
+    if isinstance(body, list | tuple) or hasattr(body, "filelike"):  # the spare thread can send these
+        answer.body = ()
+        answer.close()
+        return body
+    return answer
 
-    def start(*arguments: Any) -> Callable[[bytes], object]:
-        writers.append(start_response(*arguments))
-        return writers[-1]
 
-    def serve() -> Iterable[bytes]:
-        body = app(start)
-        if isinstance(body, list | tuple) or hasattr(body, "filelike"):  # the spare thread can send these
-            return body
+class _Answer:
+    """Every step of it runs on one thread, since apps keep a request's state there."""
+
+    def __init__(self, threads: Threads, environ: WSGIEnvironment) -> None:
+        self._threads = threads
+        self._environ = environ
+        self._context = copy_context()
+        self._chunks: Iterator[bytes] | None = None
+        self._replaced = False
+        self.body: Iterable[bytes] = ()
+        self._thread: ThreadPoolExecutor | None = threads.get()
+
+    def step(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        assert self._thread is not None
+        result = self._thread.submit(self._context.run, function, *arguments).result()
+        if self._environ.get(SUBSCRIBED) and not self._replaced:  # it may keep this thread for hours
+            self._replaced = True
+            self._threads.put(_new_thread())
+        return result
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> bytes:
+        chunk: bytes = self.step(self._next_chunk)
+        return chunk
+
+    def _next_chunk(self) -> bytes:
+        self._chunks = iter(self.body) if self._chunks is None else self._chunks
+        return next(self._chunks)
+
+    def close(self) -> None:
+        if (thread := self._thread) is None:
+            return
         try:
-            for chunk in filter(None, body):
-                writers[-1](chunk)
+            if close := getattr(self.body, "close", None):
+                self.step(close)
         finally:
-            getattr(body, "close", lambda: None)()
-        return []
+            self._thread = None
+            if self._replaced:
+                thread.shutdown(wait=False)
+            else:
+                self._threads.put(thread)
 
-    return pool.submit(copy_context().run, serve).result()
+    __del__ = close  # a wrapper outside ours may never close it

@@ -33,6 +33,10 @@ HEALTH_PATHS = (
 ROOT_PATHS = frozenset({"/live", "/ready", "/liveness", "/readiness", "/ping", "/metrics", *HEALTH_PATHS})
 
 
+def is_probe(path: str) -> bool:
+    return path.rstrip("/").endswith(tuple(ROOT_PATHS))
+
+
 def is_readiness(path: str) -> bool:
     """Of an exempt path.
 

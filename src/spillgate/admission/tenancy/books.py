@@ -7,11 +7,16 @@ from spillgate.admission.request import IDLE_LANES, READS, Permit, Request
 from spillgate.admission.route import Route
 from spillgate.admission.tenancy.fair import FairQueue
 from spillgate.admission.tenancy.ledger import Accounts, Ledger
-from spillgate.admission.tenancy.plans import REQUESTS, Plan, plan_of
+from spillgate.admission.tenancy.plans import Plan, plan_of
 from spillgate.admission.tenancy.quotas import Quotas
 from spillgate.admission.tenancy.roster import Roster
 
 SPARED = 0.3  # of a limit with no queue: what is kept for tenants below their share, while they need it
+
+
+def _is_metered(request: Request) -> bool:
+    """A tenant may always finish what it has paid for, and learn what became of it."""
+    return request.lane != READS and not request.paid
 
 
 class Books:
@@ -33,12 +38,11 @@ class Books:
         return plan_of(self.quotas.plans, tenant).weight
 
     def over_quota(self, request: Request, asking: bool, now: float) -> bool:
-        """A tenant may always learn what became of the tasks that it has paid for."""
-        return request.lane != READS and self.quotas.wait(request.tenant, asking, now) > 0
+        return _is_metered(request) and self.quotas.wait(request.tenant, asking, now) > 0
 
     def count(self, request: Request, now: float) -> None:
-        if request.lane != READS:
-            self.quotas.charge(request.tenant, REQUESTS, 1, now)
+        if _is_metered(request):
+            self.quotas.count(request.tenant, now)
 
     def seat(self, permit: Permit, lane: Lane, now: float) -> None:
         if lane.name in IDLE_LANES:
@@ -47,8 +51,7 @@ class Books:
         account = permit.account = queue.account_of(permit.request, now)
         queue.ledger.start(account)
         if not permit.excused and (purse := self.quotas.purse_of(permit.request.tenant, now)) is not None:
-            permit.purse = purse
-            self.quotas.start(purse, now)
+            permit.purse, permit.reserved = purse, self.quotas.start(purse, now)
 
     def unseat(self, permit: Permit, route: Route, ended: bool, now: float) -> None:
         account, purse, permit.account, permit.purse = permit.account, permit.purse, None, None
@@ -58,7 +61,8 @@ class Books:
             )
             self.queue_of(route.lane, now).released(account, now)
         if purse is not None:
-            self.quotas.stop(purse, ended, now)
+            self.quotas.stop(purse, permit.reserved or {}, ended, now)
+            permit.reserved = None
 
     def charge_loop(self, parking: Lane, request: Request, seconds: float, now: float) -> None:
         queue = self.queue_of(parking, now)

@@ -16,6 +16,7 @@ from spillgate.admission.tenancy.plans import Allowance
 SMOOTHING = 1 / 8
 EXCHANGE = 0.5  # seconds between a fleet's exchanges
 LAZY = 5.0  # seconds for which slight use may go unreported
+RECHECK = 1.0  # seconds
 SLIGHT = 0.1  # of the burst
 DEMAND_MEMORY = 3.0  # seconds
 
@@ -73,11 +74,14 @@ class Bucket:
         self.advance(now)
         if self._tokens > 0:
             return 0.0
-        wait = max(0.001, -self._tokens / (self.allowance.rate * self._share))
+        rate = self.allowance.rate * self._share
+        # What is only set aside may come back at any moment.
+        wait = max(0.001, min(RECHECK, -self._tokens / rate), -(self._tokens + self._reserved) / rate)
         if self._fleet_balance is None:
             return wait
         # The next exchange spreads this process's debt over the fleet.
-        return max(min(wait, EXCHANGE), (self._unreported - self._fleet_balance) / self.allowance.rate)
+        owed = self._unreported - self._reserved - self._fleet_balance
+        return max(min(wait, EXCHANGE), owed / self.allowance.rate)
 
     def bill(self, amount: float, now: float) -> None:
         self._billed += amount
@@ -88,18 +92,19 @@ class Bucket:
         self._tokens -= amount
         self._unreported += amount
 
-    def reserve(self, now: float) -> None:
+    def reserve(self, now: float) -> float:
         self._reserved += self._cost
         self.spend(self._cost, now)
+        return self._cost
 
-    def refund(self, running: int, ended: bool, now: float) -> None:
-        """For one of `running` requests. Work that has not `ended` has only left its slot for a while."""
-        part = self._reserved / running
-        self._reserved -= part
-        self.spend(-part, now)
-        if ended:
-            self._cost += (self._billed - self._cost) * (SMOOTHING if self._cost else 1 / running)
-            self._billed = 0.0
+    def refund(self, amount: float, now: float) -> None:
+        self._reserved = max(0.0, self._reserved - amount)
+        self.spend(-amount, now)
+
+    def learn_cost(self, running: int) -> None:
+        """One of `running` requests has ended."""
+        self._cost += (self._billed - self._cost) * (SMOOTHING if self._cost else 1 / running)
+        self._billed = 0.0
 
     def report(self, tenant: str, resource: str, now: float) -> Report | None:
         """None when there is too little news for now."""
@@ -126,13 +131,15 @@ class Bucket:
         self._tokens = statement.balance * self._room - self._unreported
         self._fleet_balance = statement.balance
 
-    def lapse(self, now: float) -> None:
-        """While the fleet is in reach, a share that has long gone unused says nothing."""
+    def lapse(self, now: float, share: float = 1.0) -> None:
+        """A share that has long gone unused says nothing."""
         if now - self._reported_at > 2 * LAZY and self._fleet_balance is not None:
             rested = self._fleet_balance + self.allowance.rate * (now - self._reported_at) - self._unreported
-            self._share = self._room = 1.0
-            self._tokens, self._updated, self._fleet_balance = min(self.allowance.burst, rested), now, None
+            self._share = self._room = share
+            self._tokens = min(self.allowance.burst, rested) * share
+            self._updated, self._fleet_balance = now, None
 
-    def cut_off(self) -> None:
+    def cut_off(self, equal_share: float, now: float) -> None:
         """Nothing will spread its debt now."""
+        self.lapse(now, equal_share)
         self._fleet_balance = None

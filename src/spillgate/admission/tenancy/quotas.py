@@ -57,28 +57,48 @@ class Quotas:
         purse, longest = self.purse_of(tenant, now), 0.0
         for bucket in purse.buckets.values() if purse else ():
             if self.cut_off:
-                bucket.cut_off()
+                bucket.cut_off(1 / self.processes, now)
             elif self.in_fleet:
                 bucket.lapse(now)
             bucket.asked += asking
             longest = max(longest, bucket.wait(now))
         return longest
 
-    def charge(self, tenant: str | None, resource: str, amount: float, now: float) -> None:
-        if (purse := self.purse_of(tenant, now)) is not None and (bucket := purse.buckets.get(resource)):
-            (bucket.spend if resource == REQUESTS else bucket.bill)(amount, now)
+    def _bucket(self, tenant: str | None, resource: str, now: float) -> Bucket | None:
+        purse = self.purse_of(tenant, now)
+        return None if purse is None else purse.buckets.get(resource)
 
-    def start(self, purse: Purse, now: float) -> None:
+    def count(self, tenant: str | None, now: float) -> None:
+        if bucket := self._bucket(tenant, REQUESTS, now):
+            bucket.spend(1, now)
+
+    def bill(
+        self, tenant: str | None, resource: str, amount: float, reserved: dict[str, float], now: float
+    ) -> None:
+        """What was `reserved` for the work is used up first."""
+        if bucket := self._bucket(tenant, resource, now):
+            covered = min(amount, reserved.get(resource, 0.0))
+            reserved[resource] = reserved.get(resource, 0.0) - covered
+            bucket.bill(amount, now)
+            bucket.refund(covered, now)
+
+    def start(self, purse: Purse, now: float) -> dict[str, float]:
+        """Returns what it sets aside."""
         purse.running += 1
         self._purses.pin(purse.tenant, purse)
+        reserved = {}
         for resource, bucket in purse.buckets.items():
-            bucket.reserve(now)
+            reserved[resource] = bucket.reserve(now)
             bucket.drain += resource == SLOT_SECONDS
+        return reserved
 
-    def stop(self, purse: Purse, ended: bool, now: float) -> None:
+    def stop(self, purse: Purse, reserved: dict[str, float], ended: bool, now: float) -> None:
+        """Work that has not `ended` has only left its slot for a while."""
         self.purse_of(purse.tenant, now)
         for resource, bucket in purse.buckets.items():
-            bucket.refund(purse.running, ended, now)
+            bucket.refund(reserved.get(resource, 0.0), now)
+            if ended:
+                bucket.learn_cost(purse.running)
             bucket.drain -= resource == SLOT_SECONDS
         purse.running -= 1
         if not purse.running:

@@ -78,7 +78,7 @@ def protect(
         if not any(layer.cls is cast(object, RefusalLayer) for layer in app.user_middleware):
             # Innermost, so that a refusal passes through CORS and the like as any other answer does.
             app.user_middleware.append(Middleware(RefusalLayer))
-        app.user_middleware.append(Middleware(DrainLayer, shedder))
+        app.user_middleware.append(Middleware(DrainLayer, shedder=shedder))
         hush_refusals()
     return app
 

@@ -1,7 +1,9 @@
 """The interceptor for `grpc.aio.server`. The server cancels a call's task when its caller leaves."""
 
+import asyncio
 import inspect
-from collections.abc import AsyncIterator, Callable
+import threading
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
@@ -11,13 +13,13 @@ from spillgate.admission.request import Permit
 from spillgate.runtime.pacer import admit_paced
 from spillgate.runtime.shedder import Shedder
 from spillgate.server.grpc.calls import (
+    Behaviour,
     Call,
     Details,
     Reception,
     Rules,
     behaviour_of,
     conclude,
-    is_async,
     unfinished,
     with_behaviour,
 )
@@ -50,20 +52,95 @@ class AioShedInterceptor(grpc.aio.ServerInterceptor):
         def call_in(context: Any) -> Call:
             return self._reception.call(details, rule, context.time_remaining())
 
-        def on_a_thread(argument: Any, context: Any) -> Any:
-            return call_in(context).run(behaviour, handler.response_streaming, argument, context)
-
-        async def guarded(argument: Any, context: Any) -> Any:
+        async def awaited(argument: Any, context: Any) -> Any:
             async with _admitted(call_in(context), context):
-                if not inspect.isasyncgenfunction(behaviour):
-                    return await behaviour(argument, context)
-                # Written from here, since the server would leave a generator of ours unclosed.
-                async with aclosing(behaviour(argument, context)) as responses:
-                    async for response in responses:
-                        await context.write(response)
-            return None
+                return await behaviour(argument, context)
 
-        return with_behaviour(handler, guarded if is_async(behaviour) else on_a_thread)
+        async def generated(argument: Any, context: Any) -> AsyncGenerator[Any, None]:
+            async with (
+                _admitted(call_in(context), context),
+                aclosing(behaviour(argument, context)) as responses,
+            ):
+                async for response in responses:
+                    yield response
+
+        if inspect.isasyncgenfunction(behaviour):
+            return with_behaviour(handler, _closed_with_the_call(generated))
+        if inspect.iscoroutinefunction(behaviour):
+            return with_behaviour(handler, awaited)
+
+        # A plain function runs on a pool, whose queue we cannot see. So it is decided here, before that.
+        call, claim = self._reception.call(details, rule, None), threading.Lock()
+        permit = call.answer = await admit_paced(call.driver, call.request)
+
+        async def refuse(argument: Any, context: Any) -> None:
+            await context.abort(*call.refusal())
+
+        def plain(argument: Any, context: Any) -> Any:
+            if not claim.acquire(blocking=False):
+                raise grpc.aio.AbortError  # its caller has left
+            call.vouched = call_in(context).vouched  # only the context knows the deadline
+            return call.run(behaviour, handler.response_streaming, argument, context)
+
+        if not isinstance(permit, Permit):
+            return with_behaviour(handler, refuse)
+        _when_the_call_ends(
+            lambda: claim.acquire(False) and call.driver.call(call.driver.gate.vacate, permit)
+        )
+        return with_behaviour(handler, _on_a_thread(plain) if handler.response_streaming else plain)
+
+
+def _when_the_call_ends(function: Callable[[], object]) -> None:
+    """The server neither closes the generator of a cancelled call nor tells its thread."""
+    task = asyncio.current_task()
+    assert task is not None
+    task.add_done_callback(lambda _: function())
+
+
+def _closed_with_the_call(behaviour: Behaviour) -> Behaviour:
+    async def stream(argument: Any, context: Any) -> AsyncIterator[Any]:
+        responses = behaviour(argument, context)
+
+        def close() -> None:
+            if responses.ag_frame is not None:
+                _closing.add(task := asyncio.ensure_future(responses.aclose()))
+                task.add_done_callback(_closing.discard)
+
+        _when_the_call_ends(close)
+        async for response in responses:
+            yield response
+
+    return stream
+
+
+_closing: set[asyncio.Future[None]] = set()
+
+
+def _on_a_thread(behaviour: Behaviour) -> Behaviour:
+    """The server calls a plain streaming handler on its loop, and only iterates on a thread."""
+
+    def start(argument: Any, context: Any) -> Iterator[Any]:
+        def pieces() -> Generator[Any, None, None]:
+            yield from behaviour(argument, context)
+
+        responses, stepping = pieces(), threading.Lock()
+
+        def step() -> Any:
+            with stepping:
+                return next(responses, None)
+
+        def close() -> None:
+            with stepping:
+                responses.close()
+
+        def close_if_open() -> None:
+            if inspect.getgeneratorstate(responses) != inspect.GEN_CLOSED:
+                threading.Thread(target=close, daemon=True).start()
+
+        _when_the_call_ends(close_if_open)
+        return iter(step, None)
+
+    return start
 
 
 @asynccontextmanager

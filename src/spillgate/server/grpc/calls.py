@@ -1,6 +1,5 @@
 """What both interceptors share: from a call to a request, and from its end to an outcome or a status."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -155,7 +154,3 @@ def behaviour_of(handler: Any) -> Any:
 def with_behaviour(handler: Any, behaviour: Behaviour) -> Any:
     build = getattr(grpc, f"{_shape_of(handler)}_rpc_method_handler")
     return build(behaviour, handler.request_deserializer, handler.response_serializer)
-
-
-def is_async(behaviour: Behaviour) -> bool:
-    return inspect.iscoroutinefunction(behaviour) or inspect.isasyncgenfunction(behaviour)

@@ -12,7 +12,7 @@ from typing import Any
 
 import grpc
 
-from spillgate.admission.request import Permit, Ticket
+from spillgate.admission.request import SUBSCRIPTIONS, Permit, Ticket
 from spillgate.runtime.checks import require
 from spillgate.runtime.shedder import Shedder
 from spillgate.runtime.timekeeper import Timekeeper
@@ -21,6 +21,7 @@ from spillgate.server.identity import Identity
 from spillgate.terms import Outcome
 
 SIDE_THREADS = 16  # for refusals and health checks, which must not wait for the app's threads
+SUBSCRIPTION_THREADS = 1000  # they hold no slot, so they must hold none of the app's threads
 
 
 class ShedInterceptor(grpc.ServerInterceptor):
@@ -43,18 +44,27 @@ class ShedInterceptor(grpc.ServerInterceptor):
         self.shedder = self._reception.shedder
         self._pool = pool
         self._side = ThreadPoolExecutor(SIDE_THREADS, "spillgate-side")
+        self._listeners = ThreadPoolExecutor(SUBSCRIPTION_THREADS, "spillgate-subscription")
         self._timekeeper = Timekeeper(self.shedder.driver)
 
     def intercept_service(self, continuation: Any, handler_call_details: Details) -> Any:
         details, handler = handler_call_details, continuation(handler_call_details)
-        if (rule := self._reception.rule_for(details, handler)) is None:
-            if handler is None or details.method != HEALTH + "Check":
-                return handler
-            check = partial(behaviour_of(handler))
-            vars(check)["experimental_thread_pool"] = self._side
-            return with_behaviour(handler, check)
-        behaviour = behaviour_of(handler)
-        pool = getattr(behaviour, "experimental_thread_pool", None) or self._pool
+        if handler is None:
+            return None
+        rule, behaviour = self._reception.rule_for(details, handler), behaviour_of(handler)
+        calls_back = getattr(behaviour, "experimental_non_blocking", False)  # so it holds no thread
+        if (
+            details.method.startswith(HEALTH)
+            and rule is None
+            and (calls_back or not handler.response_streaming)
+        ):
+            aside = partial(behaviour)
+            vars(aside).update(experimental_thread_pool=self._side, experimental_non_blocking=calls_back)
+            return with_behaviour(handler, aside)
+        if rule is None or calls_back:
+            return handler
+        usual = self._listeners if rule.lane == SUBSCRIPTIONS else self._pool
+        pool = getattr(behaviour, "experimental_thread_pool", None) or usual
         door = _Door(partial(self._reception.call, details, rule), pool, self._side, self._timekeeper)
 
         def guarded(argument: Any, context: Any) -> Any:

@@ -17,14 +17,15 @@ from spillgate.server.http.classifier import Classifier
 from spillgate.server.http.options import HttpOptions
 from spillgate.server.identity import Identity, identifier
 from spillgate.server.intake import Intake
-from spillgate.server.rules import Ruling, is_readiness
+from spillgate.server.rules import Ruling, is_probe, is_readiness
 from spillgate.server.wsgi.warnings import SetUpCheck
 from spillgate.terms import Outcome, Reason, Refusal
 from spillgate.wire.claims import read_claims
 from spillgate.wire.refusals import CLOSE, DO_NOT_RETRY, REFUSED, Headers, RefusalWriter
 
-# A server may put two functions here, to run admitted and exempt requests on threads of its choice.
+# A server may put two functions here, to run requests and health checks on threads of its choice.
 RUNNERS = "spillgate.runners"
+SUBSCRIBED = "spillgate.subscribed"  # tells that server that the answer holds no slot
 
 Runner = Callable[[Callable[[StartResponse], Iterable[bytes]], StartResponse], Iterable[bytes]]
 Rules = Mapping[str, Ruling] | Callable[[WSGIEnvironment], Ruling | None]
@@ -63,7 +64,7 @@ class ShedMiddleware:
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         driver = self._driver
-        run, run_exempt = environ.get(RUNNERS, (_run_here, _run_here))
+        run, run_probe = environ.pop(RUNNERS, (_run_here, _run_here))
         self._check.first_request(environ)
         scope = _as_scope(environ)
         kind = self._classifier.classify(scope, environ)
@@ -72,7 +73,7 @@ class ShedMiddleware:
         if driver.off or (kind.exempt is not None and kind.exempt(scope)):
             if driver.gate.draining and is_readiness(scope["path"]):
                 return _answer(start_response, *RefusalWriter(503).write(Refusal(Reason.DRAINING), None))
-            runner: Runner = run if driver.off else run_exempt
+            runner: Runner = run_probe if is_probe(scope["path"]) and not driver.off else run
             return runner(lambda start: self.app(environ, _promising_nothing(start)), start_response)
 
         now, claims = driver.clock(), read_claims(scope["headers"])
@@ -108,10 +109,10 @@ class ShedMiddleware:
                 permit.outcome = Outcome.FAILED if code >= 500 else Outcome.DECLINED
             if permit.let_down and (code >= 500 or code == 429) and DO_NOT_RETRY[0].decode() not in named:
                 headers = [*headers, *_as_text([DO_NOT_RETRY])]
-            if environ["REQUEST_METHOD"] == "GET" and named.get("content-type", "").lower().startswith(
-                "text/event-stream"
-            ):
+            events = named.get("content-type", "").lower().startswith("text/event-stream")
+            if events and environ["REQUEST_METHOD"] == "GET":
                 driver.call(driver.gate.move, permit, SUBSCRIPTIONS)
+            environ[SUBSCRIBED] = permit.route is not None and permit.route.lane.name == SUBSCRIPTIONS
             return _promising_nothing(start_response)(status, headers, *error)
 
         try:
