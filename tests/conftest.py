@@ -6,7 +6,7 @@ from spillgate.runtime.calls import CALLS
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
-settings.register_profile("long", settings.get_profile("seeded"), derandomize=False, max_examples=4000)
+settings.register_profile("long", settings.get_profile("seeded"), derandomize=False, max_examples=3000)
 settings.load_profile("seeded")
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from spillgate import Reason, settings
@@ -84,6 +84,7 @@ def test_a_damaged_toml_file_is_read_or_named_in_one_line(file, read, samples, d
 
 
 @given(damaged(TRACES))
+@example(b"\0,tokens\n0.5,10\n1.25,300\n2,7\n")
 def test_a_damaged_trace_is_refused_or_gives_times_in_order(file, text):
     file.write_bytes(text)
 
@@ -110,6 +111,7 @@ def test_odd_variables_are_read_or_named(variables):
 
 
 @given(damaged(MESSAGES))
+@example(b'{"error": {"code": 1e999}}')
 def test_a_peek_at_a_damaged_body_never_fails_and_its_refusal_is_json(body):
     envelope = mcp.read_envelope(body)
 

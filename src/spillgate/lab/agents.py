@@ -85,6 +85,6 @@ def fault_in(body: bytes) -> str | None:
         if "message" in result or result.get("kind") == "message":
             return None
         state = result.get("task", result)["status"]["state"].lower().removeprefix("task_state_")
-    except (ValueError, RecursionError, AttributeError, KeyError, TypeError):
+    except (ValueError, OverflowError, RecursionError, AttributeError, KeyError, TypeError):
         return "the answer was no A2A task or message"
     return None if state == "completed" else f"the task was {state[:20]}"

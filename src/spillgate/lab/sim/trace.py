@@ -56,7 +56,7 @@ def read_trace(trace: Trace) -> tuple[Floats, Floats]:
 
 
 def _rows(data: bytes) -> list[_Row]:
-    if (decoded := from_bytes(data).best()) is None:
+    if (decoded := from_bytes(data).best()) is None or "\0" in str(decoded):
         raise InputError("it is not text; save it as CSV")
     text = StringIO(str(decoded), newline=None).read()
     if text.count("\n") > MAX_ROWS + HEAD:
