@@ -43,7 +43,7 @@ class LaneRecord:
         self.admitted = [0] * len(Criticality)
         self.abandoned = [0] * len(Criticality)
         self.refused: Counter[tuple[Criticality, Reason]] = Counter()
-        self.finished: Counter[str] = Counter()
+        self.finished: defaultdict[str, int] = defaultdict(int)  # quicker to add to than a Counter
         self.false: Counter[str] = Counter()
         self.retries = self.early = 0
         self.wait, self.latency, self.timeout = Histogram(), Histogram(), Histogram()
@@ -100,7 +100,10 @@ class Recorder:
     def admitted(self, permit: Permit, lane: Lane, waited: float, now: float) -> None:
         record = self.lanes[lane.name]
         record.admitted[permit.request.criticality] += 1
-        record.wait.add(waited)
+        if waited:
+            record.wait.add(waited)
+        else:
+            record.wait.counts[0] += 1
         permit.arrived = now - waited
 
     def unparked(self, ticket: Ticket, now: float) -> None:
@@ -129,15 +132,15 @@ class Recorder:
             self._returns.refused(request, now + refusal.retry_after, now)
 
     def ended(self, permit: Permit, route: Route, now: float) -> None:
-        request, outcome = permit.request, permit.outcome
-        record = self.lanes[route.lane.name]
+        request, outcome, lane = permit.request, permit.outcome, route.lane.name
+        record = self.lanes[lane]
         if outcome is not SERVED:
             record.finished[outcome] += 1
         elif permit.hung_up or (now > request.deadline and not request.detached):
             record.finished[LATE] += 1
         else:
             record.finished[GOOD] += 1
-        if route.lane.name not in IDLE_LANES:
+        if lane not in IDLE_LANES:
             self.demand.flows[route].finished += 1
             self.usage.of(request).slot_seconds += now - permit.started
             if outcome is SERVED:
@@ -149,7 +152,10 @@ class Recorder:
         self.usage.fade(elapsed)
         self.loop_lag, self.longest_turn = self.longest_turn, 0.0
         records = self.records.values()
-        totals = [sum(sum(each.offered) for each in records), sum(each.finished[GOOD] for each in records)]
+        totals = [
+            sum(sum(each.offered) for each in records),
+            sum(each.finished.get(GOOD, 0) for each in records),
+        ]
         totals += [
             sum(count for each in records for key, count in each.refused.items() if key[0] == tier)
             for tier in Criticality
