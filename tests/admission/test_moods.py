@@ -2,7 +2,8 @@
 
 import asyncio
 
-from spillgate import Reason, Shedder
+from spillgate import Criticality, Reason, Shedder
+from spillgate.admission.request import Request
 from tests.support.virtual import now, virtual
 from tests.support.work import Job, begin, finish, flood, run
 
@@ -89,3 +90,17 @@ async def test_long_sheddable_work_cannot_take_the_last_slots_under_overload():
 
     assert urgent.started == 35
     await background
+
+
+def test_a_loop_that_is_kept_busy_stays_strict_though_its_queue_empties():
+    gate = Shedder().driver.gate
+    lane = gate.parking.lane
+    lane.mood.tighten(Criticality.CRITICAL, 0.0, lane)
+
+    for step in range(100):
+        gate.offer(Request(), step * 0.005, park=True)
+        gate.unpark(1, 0.005, 0.0, False, step * 0.005)
+    assert lane.mood.strict_below
+
+    gate.offer(Request(), 2.0, park=True)
+    assert not lane.mood.strict_below

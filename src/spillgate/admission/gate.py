@@ -146,6 +146,8 @@ class Gate:
                     scheduler.books.charge_loop(lane, ticket.request, cost, now)
                 self.outbox.append(ticket)
                 cleared += 1
+        # While these run the loop is busy, so an empty queue is no slack.
+        lane.mood.reviewed = now + cleared * cost
         return cleared
 
     def release(self, permit: Permit, now: float) -> None:

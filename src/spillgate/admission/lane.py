@@ -159,7 +159,7 @@ class Lane:
     def relax(self, now: float) -> None:
         """Credit the highest strict tier with the slots that it has left unused since the last call."""
         mood = self.mood
-        elapsed, mood.reviewed = now - mood.reviewed, now
+        elapsed, mood.reviewed = max(0.0, now - mood.reviewed), now
         self._prospects = self.prospects
         while mood.strict_below:
             tier = mood.strict_below - 1
