@@ -103,7 +103,9 @@ class _Carrier(HttpCarrier[Response]):
         """The call's proxies, with those that the environment chose for its first endpoint chosen anew."""
         chosen = self._session.merge_environment_settings(self.request.url, {}, None, None, None)["proxies"]
         given = {key: value for key, value in self._options["proxies"].items() if chosen.get(key) != value}
-        return dict(self._session.merge_environment_settings(copy.url, given, None, None, None)["proxies"])
+        return dict(
+            self._session.merge_environment_settings(copy.url or "", given, None, None, None)["proxies"]
+        )
 
     def read_error(self, error: Exception) -> Reply:
         if isinstance(error, requests.ReadTimeout | requests.exceptions.SSLError):
