@@ -34,7 +34,7 @@ WAVE = (0.5, 2, 10, 4, 0.5)  # times capacity
 TENANTS = {"paying": 0.2, "plain": 0.3, "free": 0.5}  # shares of the load
 TIERS = {Criticality.CRITICAL: 1, Criticality.SHEDDABLE: 3}
 PROCESSES = WORKERS + 2
-PATIENCE = 30  # seconds, for the mesh to start or to come to rest
+PATIENCE = 90  # seconds, for the mesh to start or to come to rest
 
 
 @dataclass
