@@ -6,7 +6,8 @@ from enum import StrEnum
 from math import ceil
 from typing import Any
 
-from spillgate.terms import Reason, Refusal
+from spillgate.terms import Refusal
+from spillgate.wire.grpc import status_name
 from spillgate.wire.refusals import DETAILS
 
 EXTENSION_URI = "urn:spillgate:a2a:load-shedding:v1"
@@ -58,10 +59,9 @@ def rpc_error(refusal: Refusal, request_id: object) -> bytes:
 
 
 def rest_error(refusal: Refusal, status: int) -> bytes:
-    name = "DEADLINE_EXCEEDED" if refusal.reason is Reason.EXPIRED else "RESOURCE_EXHAUSTED"
     error = {
         "code": status,
-        "status": name,
+        "status": status_name(refusal),
         "message": DETAILS[refusal.reason],
         "details": error_details(refusal),
     }
