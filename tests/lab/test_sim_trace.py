@@ -51,6 +51,25 @@ def test_times_alone_need_no_header(read):
     assert read("1000\n2500\n", work=None, time_scale=0.001) == [[0, 1.5], [0, 0]]
 
 
+@pytest.mark.parametrize("text", ["Mar 5 10:00:00\nMar 5 10:00:02\n", "-1\n1\n", ".5\n2.5\n"])
+@pytest.mark.parametrize("above", ["", "Calls until 11:00\nTime\n"])
+def test_the_first_request_is_not_taken_for_a_header(read, above, text):
+    assert read(above + text, work=None)[0] == [0, 2]
+
+
+@pytest.mark.parametrize("above", ["", "Time\n"])
+def test_a_decimal_comma_does_not_split_a_single_column(read, above):
+    assert read(above + "1,5\n2,75\n", work=None, decimal_comma=True)[0] == [0, 1.25]
+
+
+@pytest.mark.parametrize("day_first", [None, True, False])
+@pytest.mark.parametrize("form", ["2024-03-{} UTC", "2024/03/{}"])
+def test_the_month_follows_a_leading_year(read, form, day_first):
+    text = "\n".join(map(form.format, ("05 23:59:59", "06 00:00:01")))
+
+    assert read(text, work=None, day_first=day_first)[0] == [0, 2]
+
+
 def test_a_decimal_comma_is_read_only_when_declared(read):
     text = "Time;Tokens\n0;10\n1,5;20\n60;30\n"
 
@@ -81,6 +100,7 @@ def test_the_order_of_day_and_month_is_never_guessed(read):
         (CLEAN.replace(",20", ',"20'), "check the quotes"),
         (CLEAN.replace("01.5", "01.5Z"), "time zone"),
         (HEADER + "45246.76,10\n", "line 2: '45246.76' may be a spreadsheet's date"),
+        (HEADER + "00:59.5,10\n", "line 2: '00:59.5' has no hour"),
         (HEADER + "1700000000000,10\n", "0.001 for milliseconds"),
         (CLEAN + "Total,60\n", "line 5: 'Total' is not a date"),
     ],

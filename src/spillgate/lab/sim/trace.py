@@ -24,6 +24,8 @@ MAX_ROWS = 1_000_000
 HEAD = 30  # rows in which to find the separator and the header
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,2})?", re.IGNORECASE)
+_YEAR_FIRST = re.compile(r"\d{4}")  # the month follows, whatever `day_first` says
+_NO_HOUR = re.compile(r"\d+:\d+[.,]\d+")  # how a spreadsheet shows, and saves, a time with a fraction
 _ANY_DAY = datetime(2000, 1, 1)  # for times that come without a date
 
 Floats = NDArray[np.float64]
@@ -46,8 +48,9 @@ def read_trace(trace: Trace) -> tuple[Floats, Floats]:
     """Each request's time since the first, in order, and the seconds of work that the trace adds to it."""
     data = read_bytes(trace.file, MAX_BYTES)
     try:
-        time_cells, work_cells = _columns(_rows(data), trace)
-        times = _times(time_cells, trace)
+        with warnings.catch_warnings(action="ignore", category=parser.UnknownTimezoneWarning):
+            time_cells, work_cells = _columns(_rows(data, trace.decimal_comma), trace)
+            times = _times(time_cells, trace)
         work = np.array([_work(cell, trace) for cell in work_cells]) if trace.work else np.zeros(len(times))
     except InputError as error:
         raise InputError(f"{trace.file}: {error}") from None
@@ -55,14 +58,16 @@ def read_trace(trace: Trace) -> tuple[Floats, Floats]:
     return times[order], work[order]
 
 
-def _rows(data: bytes) -> list[_Row]:
+def _rows(data: bytes, decimal_comma: bool) -> list[_Row]:
     if (decoded := from_bytes(data).best()) is None or "\0" in str(decoded):
         raise InputError("it is not text; save it as CSV")
     text = StringIO(str(decoded), newline=None).read()
     if text.count("\n") > MAX_ROWS + HEAD:
         raise InputError(f"it has more than {MAX_ROWS:,} rows, which is the limit")
-    sample = "\n".join(text[:20_000].split("\n")[:HEAD])
-    dialect = Detector().detect(sample, delimiters=[",", ";", "\t", "|"])
+    head, separators = text[:20_000].split("\n")[:HEAD], [",", ";", "\t", "|"]
+    if decimal_comma and all(_NUMBER.fullmatch(line.strip()) for line in head if "," in line):
+        separators.remove(",")  # `1,5` alone on its line is one number
+    dialect = Detector().detect("\n".join(head), delimiters=separators)
     separator = (dialect and dialect.delimiter) or "\t"  # a single column has none
     reader = csv.reader(StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
     try:
@@ -97,10 +102,10 @@ def _columns(rows: list[_Row], trace: Trace) -> tuple[list[_Cell], list[_Cell]]:
 
 
 def _first_request(rows: list[_Row], names: Sequence[str]) -> int:
-    """Requests follow the row that holds the names. With none to look for, they begin with a digit."""
+    """Requests follow the row that holds the names. With none to look for, they begin with a time."""
     head = rows[:HEAD]
     if not names:
-        return next((n for n, row in enumerate(head) if next(filter(None, row.cells))[0].isdigit()), 1)
+        return next((n for n, row in enumerate(head) if _is_time(next(filter(None, row.cells)))), 1)
     for index, row in enumerate(head):
         if set(map(_plain, names)) <= set(map(_plain, row.cells)):
             return index + 1
@@ -108,6 +113,10 @@ def _first_request(rows: list[_Row], names: Sequence[str]) -> int:
     missing = next(name for name in names if _plain(name) not in map(_plain, widest.cells))
     hint = suggest(missing, (cell[:60] for cell in widest.cells[:HEAD] if cell))
     raise InputError(f"line {widest.line}: there is no column {missing!r}; {hint}")
+
+
+def _is_time(text: str) -> bool:
+    return bool(text[0].isdigit() or _NUMBER.fullmatch(text) or _date(text, day_first=False))
 
 
 def _plain(name: str) -> str:
@@ -120,9 +129,8 @@ def _times(cells: list[_Cell], trace: Trace) -> Floats:
         if "time_scale" not in trace.model_fields_set:
             _check_seconds(numbers, cells[0])
         return np.asarray((numbers - numbers.min()) * trace.time_scale)
-    with warnings.catch_warnings(action="ignore", category=parser.UnknownTimezoneWarning):
-        orders = (False, True) if trace.day_first is None else (trace.day_first,)
-        readings = [_since_first(cells, day_first) for day_first in orders]
+    orders = (False, True) if trace.day_first is None else (trace.day_first,)
+    readings = [_since_first(cells, day_first) for day_first in orders]
     if len(doubtful := np.flatnonzero(readings[0] != readings[-1])):
         raise cells[doubtful[0]].error("depends on the order of day and month; set day_first = true or false")
     return readings[0]
@@ -146,14 +154,22 @@ def _since_first(cells: list[_Cell], day_first: bool) -> Floats:
 
 
 def _moment(cell: _Cell, day_first: bool) -> datetime:
+    if _NO_HOUR.fullmatch(cell.text):
+        raise cell.error("has no hour; save the column as hh:mm:ss.000, or as seconds")
+    if (moment := _date(cell.text, day_first)) is None:
+        raise cell.error("is not a date and time; the `time` key names the column of dates or seconds")
+    return moment
+
+
+def _date(text: str, day_first: bool) -> datetime | None:
     with suppress(ValueError):
-        return datetime.fromisoformat(cell.text)  # its order is fixed, whatever `day_first` says
+        return datetime.fromisoformat(text)
     with suppress(ValueError, ArithmeticError):
-        if ":" in cell.text:  # or any stray number would pass for a day of the month
-            moment = parser.parse(cell.text, default=_ANY_DAY, dayfirst=day_first)
+        if ":" in text:  # or any stray number would pass for a day of the month
+            moment = parser.parse(text, default=_ANY_DAY, dayfirst=day_first and not _YEAR_FIRST.match(text))
             moment.utcoffset()  # an impossible offset fails only when it is used
             return moment
-    raise cell.error("is not a date and time; the `time` key names the column of dates or seconds")
+    return None
 
 
 def _number(cell: _Cell, trace: Trace) -> float:

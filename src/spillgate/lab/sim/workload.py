@@ -4,16 +4,13 @@ from dataclasses import dataclass
 from math import log1p, sqrt
 
 import numpy as np
-from numpy.typing import NDArray
 
 from spillgate.files.reading import InputError
 from spillgate.lab.sim.scenario import Change, Route, Scenario
-from spillgate.lab.sim.trace import read_trace
+from spillgate.lab.sim.trace import Floats, read_trace
 
 MAX_REQUESTS = 10_000_000
 STEPS = 50  # a gradual change is made in this many steps
-
-Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True, slots=True)
