@@ -72,6 +72,13 @@ def test_json_holds_each_contender_on_the_same_arrivals():
     assert min(fixed["goodput"], guarded["goodput"]) > 1.5 * bare["goodput"]
 
 
+def test_a_window_that_holds_no_request_gets_a_warning():
+    route = '{name = "a", service_time = 0.1, timeout = 1, at_once = 5}'
+    Path("mine.toml").write_text(f"duration = 10\nmeasure_from = 5\nroutes = [{route}]")
+
+    assert "before measure_from" in simulate("mine.toml").stderr
+
+
 @pytest.mark.parametrize(
     ("argument", "text", "message"),
     [

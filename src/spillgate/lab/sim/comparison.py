@@ -70,12 +70,15 @@ class Comparison:
         return self.bare, self.fixed, self.spillgate
 
     def warnings(self) -> list[str]:
-        if not self.late:
-            return []
-        return [
-            f"{self.late:,} requests come after the duration and were left out; "
-            "if a trace's times are not in seconds, set time_scale"
-        ]
+        warnings = []
+        if self.late:
+            warnings.append(
+                f"{self.late:,} requests come after the duration and were left out; "
+                "if a trace's times are not in seconds, set time_scale"
+            )
+        if not self.bare.result.summary().requests:
+            warnings.append("every request is sent before measure_from, so the figures describe none")
+        return warnings
 
     def tables(self) -> Iterator[Table]:
         window = f"From {self.scenario.measure_from:,g} s to {self.scenario.duration:,g} s"
