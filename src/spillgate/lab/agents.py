@@ -1,14 +1,14 @@
 """Load for an A2A agent: its card says how to send a message, and a task is good only if it completes."""
 
 import json
-import ssl
 from collections.abc import Sequence
 from contextlib import closing
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any
 from urllib.parse import urlsplit
 
-from spillgate.lab.plan import UNIQUE, LoadError, Stream
+from spillgate.lab.dialer import explain, tls_context
+from spillgate.lab.plan import UNIQUE, LoadError, Step, Stream
 from spillgate.lab.target import Target
 
 CARD_PATH = "/.well-known/agent-card.json"
@@ -42,20 +42,29 @@ def agent_stream(
 
 
 def _read_card(target: Target, headers: Sequence[tuple[str, str]], verify: bool) -> Any:
-    path = target.path if target.path.endswith(".json") else target.path.rstrip("/") + CARD_PATH
+    """The request is written as the load's are. Errors leave out the query, which may be secret."""
+    path, mark, query = target.path.partition("?")
+    if not path.endswith(".json"):
+        path = path.rstrip("/") + CARD_PATH
+    request = target.request(Stream(steps=[Step(1, 1)], path=path + mark + query, headers=headers), None)
     connection = HTTPConnection(target.host, target.port, timeout=CARD_TIMEOUT)
     if target.scheme == "https":
-        tls = ssl.create_default_context() if verify else ssl._create_unverified_context()
+        tls = tls_context(verify)
         connection = HTTPSConnection(target.host, target.port, timeout=CARD_TIMEOUT, context=tls)
     try:
         with closing(connection):
-            connection.request("GET", path, headers={**target.authorization(), **dict(headers)})
-            answer = connection.getresponse()
-            if answer.status != 200:
-                raise LoadError(f"there is no agent card at {path}: the server answered {answer.status}")
-            return json.loads(answer.read(LARGEST_CARD))
-    except (OSError, HTTPException) as error:
-        raise LoadError(f"cannot read the agent card from {target}: {error}") from None
+            connection.send(request)
+            with HTTPResponse(connection.sock) as answer:
+                answer.begin()
+                if answer.status != 200:
+                    raise LoadError(f"there is no agent card at {path}: the server answered {answer.status}")
+                return json.loads(answer.read(LARGEST_CARD))
+    except TimeoutError:
+        raise LoadError(f"cannot read the agent card from {target} in {CARD_TIMEOUT:g} s") from None
+    except OSError as error:
+        raise LoadError(f"cannot read the agent card from {target}: {explain(error)}") from None
+    except HTTPException:
+        raise LoadError(f"cannot read the agent card from {target}: the answer was not HTTP/1.1") from None
     except (ValueError, RecursionError):
         raise LoadError(f"the agent card at {path} is not JSON of at most {LARGEST_CARD:,} bytes") from None
 
@@ -79,12 +88,12 @@ def fault_in(body: bytes) -> str | None:
     """Why a 200 answer is no completed task. A direct reply counts as one."""
     try:
         answer = json.loads(body)
-        if "error" in answer:
+        if answer.get("error") is not None:
             return f"JSON-RPC error {int(answer['error']['code'])}"
         result = answer.get("result", answer)
-        if "message" in result or result.get("kind") == "message":
+        if result.get("message") is not None or result.get("kind") == "message":
             return None
-        state = result.get("task", result)["status"]["state"].lower().removeprefix("task_state_")
+        state = (result.get("task") or result)["status"]["state"].lower().removeprefix("task_state_")
     except (ValueError, OverflowError, RecursionError, AttributeError, KeyError, TypeError):
         return "the answer was no A2A task or message"
     return None if state == "completed" else f"the task was {state[:20]}"

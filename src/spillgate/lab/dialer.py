@@ -21,7 +21,7 @@ class Dialer:
     def __init__(self, target: Target, *, verify: bool) -> None:
         self._target = target
         self._address = target.host
-        self._tls = _tls_context(verify) if target.scheme == "https" else None
+        self._tls = tls_context(verify) if target.scheme == "https" else None
         self.limit = raise_file_limit()
         self.sockets = 0  # open or opening; the pools keep this count
 
@@ -64,7 +64,7 @@ def explain(error: OSError) -> str:
     return os.strerror(error.errno).lower() if error.errno else "connection closed while connecting"
 
 
-def _tls_context(verify: bool) -> ssl.SSLContext:
+def tls_context(verify: bool) -> ssl.SSLContext:
     context = ssl.create_default_context()
     if not verify:
         context.check_hostname = False
