@@ -2,6 +2,7 @@
 
 import heapq
 import json
+from itertools import count
 
 import pytest
 from typer.testing import CliRunner
@@ -73,8 +74,48 @@ def test_a_missing_retry_after_is_the_only_failure_of_a_plain_cap(check):
     assert check(pool_behind(20, hinted=False))[::2] == (1, ["refusals carry Retry-After"])
 
 
+def test_a_request_that_timed_out_misses_any_objective(check):
+    failed = check(pool_behind(40, slots=2), "--timeout", "0.97", "--objective", "5")[2]
+
+    assert "served within the objective" in failed
+
+
 @pytest.mark.parametrize("max_rate", ["100", "300"])
 def test_it_says_when_it_could_not_overload_the_service(check, max_rate):
     status, found, _ = check(pool_behind(20), "--max-rate", max_rate)
 
     assert (status, found["result"]) == (3, "could not overload it")
+
+
+def with_a_quota(requests):
+    """Refuses everything after the first few requests."""
+    service, sent = pool_behind(20), count()
+
+    def run_load(url, streams, **options):
+        run = service(url, streams, **options)
+        if streams[0].path is not None:
+            return run
+        records = [
+            each if next(sent) < requests else each._replace(fate=Fate.REFUSED) for each in run.records
+        ]
+        return Run(records, run.seconds)
+
+    return run_load
+
+
+@pytest.mark.parametrize(
+    ("quota", "options", "message"),
+    [
+        (10**9, ("--health", "health"), "must start with '/'"),
+        (10**9, ("--health", "/helth"), "/helth fails with no load"),
+        (15, (), "stopped serving at 8/s"),
+    ],
+)
+def test_what_would_spoil_the_check_stops_it_early(monkeypatch, tmp_path, quota, options, message):
+    monkeypatch.setattr("spillgate.lab.check.trial.run_load", with_a_quota(quota))
+    monkeypatch.chdir(tmp_path)
+
+    result = CliRunner().invoke(app, ["check", "localhost:1", *options])
+
+    assert result.exit_code == 2
+    assert message in result.stderr

@@ -61,6 +61,8 @@ def survey(offer: Offer, max_rate: float, timeout: float | None) -> Survey:
             return found
         rate = min(max_rate, rate * (4 if point.summary.requests < 50 else 2))
     estimate = max(each.throughput for each in found.points)
+    if not estimate:
+        raise LoadError(f"the service stopped serving at {rate:,.2g}/s; does it limit each caller's rate?")
     rest(offer, found)
     point, behind = _read(offer([Step(min(max_rate, SLIGHT * estimate), 2 * found.step)], found.timeout))
     found.points.append(point)

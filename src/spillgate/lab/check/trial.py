@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from spillgate.lab.check.survey import Survey, survey
 from spillgate.lab.load import Progress, run_load
-from spillgate.lab.plan import Step, Stream
+from spillgate.lab.plan import LoadError, Step, Stream
 from spillgate.lab.records import Run
 
 OVERLOAD, CALM = 2.0, 0.5  # times capacity
@@ -54,10 +54,12 @@ def try_service(
             steps=[Step(HEALTH_RATE, 1)], name=HEALTH, path=path, headers=shape.headers, keep_alive=False
         )
 
-    def answers(path: str) -> bool:
-        return offer([Step(40, 0.2)], 2.0, shape=probe(path)).summary().served == 1
+    def served(path: str) -> float:
+        return offer([Step(40, 0.2)], 2.0, shape=probe(path)).summary().served
 
-    path = health or next(filter(answers, HEALTH_PATHS), None)
+    if health and not served(health):
+        raise LoadError(f"the health check at {health} fails with no load on the service")
+    path = health or next((each for each in HEALTH_PATHS if served(each) == 1), None)
     found = survey(offer, max_rate, timeout)
     if found.capacity is None:
         return Trial(found)

@@ -44,7 +44,8 @@ class Outcome:
         flood = [each for each in trial.run.records if each.stream == LOAD and start <= each.at < end]
         refusals = [each for each in flood if each.fate is Fate.REFUSED]
         objective = objective or OBJECTIVE * trial.survey.p95 + OBJECTIVE_MARGIN
-        verdicts = [*_refusals(refusals), _latency(flood, objective), *_flow(trial, trial.run)]
+        latency = _latency(flood, objective, trial.survey.timeout)
+        verdicts = [*_refusals(refusals), latency, *_flow(trial, trial.run)]
         return cls(trial, verdicts, _percentile(refusals, 10) / trial.survey.latency if refusals else None)
 
     @property
@@ -113,15 +114,15 @@ def _refusals(refusals: list[Record]) -> Iterator[Verdict]:
     yield Verdict(hinted, share >= NEARLY_ALL, f"{percent(share)} do")
 
 
-def _latency(flood: list[Record], objective: float) -> Verdict:
-    """A request that got no answer counts as slow."""
-    name, admitted = (
-        "served within the objective",
-        [each for each in flood if each.fate in (Fate.SERVED, Fate.NO_ANSWER)],
-    )
+def _latency(flood: list[Record], objective: float, timeout: float) -> Verdict:
+    """A request that got no answer counts as slow, even if its caller left within the objective."""
+    name = "served within the objective"
+    admitted = [each for each in flood if each.fate in (Fate.SERVED, Fate.NO_ANSWER)]
     if not any(each.fate is Fate.SERVED for each in admitted):
         return Verdict(name, False, "nothing was served")
     slow = _percentile(admitted, 95)
+    if slow >= timeout:
+        return Verdict(name, False, f"p95 past the timeout of {duration(timeout)}")
     return Verdict(name, slow <= objective, f"p95 {duration(slow)}, of {duration(objective)}")
 
 
