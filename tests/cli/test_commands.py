@@ -55,6 +55,13 @@ def test_load_sends_what_curl_would_and_writes_no_secret(tmp_path):
     assert "hunter2" not in result.output + (tmp_path / "spillgate-load.html").read_text()
 
 
+def test_a_url_with_no_scheme_may_have_another_in_its_path():
+    with stub_server() as stub:
+        spillgate("load", stub.url.removeprefix("http://") + "/fetch/http://a.invalid", *BRIEFLY)
+
+    assert {request.path for request in stub.seen} == {"/fetch/http://a.invalid"}
+
+
 def test_load_prints_tables_with_the_causes_of_errors():
     with stub_server(lambda request: answer(404)) as stub:
         result = spillgate("load", stub.url, *BRIEFLY)
@@ -69,6 +76,7 @@ def test_load_prints_tables_with_the_causes_of_errors():
     [
         ((), "connection refused"),
         (("-r", "fast"), "RATE:SECONDS"),
+        (("-r", "500,1,000"), "write 1000"),
         (("-r", "1e9"), "100,000"),
         (("--timeout", "0"), "timeout"),
         (("--tier", "gold"), "sheddable_plus"),
@@ -86,7 +94,9 @@ def test_a_mistake_gets_one_line(options, message):
     assert result.stderr.count("\n") == 1
 
 
-def test_the_demo_runs_both_services_and_saves_its_report_and_chart(tmp_path):
+def test_the_demo_runs_both_services_and_saves_its_report_and_chart(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPILLGATE_LIMIT", "meant for another service")
+
     result = spillgate("demo", "--duration", "0.1", "--svg", "chart.svg")
 
     assert result.exit_code == 0

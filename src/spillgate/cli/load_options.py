@@ -1,6 +1,7 @@
 """The options of the commands that send load, and how their text is read."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,6 +29,8 @@ def read_steps(rates: str, duration: float) -> list[Step]:
     steps = []
     for item in rates.split(","):
         rate, colon, seconds = item.partition(":")
+        if re.fullmatch(r"0\d\d", rate):
+            raise LoadError(f"in --rate a comma starts a new step, so write 1000, not 1,000; got {rates!r}")
         try:
             steps.append(Step(float(rate), float(seconds) if colon else duration))
         except ValueError:

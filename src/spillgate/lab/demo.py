@@ -1,5 +1,6 @@
 """The demo's experiment: the same rising load on one service, first bare and then guarded."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +10,7 @@ from spillgate.lab.plan import Step, Stream
 from spillgate.lab.process import serve_asgi
 from spillgate.lab.records import Run, Summary
 from spillgate.lab.tables import percent
+from spillgate.runtime.options import PREFIX
 
 POOL = 10
 HOLD = 0.05
@@ -65,10 +67,10 @@ def step_names() -> list[str]:
 def run_demo(step_seconds: float, on_progress: Callable[[str, Progress], None]) -> list[Trial]:
     """The bare trial and then the guarded one. Ctrl-C ends the list early."""
     stream = Stream(path="/orders", steps=[Step(load * POOL / HOLD, step_seconds) for load in LOADS])
-    settings = {"SPILLGATE_MODE": "enforce"}
+    defaults = {name: "" for name in os.environ if name.startswith(PREFIX)}  # empty counts as unset
     trials = []
     for name in ("bare", "guarded"):
-        with serve_asgi(f"spillgate.lab.demo_service:{name}", "--factory", env=settings) as server:
+        with serve_asgi(f"spillgate.lab.demo_service:{name}", "--factory", env=defaults) as server:
             run = run_load(server.url, [stream], timeout=TIMEOUT, on_progress=partial(on_progress, name))
         trials.append(Trial.of(name, run, stream))
         if run.interrupted:

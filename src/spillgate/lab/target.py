@@ -1,5 +1,6 @@
 """Where load goes: a URL taken apart, and a stream's request as bytes."""
 
+import re
 from base64 import b64encode
 from dataclasses import dataclass, field
 from urllib.parse import quote, unquote_to_bytes, urlsplit
@@ -22,7 +23,7 @@ class Target:
     @classmethod
     def parse(cls, url: str) -> "Target":
         """Read a URL as curl does: with no scheme, it is http. Errors never quote it, for its password."""
-        has_scheme = "://" in url.partition("?")[0]
+        has_scheme = re.match(r"[^/?]*://", url)
         try:
             parts = urlsplit(url if has_scheme else f"http://{url}")
             host, port = (parts.hostname or "").encode("idna").decode(), parts.port
