@@ -2,15 +2,14 @@
 
 from spillgate.lab.charts import GREEN, RED, Series, line_chart
 from spillgate.lab.demo import METHOD, SERVICE, Trial, step_names, verdict
-from spillgate.lab.load_report import OFFERED, timeline_chart
+from spillgate.lab.load_report import OFFERED, all_served, timeline_chart
 from spillgate.lab.page import Chart, render_page
 from spillgate.lab.tables import duration, milliseconds, number, summary_table
 
 
 def goodput_chart(bare: Trial, guarded: Trial) -> str:
-    most = bare.peak.offered
     series = [
-        Series("if all were served", [(0, 0), (most, most)], guide=True),
+        all_served(bare.peak.offered),
         Series("bare", [(step.offered, step.goodput) for step in bare.rising], RED),
         Series("guarded by Spillgate", [(step.offered, step.goodput) for step in guarded.rising], GREEN),
     ]

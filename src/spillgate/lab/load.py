@@ -37,7 +37,6 @@ class Progress:
     """A run so far."""
 
     elapsed: float
-    waiting: int  # requests with no fate yet
     recent: Sequence[Record]  # settled since the last report
     interval: float  # seconds since the last report
 
@@ -158,7 +157,7 @@ class _Driver:
             pool.top_up()
         if self._on_progress and (interval := now - self._reported_at) >= PROGRESS_EVERY:
             records = self._ledger.records
-            self._on_progress(Progress(now, self._ledger.waiting, records[self._reported :], interval))
+            self._on_progress(Progress(now, records[self._reported :], interval))
             self._reported_at, self._reported = now, len(records)
 
 

@@ -45,6 +45,11 @@ def load_report(findings: Findings) -> str:
     )
 
 
+def all_served(most: float) -> Series:
+    """The diagonal of a chart against offered load."""
+    return Series("if all were served", [(0, 0), (most, most)], guide=True)
+
+
 def timeline_chart(title: str, run: Run, *, wide: bool = True) -> Chart:
     """The rate of each fate that occurred, by the time of the scheduled send."""
     slices = run.timeline(min(max(round(run.seconds * 2), 4), 80))
@@ -70,7 +75,7 @@ def _split_by_direction(steps: Sequence[StepResult]) -> tuple[list[StepResult], 
 
 def _goodput(rising: Sequence[StepResult], falling: Sequence[StepResult]) -> Chart:
     most = max((step.summary.offered for step in rising), default=1.0)
-    series = [Series("if all were served", [(0, 0), (most, most)], guide=True)]
+    series = [all_served(most)]
     for name, steps, color in (("goodput", rising, GREEN), ("after a heavier step", falling, BLUE)):
         if steps:
             series.append(Series(name, [(s.summary.offered, s.summary.goodput) for s in steps], color))

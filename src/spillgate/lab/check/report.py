@@ -2,18 +2,14 @@
 
 from spillgate.lab.charts import GREEN, Series, line_chart
 from spillgate.lab.check.verdicts import Outcome
-from spillgate.lab.load_report import OFFERED, timeline_chart
+from spillgate.lab.load_report import OFFERED, all_served, timeline_chart
 from spillgate.lab.page import Chart, Table, render_page
 
 
 def check_report(outcome: Outcome, url: str) -> str:
     survey, run = outcome.trial.survey, outcome.trial.run
     points = sorted((each.offered, each.throughput) for each in survey.points)
-    most = points[-1][0]
-    series = [
-        Series("if all were served", [(0, 0), (most, most)], guide=True),
-        Series("answered", points, GREEN),
-    ]
+    series = [all_served(points[-1][0]), Series("answered", points, GREEN)]
     curve = Chart("Finding capacity", line_chart(series, x_label=OFFERED, y_label="answers/s", markers=True))
     steps, *checks = outcome.tables()
     flood = [timeline_chart("Half of capacity, twice capacity, and half again", run)] if run else []
