@@ -7,6 +7,7 @@ from collections import Counter
 from math import exp
 from random import Random
 
+import numpy
 import pytest
 import redis
 
@@ -117,11 +118,58 @@ def test_in_an_outage_a_share_from_long_ago_gives_way_to_an_equal_part(monkeypat
     assert sum(spend(shedder) for _ in range(100)) == pytest.approx(100 / 4, abs=1)
 
 
-def test_a_bad_url_does_not_show_its_password():
+@pytest.mark.parametrize(
+    "rest",
+    [
+        ":secret/x@127.0.0.1:1",
+        "default:/secret@127.0.0.1:1",
+        ":12#secret@127.0.0.1:1",
+        ":secret@127.0.0.1:1?socket_timout=1",
+        ":secret@127.0.0.1:1?ssl_cert_reqs=none",
+    ],
+)
+def test_a_bad_url_is_an_error_at_once_that_does_not_show_its_password(rest):
     with pytest.raises(ValueError, match="percent-encode") as caught:
-        Shedder(fleet="redis://:secret/x@127.0.0.1:1")
+        Shedder(fleet=f"redis://{rest}")
 
     assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis://user:p@ss%2F@127.0.0.1:1/2?socket_timeout=3#orders@eu",
+        "rediss://127.0.0.1:1?ssl_cert_reqs=none",
+        "unix:///run/redis@6.sock?db=1#orders",
+    ],
+)
+def test_every_form_of_url_is_taken(url):
+    Shedder(fleet=url)
+
+
+def test_a_server_that_quotes_the_password_does_not_get_it_logged(monkeypatch, caplog):
+    def without_hello(*_, **__):
+        raise redis.ResponseError("unknown command 'HELLO', with args beginning with: '3' 'AUTH' 'secret'")
+
+    monkeypatch.setattr(redis.Redis, "execute_command", without_hello)
+    shedder = by_hand("redis://:secret@127.0.0.1:1", HOURLY)
+    spend(shedder)
+
+    shedder.driver.link.exchange()
+
+    assert "HELLO" in caplog.text and "secret" not in caplog.text
+
+
+def test_neither_numpys_numbers_nor_a_lost_script_or_connection_cost_a_report(server, caplog):
+    shedder, client = by_hand(server.url, HOURLY), redis.Redis(port=server.port)
+
+    for tenant in "ab":
+        spend(shedder, numpy.float64(3), tenant)
+        shedder.driver.link.exchange()
+        client.script_flush()
+        client.client_kill_filter(_type="normal")
+
+    assert len(client.keys("*:tokens:*")) == 2 and "out of reach" not in caplog.text
 
 
 def test_use_in_one_process_counts_in_another_of_the_same_fleet(server):

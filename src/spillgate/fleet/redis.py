@@ -5,7 +5,7 @@ holds "presence time". Times are the server's, so hosts need not agree. Every ke
 """
 
 from collections.abc import Sequence
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from spillgate.admission.tenancy.bucket import DEMAND_MEMORY, LAZY, Report, Statement
 from spillgate.extras import needs
@@ -52,17 +52,9 @@ return answer
 class RedisStore:
     def __init__(self, url: str) -> None:
         """`url` is redis-py's, and may end in `#name` to keep fleets apart. Nothing connects yet."""
-        address, _, name = url.partition("#")
+        name = url.partition("#")[2]
         self._prefix = f"spillgate:{FORMAT}:{quote(name or 'default', safe='')}".encode()
-        try:  # No retries: a script that timed out may have run.
-            client = redis.Redis.from_url(
-                address, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT, retry=Retry(NoBackoff(), 0)
-            )
-        except ValueError:  # its message may quote the password
-            raise ValueError(
-                "fleet is not a valid URL; percent-encode any / ? or # in its password"
-            ) from None
-        self._script = client.register_script(_SCRIPT)
+        self._script = _client(url).register_script(_SCRIPT)
 
     def exchange(self, reports: Sequence[Report], elapsed: float) -> tuple[list[Statement], float]:
         keys, numbers = [self._prefix], [min(elapsed, 2 * LAZY)]
@@ -71,6 +63,31 @@ class RedisStore:
                 self._prefix + f":{report.resource}:{report.tenant}".encode(errors="backslashreplace")
             )
             numbers += *report.allowance, report.used, report.asked
-        presence, *answers = self._script(keys, numbers)
+        try:  # redis-py sends a number's repr, which for numpy's floats is no number
+            presence, *answers = self._script(keys, [float(each) for each in numbers])
+        except redis.ResponseError as error:  # Redis quotes a command that it lacks, even with a password
+            raise redis.ResponseError(str(error).partition(", with args")[0]) from None
         statements = [Statement(*map(float, answer.split())) for answer in answers]
         return statements, float(presence) / PRESENCE_MEMORY
+
+
+def _client(url: str) -> redis.Redis:
+    """The library's own messages about a URL may quote its password, so none is passed on."""
+    try:
+        parts = urlsplit(url)
+        if parts.scheme != "unix" and "@" in (parts.path if parts.hostname else url):
+            raise ValueError  # the library would take the start of the password for the address
+        client = redis.Redis.from_url(
+            url.partition("#")[0],
+            socket_timeout=TIMEOUT,
+            socket_connect_timeout=TIMEOUT,
+            retry=Retry(NoBackoff(), 0),  # a script that timed out may have run
+        )
+        pool = client.connection_pool
+        pool.connection_class(**pool.connection_kwargs)  # only this checks the options; it opens no socket
+    except (ValueError, TypeError, redis.RedisError):
+        raise ValueError(
+            "fleet is not a valid URL; percent-encode any / ? or # in its password, "
+            "and give only options that redis-py has for its scheme"
+        ) from None
+    return client
