@@ -1,12 +1,16 @@
 """What the exporters say, in virtual time."""
 
 import asyncio
+import os
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from prometheus_client import CollectorRegistry
+from prometheus_client.multiprocess import MultiProcessCollector
 
 from spillgate import Backoff, Reason, Refused, Shedder, Tenant
 from spillgate.observe import otel, prometheus
@@ -22,14 +26,17 @@ def scraped(**options):
         CollectorRegistry(),
     )
     prometheus.export(shedder, registry=registry)
+    return shedder, totals_of(registry)
 
+
+def totals_of(registry):
     def total(name, **labels):
         samples = (sample for family in registry.collect() for sample in family.samples)
         return sum(
             s.value for s in samples if s.name == f"spillgate_{name}" and labels.items() <= s.labels.items()
         )
 
-    return shedder, total
+    return total
 
 
 async def flood(shedder, rate, seconds, cost=0.1):
@@ -163,6 +170,82 @@ def test_labels_stay_bounded_whatever_callers_send():
 
     assert max(map(len, source.read().values())) <= 64 * len(Reason)
     assert len(source.read()["client.budget"]) <= 51
+
+
+def test_a_registry_knows_our_names_before_any_scrape():
+    registry = CollectorRegistry()
+    prometheus.export(Shedder(), registry=registry)
+
+    (family,) = registry.restricted_registry(["spillgate_processes"]).collect()
+    assert family.samples[0].value == 1
+    with pytest.raises(ValueError, match="Duplicated"):
+        prometheus.export(Shedder(), registry=registry)
+
+
+WORKER = """
+import atexit, os
+from spillgate import Backoff, Shedder
+from spillgate.observe import prometheus
+
+write = atexit._run_exitfuncs
+def serve(shedder, count):
+    for _ in range(count):
+        with shedder.admit():
+            pass
+"""
+
+
+def shared_files_after(script, folder):
+    """The library chooses its mode when it is imported, so this takes a process."""
+    env = {**os.environ, "PROMETHEUS_MULTIPROC_DIR": str(folder)}
+    subprocess.run([sys.executable, "-c", WORKER + script], env=env, check=True, timeout=60)
+    return totals_of(MultiProcessCollector(None, folder))
+
+
+def test_with_several_workers_a_second_export_adds_to_the_first(tmp_path):
+    script = """
+one, two = Shedder(), Shedder()
+prometheus.export(one)
+prometheus.export(one, two)
+serve(one, 3), serve(two, 4)
+prometheus._writers[0].write()
+serve(two, 1)
+"""
+    total = shared_files_after(script, tmp_path)
+
+    assert (total("requests_offered_total"), total("processes")) == (8, 1)
+
+
+@pytest.mark.parametrize(("served", "processes"), [(0, 1), (2, 2)])
+def test_a_parent_that_only_preloads_the_app_is_no_worker(tmp_path, served, processes):
+    script = f"""
+prometheus.export(shedder := Shedder(limit=5))
+serve(shedder, {served})
+prometheus._writers[0].write()
+if not os.fork():
+    serve(shedder, 3)
+    write()
+    os._exit(0)
+os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)  # unreaped, it counts as alive
+"""
+    total = shared_files_after(script, tmp_path)
+
+    assert total("requests_offered_total") == served + 3
+    assert (total("processes"), total("limit")) == (processes, 5 * processes)
+
+
+def test_the_gauges_of_a_dead_worker_that_only_made_calls_go(tmp_path):
+    script = """
+prometheus.export()
+if not os.fork():
+    (backoff := Backoff()).guard("upstream")(lambda: None)()
+    write()
+    os._exit(0)
+os.wait()
+"""
+    total = shared_files_after(script, tmp_path)
+
+    assert (total("client_attempts_total"), total("client_budget")) == (1, 0)
 
 
 def test_opentelemetry_has_the_same_counts_and_a_sample_of_the_latencies(monkeypatch):

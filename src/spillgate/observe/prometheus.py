@@ -8,7 +8,7 @@ second.
 import atexit
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate
 from math import inf
@@ -36,11 +36,12 @@ _writers: list["_Writer"] = []
 
 def export(*shedders: Shedder, registry: library.CollectorRegistry = library.REGISTRY) -> None:
     """Publish these shedders' metrics, and those of every client in the process. Call it once."""
-    source = Source(shedders)
-    if os.environ.get(FOLDER):
-        _writers.append(_Writer(source))
+    if not os.environ.get(FOLDER):
+        registry.register(_Collector(Source(shedders)))
+    elif _writers:  # two writers in one process would overwrite each other's values
+        _writers[0].add(shedders)
     else:
-        registry.register(_Collector(source))
+        _writers.append(_Writer(shedders))
 
 
 def metrics_app() -> Any:
@@ -52,7 +53,7 @@ def metrics_app() -> Any:
     return library.make_asgi_app(registry)
 
 
-def name_of(metric: Metric) -> str:
+def _name_of(metric: Metric) -> str:
     return "spillgate_" + metric.name.replace(".", "_") + "_seconds" * (metric.unit == "s")
 
 
@@ -60,13 +61,14 @@ class _Collector(Collector):
     def __init__(self, source: Source) -> None:
         self._source = source
 
+    def describe(self) -> Iterator[core.Metric]:
+        """By this a registry notices a second export, and finds the names that a scrape asks for."""
+        return map(_family, METRICS)
+
     def collect(self) -> Iterator[core.Metric]:
         readings = self._source.read()
         for metric in METRICS:
-            kinds = {"counter": core.CounterMetricFamily, "histogram": core.HistogramMetricFamily}
-            family: Any = kinds.get(metric.kind, core.GaugeMetricFamily)(
-                name_of(metric), metric.help, labels=metric.labels
-            )
+            family = _family(metric)
             for labels, value in readings[metric.name].items():
                 if metric.kind == "histogram":
                     edges = [*(str(float(bound)) for bound in BOUNDS), "+Inf"]
@@ -78,31 +80,44 @@ class _Collector(Collector):
             yield family
 
 
+def _family(metric: Metric) -> Any:
+    kinds = {"counter": core.CounterMetricFamily, "histogram": core.HistogramMetricFamily}
+    return kinds.get(metric.kind, core.GaugeMetricFamily)(_name_of(metric), metric.help, labels=metric.labels)
+
+
 class _Writer:
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, shedders: Sequence[Shedder]) -> None:
+        self._source = Source(())
         self._last: Readings = {metric.name: {} for metric in METRICS}
         self._instruments = {metric: _instrument(metric) for metric in METRICS}
         self._lock = threading.RLock()
-        self._chore = Chore(
-            "metrics",
-            INTERVAL,
-            self.write,
-            *(each.driver.lock for each in source.shedders),
-            own_lock=self._lock,
-        )
+        self._has_forked = False
+        self.add(shedders)
+        atexit.register(self.write)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_parent=self._in_parent)
+
+    def add(self, shedders: Sequence[Shedder]) -> None:
+        known = self._source.shedders
+        self._source = Source([*known, *(each for each in shedders if each not in known)])
+        locks = (each.driver.lock for each in self._source.shedders)
+        self._chore = Chore("metrics", INTERVAL, self.write, *locks, own_lock=self._lock)
         self._chore.in_child = self._in_child
         self._chore.start()
-        atexit.register(self.write)
+
+    def _in_parent(self) -> None:
+        self._has_forked = True
 
     def _in_child(self) -> None:
         """The counts so far are the parent's to write."""
-        self._last = self._source.read()
+        self._last, self._has_forked = self._source.read(), False
         self._chore.start()
 
     def write(self) -> None:
         with self._lock:
             readings = self._source.read()
+            if self._has_forked and not readings["requests.offered"]:
+                readings["processes"].clear()  # a master that preloads the app must not dilute the demand
             for metric, instrument in self._instruments.items():
                 _write(metric, instrument, readings[metric.name], self._last[metric.name])
             self._last = readings
@@ -111,7 +126,7 @@ class _Writer:
 
 def _instrument(metric: Metric) -> Any:
     shape: dict[str, Any] = {
-        "name": name_of(metric),
+        "name": _name_of(metric),
         "documentation": metric.help,
         "labelnames": metric.labels,
     }
@@ -139,7 +154,7 @@ def _write(metric: Metric, instrument: Any, values: dict[Labels, Any], last: dic
 
 def _forget_dead_workers() -> None:
     """A worker that is killed cannot remove its gauges, and uvicorn has no hook for its death."""
-    for file in Path(os.environ[FOLDER]).glob("gauge_livesum_*.db") if os.name == "posix" else ():
+    for file in Path(os.environ[FOLDER]).glob("gauge_live*_*.db") if os.name == "posix" else ():
         pid = file.stem.rpartition("_")[2]
         try:
             os.kill(int(pid), 0)
