@@ -180,3 +180,24 @@ def test_from_http_to_grpc_to_http_the_tier_is_kept_and_the_deadline_only_shrink
     tiers, times, _ = zip(*(hop.work.contexts[0] for hop in (edge, middle, last)), strict=True)
     assert set(tiers) == {"sheddable_plus"}
     assert 100.001 > times[0] > times[1] > times[2] > 0
+
+
+@pytest.mark.parametrize("timeout", [None, 60])
+def test_the_tenant_and_trust_functions_are_asked_once(rig, kind, timeout):
+    asked = []
+    rig = rig(kind, trust=lambda _: not asked.append("trust"), tenant=lambda _: asked.append("tenant") or "a")
+    claims = [] if timeout else [("spillgate-timeout-ms", "60000")]
+
+    rig.server.channel.unary_unary(RUN)(b"quick", metadata=claims, timeout=timeout)
+
+    ((_, time_left, tenant),) = rig.work.contexts
+    assert sorted(asked) == ["tenant", "trust"]
+    assert tenant == "a" and 0 < time_left < 61
+
+
+def test_a_strangers_deadline_does_not_reach_the_handler(rig, kind):
+    rig = rig(kind)
+
+    rig.server.channel.unary_unary(RUN)(b"quick", timeout=60)
+
+    assert rig.work.contexts == [("critical", None, None)]

@@ -70,7 +70,7 @@ class AioShedInterceptor(grpc.aio.ServerInterceptor):
             return with_behaviour(handler, awaited)
 
         # A plain function runs on a pool, whose queue we cannot see. So it is decided here, before that.
-        call, claim = self._reception.call(details, rule, None), threading.Lock()
+        call, claim = self._reception.early_call(details, rule), threading.Lock()
         permit = call.answer = await admit_paced(call.driver, call.request)
 
         async def refuse(argument: Any, context: Any) -> None:
@@ -79,7 +79,7 @@ class AioShedInterceptor(grpc.aio.ServerInterceptor):
         def plain(argument: Any, context: Any) -> Any:
             if not claim.acquire(blocking=False):
                 raise grpc.aio.AbortError  # its caller has left
-            call.vouched = call_in(context).vouched  # only the context knows the deadline
+            call.learn_deadline(context.time_remaining())
             return call.run(behaviour, handler.response_streaming, argument, context)
 
         if not isinstance(permit, Permit):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import grpc
@@ -18,9 +18,11 @@ from spillgate.server.identity import Identity, identifier
 from spillgate.server.intake import Intake
 from spillgate.server.rules import NO_RULE, Rule, RuleTable, Ruling, as_rule
 from spillgate.terms import Outcome, Refusal
+from spillgate.wire.claims import Claims
 from spillgate.wire.grpc import (
     CALLERS_FAULTS,
     DO_NOT_RETRY,
+    NO_DEADLINE,
     last_value,
     read_metadata,
     refusal_trailers,
@@ -68,7 +70,13 @@ class Reception:
         return None if exempt else rule
 
     def call(self, details: Details, rule: Rule, time_remaining: float | None) -> "Call":
-        claims = read_metadata(details.invocation_metadata, time_remaining)
+        return self._call(details, rule, read_metadata(details.invocation_metadata, time_remaining))
+
+    def early_call(self, details: Details, rule: Rule) -> "Call":
+        """For a call whose deadline is not known yet. It may have one, so trust is settled in any case."""
+        return self._call(details, rule, read_metadata(details.invocation_metadata, None) or Claims())
+
+    def _call(self, details: Details, rule: Rule, claims: Claims | None) -> "Call":
         ruled = rule.request(details.method, rule.lane or DEFAULT_LANE)
         requests = self._intake.requests(
             details, ruled, rule.criticality is not None, claims, self.driver.clock()
@@ -88,6 +96,13 @@ class Call:
         """The code, details and trailers for a call that was not admitted."""
         assert isinstance(self.answer, Refusal)
         return *_status(self.answer), tuple(refusal_trailers(self.answer, self.attempt_id))
+
+    def learn_deadline(self, time_remaining: float | None) -> None:
+        """Only a trusted caller's request is vouched for as it stands, and only its deadline is passed on."""
+        request = self.request
+        if self.vouched is request and time_remaining is not None and time_remaining < NO_DEADLINE:
+            deadline = self.driver.clock() + time_remaining - request.age
+            self.vouched = replace(request, deadline=min(request.deadline, deadline))
 
     def serving(self) -> Serving:
         assert isinstance(self.answer, Permit)
