@@ -1,5 +1,6 @@
 """WSGI apps for gunicorn to load."""
 
+import os
 import threading
 import time
 
@@ -21,6 +22,16 @@ def sleep(seconds):
     calls.append(threading.get_ident())
     time.sleep(seconds)
     return (part for part in ("slept ", str(seconds)))
+
+
+@plain.get("/pid")
+def pid():
+    return str(os.getpid())
+
+
+@plain.get("/file")
+def file():
+    return flask.send_file(os.environ["SITE_FILE"])
 
 
 def guarded(**options):

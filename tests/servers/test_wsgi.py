@@ -1,8 +1,11 @@
 """The WSGI contract, and real gunicorn and nginx."""
 
+import os
+import signal
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from wsgiref.util import setup_testing_defaults
 from wsgiref.validate import validator
 
@@ -14,7 +17,7 @@ from spillgate.lab.process import free_port, serve
 from spillgate.server.wsgi import ShedMiddleware
 from spillgate.testing import refusing
 from tests.support.programs import program
-from tests.support.waiting import eventually
+from tests.support.waiting import PATIENCE, eventually
 
 OURS = "-k", "spillgate.server.gunicorn.Worker"
 
@@ -29,8 +32,8 @@ class Body:
         self.closed += 1
 
 
-def start(app):
-    environ, started = {"QUERY_STRING": ""}, []
+def start(app, **given):
+    environ, started = {"QUERY_STRING": "", **given}, []
     setup_testing_defaults(environ)
     return validator(app)(environ, lambda status, headers: started.append((status, dict(headers)))), started
 
@@ -77,17 +80,37 @@ def test_a_refusal_is_valid_wsgi(wait, whole):
     assert (started[0][0], started[0][1]["retry-after"]) == ("503 Service Unavailable", whole)
 
 
-def gunicorn(app, *options, **variables):
-    command = [
-        sys.executable,
-        "-m",
-        "gunicorn",
-        "-b",
-        "127.0.0.1:{port}",
-        *options,
-        f"tests.servers.sites:{app}",
-    ]
-    return serve(command, env={f"SPILLGATE_{name.upper()}": value for name, value in variables.items()})
+def test_the_refusal_of_a_head_request_has_no_body():
+    with refusing():
+        answer, started = start(app_with(Body()), REQUEST_METHOD="HEAD")
+    body = b"".join(answer)
+    answer.close()
+
+    assert (started[0][0], body) == ("503 Service Unavailable", b"")
+
+
+def test_a_waiter_is_served_on_a_socket_that_ignores_the_flag_not_to_wait():
+    """gevent's do, as does any socket with a timeout."""
+    ours, theirs = socket.socketpair()
+    ours.settimeout(3600)
+    guarded = app_with([b"a"])
+    guarded.shedder.update(max_wait=60)
+    caller = ThreadPoolExecutor(1)
+    with ours, theirs:
+        with guarded.shedder.admit():
+            waiting = caller.submit(start, guarded, **{"gunicorn.socket": ours})
+            eventually(lambda: guarded.shedder.snapshot().queued)
+
+        answer, started = waiting.result(PATIENCE)
+    answer.close()
+
+    assert started[0][0] == "200 OK"
+
+
+def gunicorn(app, *options, module="sites", **variables):
+    command = [sys.executable, "-m", "gunicorn", "-b", "127.0.0.1:{port}", *options]
+    env = {f"SPILLGATE_{name.upper()}": value for name, value in variables.items()}
+    return serve([*command, f"tests.servers.{module}:{app}"], env=env)
 
 
 def get(url):
@@ -122,11 +145,43 @@ def test_our_worker_runs_the_app_on_its_threads_alone_and_not_for_a_caller_that_
     assert len(set(threads)) <= 2
 
 
-def test_an_event_stream_does_not_keep_our_workers_one_thread():
-    with gunicorn("plain", *OURS) as server, ask(server, "/events") as listener:
-        listener.recv(1)
+def test_neither_an_event_stream_nor_a_download_keeps_our_workers_one_thread(tmp_path, monkeypatch):
+    monkeypatch.setenv("SITE_FILE", str(large := tmp_path / "large"))
+    large.touch()
+    os.truncate(large, 2**30)
+    with gunicorn("plain", *OURS) as server, ask(server, "/events") as listener, ask(server, "/file") as slow:
+        assert listener.recv(12) == slow.recv(12) == b"HTTP/1.1 200"
 
         assert get(server.url + "/sleep/0.0").text == "slept 0.0"
+
+
+def test_django_reads_and_ends_every_kind_of_answer_on_the_apps_thread():
+    with gunicorn("application", *OURS, "--preload", module="django_site") as server:
+        texts = [get(f"{server.url}/{kind}").text for kind in ("plain", "stream", "rows", "file", "plain")]
+        threads = get(server.url + "/healthz").json()
+
+    source = Path(__file__).with_name("django_site.py").read_text()
+    assert texts == ["done", "done", "done", source, "done"]
+    assert all(name.startswith("spillgate-app") for name in threads)
+
+
+def test_refusals_do_not_count_towards_max_requests_and_served_requests_do():
+    with gunicorn("plain", *OURS, "--max-requests", "6") as server, httpx.Client(verify=False) as client:
+        first = client.get(server.url + "/pid").text
+        for _ in range(12):
+            assert client.get(server.url + "/pid", headers={"spillgate-timeout-ms": "0"}).status_code == 408
+
+        assert client.get(server.url + "/pid").text == first
+        eventually(lambda: client.get(server.url + "/pid") and "Autorestarting" in server.output())
+
+
+def test_on_sigterm_our_worker_finishes_what_it_has_admitted():
+    with gunicorn("plain", *OURS, "--keep-alive", "0") as server, ask(server, "/sleep/0.5") as caller:
+        eventually(lambda: get(server.url + "/healthz").json())
+
+        os.kill(server.pid, signal.SIGTERM)
+
+        assert b"slept" in caller.makefile("rb").read()
 
 
 @pytest.mark.parametrize(("app", "hidden"), [("wrapped()", False), ("shouting()", True)])

@@ -9,15 +9,18 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
+from io import BufferedRandom, BufferedReader, BytesIO, FileIO
 from queue import SimpleQueue
 from typing import Any, Self
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from spillgate.extras import needs
 from spillgate.runtime.log import logger
-from spillgate.server.wsgi.middleware import RUNNERS, SUBSCRIBED, ShedMiddleware, instances
+from spillgate.server.wsgi.middleware import NOT_RUN, RUNNERS, SUBSCRIBED, ShedMiddleware, instances
 
 with needs("gunicorn"):
+    from gunicorn.http.wsgi import FileWrapper
+    from gunicorn.util import has_fileno
     from gunicorn.workers.gthread import ThreadWorker
 
 PROBE_THREADS = 4
@@ -31,6 +34,7 @@ class Worker(ThreadWorker):
     """An app that has no `ShedMiddleware` around all of it is given one."""
 
     wsgi: Any
+    nr: int  # requests so far, for --max-requests
 
     def get_thread_pool(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(self.cfg.worker_connections, "spillgate-spare")
@@ -42,14 +46,16 @@ class Worker(ThreadWorker):
             if instances:
                 logger.warning("ShedMiddleware is not outermost, so one with no options now stands before it")
             app = ShedMiddleware(app)
-        for middleware in instances:  # each waiter holds a connection, and health checks need some too
-            most = min(middleware.shedder.policy.max_queue, max(1, self.cfg.worker_connections // 2))
-            middleware.shedder.update(max_queue=most)
+        most = max(1, self.cfg.worker_connections // 2)  # each waiter holds one, and health checks need some
+        for middleware in instances:
+            middleware.shedder.update(max_queue=min(middleware.shedder.policy.max_queue, most))
         kinds = _threads(self.cfg.threads), _threads(PROBE_THREADS)
 
         def with_runners(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
             environ[RUNNERS] = tuple(partial(_run, threads, environ) for threads in kinds)
             body: Iterable[bytes] = app(environ, start_response)
+            if NOT_RUN in environ:  # or a flood would restart the worker, which then forgets its limit
+                self.nr -= 1
             return body
 
         self.wsgi = with_runners
@@ -79,19 +85,30 @@ def _run(
     environ: WSGIEnvironment,
     app: Callable[[StartResponse], Iterable[bytes]],
     start_response: StartResponse,
-) -> Iterable[bytes]:
+) -> Any:
     answer = _Answer(threads, environ)
     try:
         answer.body = answer.step(app, start_response)
     except BaseException:
         answer.close()
         raise
-    body: Iterable[bytes] = answer.body
-    if isinstance(body, list | tuple) or hasattr(body, "filelike"):  # the spare thread can send these
+    body: Any = answer.body
+    file = body.filelike if isinstance(body, FileWrapper) else None
+    if isinstance(body, list | tuple) or _is_plain(file):  # the spare thread can send these
         answer.body = ()
         answer.close()
         return body
+    if has_fileno(file):  # gunicorn can still use sendfile, but closing it is a step of the app's
+        body = FileWrapper(file, body.blksize)
+        body.close = answer.close
+        return body
     return answer
+
+
+def _is_plain(file: Any) -> bool:
+    """Whether no code of the app runs to read or close it. Django ends its request in a file's `close`."""
+    raw = file.raw if type(file) in (BufferedReader, BufferedRandom) else file
+    return type(raw) in (FileIO, BytesIO) and "close" not in vars(file)
 
 
 class _Answer:

@@ -1,5 +1,6 @@
 """`ShedMiddleware` for WSGI. It imports no framework."""
 
+import select
 import socket
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -26,6 +27,7 @@ from spillgate.wire.refusals import CLOSE, DO_NOT_RETRY, REFUSED, Headers, Refus
 # A server may put two functions here, to run requests and health checks on threads of its choice.
 RUNNERS = "spillgate.runners"
 SUBSCRIBED = "spillgate.subscribed"  # tells that server that the answer holds no slot
+NOT_RUN = "spillgate.not_run"  # and that the app was never called
 
 Runner = Callable[[Callable[[StartResponse], Iterable[bytes]], StartResponse], Iterable[bytes]]
 Rules = Mapping[str, Ruling] | Callable[[WSGIEnvironment], Ruling | None]
@@ -72,7 +74,8 @@ class ShedMiddleware:
             return self.app(environ, start_response)
         if driver.off or (kind.exempt is not None and kind.exempt(scope)):
             if driver.gate.draining and is_readiness(scope["path"]):
-                return _answer(start_response, *RefusalWriter(503).write(Refusal(Reason.DRAINING), None))
+                refusal = RefusalWriter(503).write(Refusal(Reason.DRAINING), None)
+                return _answer(environ, start_response, *refusal)
             runner: Runner = run_probe if is_probe(scope["path"]) and not driver.off else run
             return runner(lambda start: self.app(environ, _promising_nothing(start)), start_response)
 
@@ -82,7 +85,9 @@ class ShedMiddleware:
         if isinstance(answer, Ticket):
             answer = self._wait(answer, environ)
         if not isinstance(answer, Permit):
-            return _answer(start_response, *self._writer.write(answer, claims.attempt_id if claims else None))
+            environ[NOT_RUN] = True
+            refusal = self._writer.write(answer, claims.attempt_id if claims else None)
+            return _answer(environ, start_response, *refusal)
         serving = Serving(driver, answer, vouched)
         try:
             body: Iterable[bytes] = run(partial(self._serve, environ, serving), start_response)
@@ -123,7 +128,7 @@ class ShedMiddleware:
                 raise
             serving.finish()
             failure = type(error), error, error.__traceback__
-            return _answer(start_response, *self._writer.write_unfinished(serving.refusal), failure)
+            return _answer(environ, start_response, *self._writer.write_unfinished(serving.refusal), failure)
         wrapper = environ.get("wsgi.file_wrapper")
         if isinstance(body, list | tuple) or (isinstance(wrapper, type) and isinstance(body, wrapper)):
             serving.finish()  # all that is left is to wait for the caller to read it
@@ -160,10 +165,12 @@ def _header_in(environ: WSGIEnvironment, name: bytes) -> bytes:
 def _has_left(environ: WSGIEnvironment) -> bool:
     """WSGI has no way to ask, but gunicorn shows its socket."""
     try:
-        return bool(environ["gunicorn.socket"].recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT) == b"")
+        caller, poller = environ["gunicorn.socket"], select.poll()
+        poller.register(caller, select.POLLIN)  # gevent's sockets wait in spite of MSG_DONTWAIT
+        return bool(poller.poll(0) and caller.recv(1, socket.MSG_PEEK) == b"")
     except ConnectionError:
         return True
-    except (KeyError, OSError, ValueError):  # another server; nothing to read; or TLS
+    except (KeyError, OSError, ValueError):  # another server, or TLS
         return False
 
 
@@ -182,7 +189,7 @@ def _as_text(headers: Headers) -> list[tuple[str, str]]:
 
 
 def _answer(
-    start_response: StartResponse, status: int, headers: Headers, body: bytes, *error: Any
+    environ: WSGIEnvironment, start: StartResponse, status: int, headers: Headers, body: bytes, *error: Any
 ) -> list[bytes]:
-    start_response(f"{status} {HTTPStatus(status).phrase}", _as_text(headers), *error)
-    return [body]
+    start(f"{status} {HTTPStatus(status).phrase}", _as_text(headers), *error)
+    return [] if environ["REQUEST_METHOD"] == "HEAD" else [body]  # some servers would send it, others warn
