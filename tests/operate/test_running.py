@@ -14,7 +14,10 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
+from typer.testing import CliRunner
 
+from spillgate.cli.app import app
+from spillgate.cli.run import PLAN
 from spillgate.lab.load import run_load
 from spillgate.lab.plan import Step, Stream
 from spillgate.lab.process import serve
@@ -80,14 +83,50 @@ def test_sigterm_fails_readiness_and_lets_admitted_work_finish():
         eventually(lambda: "Finished server process" in server.output())
 
 
-def test_a_wrong_setting_stops_the_command(tmp_path):
-    (tmp_path / "s.toml").write_text("[http]\nstatus = 500")
+ENDLESS = """
+import asyncio
+from spillgate.cli import main, run
 
-    done = subprocess.run(
-        [*RUN[:-1], "0", "--settings", tmp_path / "s.toml"], capture_output=True, text=True, timeout=60
-    )
+async def app(scope, receive, send):
+    if scope["type"] == "http":
+        headers = [(b"content-type", b"text/event-stream")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "more_body": scope["path"] == "/events"})
+        await asyncio.sleep(3600 * (scope["path"] == "/events"))
 
-    assert (done.returncode, done.stderr.strip()) == (2, "error: status must be 503 or 429, got 500")
+run.LAST_WAIT /= 30
+main()
+"""
+
+
+def test_an_open_event_stream_does_not_keep_the_server_from_stopping():
+    command = [sys.executable, "-c", ENDLESS, "run", "__main__:app", "--port", "{port}", "--drain-delay", "0"]
+    with serve(command) as server, httpx.stream("GET", server.url + "/events", verify=False):
+        os.kill(server.pid, signal.SIGTERM)
+
+        eventually(lambda: "Finished server process" in server.output())
+        assert "timeout graceful shutdown exceeded" in server.output()
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("status = 500", "status must be 503 or 429, got 500"),
+        (
+            'tenant = "user"',
+            'tenant = "user" needs the middleware inside the app\'s authentication; use a header here',
+        ),
+    ],
+)
+def test_a_wrong_setting_stops_the_command(tmp_path, monkeypatch, setting, message):
+    (settings := tmp_path / "s.toml").write_text(f"[http]\n{setting}")
+    monkeypatch.setattr("uvicorn.run", lambda *_, **__: pytest.fail("it started"))
+    monkeypatch.setattr("sys.path", sys.path.copy())
+    monkeypatch.setenv(PLAN, "")
+
+    done = CliRunner().invoke(app, ["run", "tests.operate.service:app", "--settings", str(settings)])
+
+    assert (done.exit_code, done.stderr.strip()) == (2, f"error: {message}")
 
 
 def test_the_alerts_fire_when_they_should():

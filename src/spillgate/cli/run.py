@@ -49,9 +49,11 @@ def run(
         "app": app,
         "factory": factory,
         "settings": settings and str(settings),
+        "metrics": metrics,
+        "status": status,
         "drain_delay": drain_delay,
     }
-    os.environ[PLAN] = json.dumps({**plan, "metrics": metrics, "status": status})
+    os.environ[PLAN] = json.dumps(plan)
     with ExitStack() as stack:
         if metrics and workers > 1 and not os.environ.get("PROMETHEUS_MULTIPROC_DIR"):
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = stack.enter_context(
