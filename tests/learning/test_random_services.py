@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks import families
 from spillgate.lab.sim.engine import run
+from spillgate.lab.sim.scenario import Bottleneck, Change
 from spillgate.lab.sim.search import best_cap
 from spillgate.lab.sim.services import Service
 from spillgate.lab.sim.workload import draw
@@ -54,3 +55,24 @@ def test_a_service_with_no_bottleneck_is_not_refused_when_it(name):
     summary = run(draw(scenario, 0)).summary()
 
     assert summary.served >= 0.995
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_second_flood_is_refused_without_waiting_for_a_new_proof(seed):
+    service = Service(Bottleneck(kind="pool", size=20), 1.0, 0.3, 10, "hang_up", calm=0.5, flood=10)
+    scenario = service.scenario((0.5, 30), (10, 40), (0.5, 60), (10, 20), measure_from=130)
+
+    result = run(draw(scenario, seed))
+
+    assert any(change.after is None for _, change in result.limits), "the first limit was never let go"
+    assert result.summary().refusal_p99 < 6
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_limit_does_not_run_away_when_work_gets_cheaper_in_a_flood(seed):
+    service = Service(Bottleneck(kind="cpu", size=20, thrash=0.08), 1.0, 0.2, 20, "cancel", calm=0.5, flood=2)
+    cheaper = Change(at=60, route="work", service_time=0.05, rate=800)
+
+    result = run(draw(families.changed(service.scenario((0.5, 30), (2, 50)), cheaper), seed))
+
+    assert max(change.after or 0 for at, change in result.limits if at > 60) <= 8 * 20

@@ -43,8 +43,7 @@ async def test_greedy_tenants_share_resources_by_weight_however_costly_their_req
 
     await traffic.finish()
 
-    # A learned limit lies past the knee, and the wait inside the pool is only estimated.
-    tolerance = (0.25 if cheap >= dear else 0.4) if limit is None else 0.1 if limit > 1 else 0.15
+    tolerance = 0.1 if slots > 1 else 0.15
     assert traffic.used["cheap"] / traffic.used["dear"] == pytest.approx(cheap / dear, rel=tolerance)
 
 

@@ -29,6 +29,7 @@ DEADLINE_SHARE = {Basis.FIXED: 0.5, Basis.PROVEN: 0.75, Basis.TESTING: 0.9, Basi
 class Lane:
     __slots__ = (
         "_prospects",
+        "contenders",
         "headroom",
         "in_flight",
         "limit",
@@ -48,6 +49,7 @@ class Lane:
         self.max_wait = max_wait
         self.in_flight = 0
         self.running = [0] * len(Criticality)
+        self.contenders = 0  # requests that have found it full, or with a queue
         self.refused = 0  # for lack of room, since its limit was last put to the test
         self.service_time = 0.0  # how long a slot is held; 0 until known
         self.queue = Queue()
@@ -120,6 +122,11 @@ class Lane:
         if request.follow_up or request.luck is not None or self.lotteries:
             return False
         return self.queue.ahead_of(request) >= self._prospects and not self.owes(request, now)
+
+    @property
+    def deserted(self) -> bool:
+        """Whether more waiters have hung up than chance explains."""
+        return self.mood.hang_ups > CROWD + self.limit.value
 
     def owes(self, request: Request, now: float) -> bool:
         return self.queue.owes(request, self.limit.value, now)

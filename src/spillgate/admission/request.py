@@ -55,6 +55,7 @@ class Permit:
     arrived: float | None = None  # before any wait; set only while the gate is observed
     hung_up: bool = False
     account: Account | None = None  # its tenant's, while it holds a slot
+    place: int | None = None  # in the pool of its account's ledger, under a learned limit
     purse: Purse | None = None
     reserved: dict[str, float] | None = None  # what is still set aside for it there, by resource
     let_down: bool = False  # a call that it made ended in a refusal, or used up its retries

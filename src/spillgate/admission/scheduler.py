@@ -39,10 +39,11 @@ class Scheduler:
 
     def place(self, request: Request, route: Route, now: float) -> Permit | Ticket | Refusal:
         lane = route.lane
-        if lane.in_flight < lane.limit.value:
-            if not (lane.queue.size or lane.mood.strict_below):
-                return self.grant(request, route, now)
-        elif lane.shuts_out(request, now):
+        full = lane.in_flight >= lane.limit.value
+        if not (full or lane.queue.size or lane.mood.strict_below):
+            return self.grant(request, route, now)
+        lane.contenders += 1
+        if full and lane.shuts_out(request, now):
             return self.refuse(request, lane, OVERLOAD, now)
         return self._contend(request, route, now)
 
@@ -129,7 +130,7 @@ class Scheduler:
         route.lane.running[tier] += 1
         route.lane.in_flight += 1
         if self.books is not None:
-            self.books.seat(permit, route.lane, now)
+            self.books.seat(permit, route, now)
         if route.watch is not None:
             route.watch.begin(permit, now)
 
@@ -196,7 +197,7 @@ class Scheduler:
             return
         lane.mood.hang_ups += 1
         sure = lane.limit.basis in (Basis.FIXED, Basis.PROVEN)
-        if sure and lane.mood.hang_ups > CROWD + lane.limit.value and tier >= lane.mood.strict_below:
+        if sure and lane.deserted and tier >= lane.mood.strict_below:
             self._tighten(lane, tier, now)
 
     def _tighten(self, lane: Lane, tier: int, now: float) -> None:

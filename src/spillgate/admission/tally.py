@@ -3,7 +3,7 @@
 from collections import Counter
 from math import inf
 
-from spillgate.admission.events import SheddingContinues, SheddingStopped
+from spillgate.admission.events import Ranking, SheddingContinues, SheddingStopped
 from spillgate.admission.request import Request
 from spillgate.terms import Criticality, Reason
 
@@ -57,7 +57,7 @@ class Tally:
         self.spell_ends = self.summary_due = inf
         return SheddingStopped(self._spell_refused, lasted, *self._most_refused())
 
-    def _most_refused(self) -> tuple[tuple[tuple[str, int], ...], tuple[tuple[str, int], ...]]:
+    def _most_refused(self) -> tuple[Ranking, Ranking]:
         routes: Counter[str] = Counter()
         tenants: Counter[str] = Counter()
         for (route, tenant), count in self._names.items():

@@ -7,5 +7,5 @@ A route's way through it:
 3. The bottleneck runs a `dip`: it lowers the concurrency to see whether latency follows. If not, it ends.
 4. If so, a `hold` keeps the limit a little past the knee, and a `lift` now and then tries a higher one.
 
-`cohort`, `round` and `estimate` are the instruments that these measure with.
+`cohort`, `round`, `flood`, `mix` and `estimate` are the instruments that these measure with.
 """

@@ -7,12 +7,15 @@ from operator import attrgetter
 
 from spillgate.admission.lane import Lane
 from spillgate.admission.learning.baseline import Baseline, pool
-from spillgate.admission.learning.cohort import Sample, read
+from spillgate.admission.learning.cohort import Sample
 from spillgate.admission.learning.dip import Dip, Verdict
 from spillgate.admission.learning.estimate import FEWEST_SAMPLES
+from spillgate.admission.learning.flood import Flood
 from spillgate.admission.learning.hold import GAIN, Hold
+from spillgate.admission.learning.mix import Turnover
 from spillgate.admission.learning.watch import Watch
 from spillgate.admission.limit import HARD_CAP, Basis
+from spillgate.terms import SERVED
 
 CUT = 3  # a dip that tests for congestion divides the concurrency by this
 CLEAN = 0.85  # of the knee: a baseline measured with more in flight may itself be congested
@@ -37,6 +40,8 @@ class Bottleneck:
         self._knee: float | None = None  # None until latency has followed a dip
         self._crowd = 0  # in flight before the present series of dips
         self._calm_crowd = 0.0
+        self._flood = Flood(lane)
+        self._turnover = Turnover()
         self._retried = False
         self._next_dip = 0.0
         self._served = 0  # by its members, when the last experiment ended
@@ -64,17 +69,30 @@ class Bottleneck:
     def end(self, sample: Sample, now: float) -> None:
         assert self._phase is not None
         self._phase.end(sample, now)
+        if sample.outcome is SERVED:
+            self._turnover.note(sample.tenant, now - sample.started)
         if isinstance(self._phase, Hold):
             self._phase.note_in_flight(self.lane.in_flight + 1, now)
 
     def review(self, now: float) -> None:
         self.next_review = now + self._unit.service_time / 8
+        self._flood.update(sum(max(w.ramp.best_throughput, w.saturated_at) for w in self.members), now)
         phase = self._phase
         if isinstance(phase, Hold):
             self._review_hold(phase, now)
         elif phase is not None and (verdict := phase.review(self.lane.in_flight, now)):
             self._conclude(phase, verdict, now)
+        if self._flood.is_on and self._shows_a_knee():
+            self.lane.limit.set(basis=Basis.PROVEN)
         self._apply()
+
+    def _shows_a_knee(self) -> bool:
+        """Slowness under a flood needs one more sign, and no further proof."""
+        return self._has_saturated or (self._unit.known and (self._knee is not None or self.lane.deserted))
+
+    @property
+    def _has_saturated(self) -> bool:
+        return any(watch.saturated_at for watch in self.members)
 
     def take_needless_refusals(self) -> int:
         """When an experiment has just ended: the refusals since the last that it shows to have been false."""
@@ -93,13 +111,15 @@ class Bottleneck:
         lane = self.lane
         hold.note_in_flight(lane.in_flight, now)
         hold.last_full = now if lane.queue.size else max(hold.last_full, *lane.mood.last_loss)
-        if hold.review(now):
+        if hold.review(self._turnover.stretch, now):
             self._weigh()
             self.evidence = f"latency is {hold.slowdown:.1f}x its baseline"
         knee = self._knee = hold.knee.mean
         # Doing less than in calm times could be a slowdown that comes and goes, so that takes more proof.
         if hold.saturated >= (1 if knee > self._calm_crowd else 3):
             lane.limit.set(basis=Basis.PROVEN)
+            for watch in self.members:
+                watch.saturated_at = watch.ramp.throughput
         unclean = hold.saturated and (self._unit.crowd > max(1.2, CLEAN * knee) or not self._unit.known)
         protected = lane.patient_use  # an experiment should not cost the tiers that are being served
         due = now > self._next_dip and protected < SHALLOW * knee
@@ -152,8 +172,10 @@ class Bottleneck:
             moved = self._rebase(dip, now)  # the dip went below the knee, so it measured the baseline
         elif dip.busy > self._calm_crowd:
             self.lane.limit.set(basis=Basis.PROVEN)
-        self._knee = knee * moved
-        if verdict is Verdict.FLAT and moved > GAIN:  # the service has become slower
+        # A baseline that is too high makes any throughput look like many slots, more than were ever in use.
+        self._knee = min(knee * moved, dip.crowd if verdict is Verdict.FOLLOWED else self._crowd)
+        if verdict is Verdict.FLAT and moved > GAIN and not (self._flood.is_on or self._has_saturated):
+            # It has only become slower, and there may never have been a knee.
             self.allowance = GAIN * moved * self._crowd
         elif moved < SHALLOW and dip.target > 1:  # the old baseline was congested, and so may this one be
             self._dip(dip.target * DEEP, now)
@@ -167,7 +189,7 @@ class Bottleneck:
         crowd = 1 + (pooled.crowd - 1) / len(self.members)
         for watch in self.members:
             baseline = watch.baseline
-            own = read([sample for sample in dip.cohort if sample.baseline is baseline], now)
+            own = dip.reading_of(baseline, now)
             if own.count:
                 # One route's few samples of a shared cohort do not wipe out all that was known of it.
                 kept = min(1, pooled.count - own.count) if changed else 10 * own.count

@@ -9,11 +9,9 @@ median is blind to a congested minority, such as the cache misses of a route tha
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from math import log, sqrt
-from statistics import fmean
+from math import sqrt
 
 from spillgate.admission.learning.baseline import Baseline
 from spillgate.terms import Outcome
@@ -71,6 +69,12 @@ class Reading:
         if unfinished:
             self._to_come += TWICE * root
 
+    def scale(self, factor: float) -> None:
+        """As if every latency had been `factor` times as long."""
+        self._roots *= sqrt(factor)
+        self._to_come *= sqrt(factor)
+        self._multiples *= factor
+
     @property
     def mature(self) -> bool:
         return self.running <= (1 - MATURE) * self.count
@@ -109,30 +113,3 @@ def read(samples: Iterable[Sample], now: float) -> Reading:
     for sample in samples:
         reading.add(sample, now, sample.baseline.instant)
     return reading
-
-
-def mix_effect(before: Sequence[Sample], after: Sequence[Sample], now: float) -> float:
-    """How much of the fall in log latency between two cohorts comes only from their mix.
-
-    The same wait is a large slowdown for quick work and a slight one for slow work, and a fair queue admits
-    another mix under a lower limit. So each route and tenant is compared with itself; or each route, where
-    tenants are too many to have samples on both sides.
-    """
-    alike = _fall_within(before, after, lambda sample: (id(sample.baseline), sample.tenant), now)
-    if alike is None:
-        alike = _fall_within(before, after, lambda sample: id(sample.baseline), now)
-    return 0.0 if alike is None else log(read(before, now).slowdown / read(after, now).slowdown) - alike
-
-
-def _fall_within(
-    before: Sequence[Sample], after: Sequence[Sample], kind: Callable[[Sample], Hashable], now: float
-) -> float | None:
-    kinds: defaultdict[Hashable, tuple[Reading, Reading]] = defaultdict(lambda: (Reading(), Reading()))
-    for side, samples in enumerate((before, after)):
-        for sample in samples:
-            kinds[kind(sample)][side].add(sample, now, sample.baseline.instant)
-    pairs = [(one, two) for one, two in kinds.values() if one.count and two.count]
-    if sum(two.count for _, two in pairs) < max(1, len(after) / 4):
-        return None
-    weights = [one.count * two.count / (one.count + two.count) for one, two in pairs]
-    return fmean([log(one.slowdown / two.slowdown) for one, two in pairs], weights)

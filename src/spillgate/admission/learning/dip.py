@@ -8,8 +8,9 @@ from enum import Enum
 from math import log
 
 from spillgate.admission.learning.baseline import Baseline
-from spillgate.admission.learning.cohort import Reading, Sample, mix_effect, read
+from spillgate.admission.learning.cohort import Reading, Sample, read
 from spillgate.admission.learning.estimate import FEWEST_SAMPLES, error
+from spillgate.admission.learning.mix import mix_effect, tenant_skew
 from spillgate.terms import Outcome
 
 QUORUM = 4  # samples for any verdict
@@ -39,6 +40,7 @@ class Dip:
         self.still_past_knee = False  # latency fell by nearly the whole cut, so it would fall further
         self.cohort: list[Sample] = []
         self.reading = Reading()
+        self._skew = 1.0
         self._began = self._last_end = now
         self._unit = unit
         self._work = 0.0
@@ -61,6 +63,18 @@ class Dip:
             self._work += sample.baseline.service_time
 
     def review(self, in_flight: int, now: float) -> Verdict | None:
+        if verdict := self._judge(in_flight, now):
+            self._skew = tenant_skew(self.before, self.cohort, now)
+            self.reading.scale(self._skew)
+        return verdict
+
+    def reading_of(self, baseline: Baseline, now: float) -> Reading:
+        """One route's part of the cohort."""
+        own = read([sample for sample in self.cohort if sample.baseline is baseline], now)
+        own.scale(self._skew)
+        return own
+
+    def _judge(self, in_flight: int, now: float) -> Verdict | None:
         time, cohort = self._unit.service_time, self.cohort
         self.busy = self._work / max(time, now - self._began)
         if len(cohort) < QUORUM and now - self._last_end > SILENCE * time and in_flight >= self.limit:

@@ -56,9 +56,9 @@ class Hold:
     def end(self, sample: Sample, now: float) -> None:
         self._round.end(sample, now)
 
-    def review(self, now: float) -> bool:
-        """True when a round has ended."""
-        done, time = self._round, self._unit.service_time * max(1.0, self._gain / GAIN)
+    def review(self, stretch: float, now: float) -> bool:
+        """True when a round has ended. `stretch` lengthens the rounds."""
+        done, time = self._round, self._unit.service_time * max(stretch, self._gain / GAIN)
         if now - self._last_round > 4 * LONGEST_ROUND * time:  # old work will not drain
             self.doubtful = True
         count, overdue = done.reading.count, done.length > LONGEST_ROUND * time

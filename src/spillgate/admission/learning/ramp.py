@@ -17,7 +17,7 @@ MEMORY = 100  # service times, and at least as many seconds
 
 class Ramp:
     def __init__(self) -> None:
-        self.throughput = 0.0
+        self.throughput = self.best_throughput = 0.0
         self.served = 0  # since the last update
         self._peak = 0.0
         self._updated = 0.0
@@ -47,6 +47,8 @@ class Ramp:
         window = time * min(4.0, 1 + 6 / (1 + self.throughput * time))  # longer where requests are few
         self.throughput += (self.served / elapsed - self.throughput) * -expm1(-elapsed / window)
         earned = self.throughput * time * (GROWTH if baseline.known else YOUNG_GROWTH)
-        self._peak = max(earned, self._peak * exp(-elapsed / (MEMORY * max(1.0, time))))
+        kept = exp(-elapsed / (MEMORY * max(1.0, time)))
+        self._peak = max(earned, self._peak * kept)
+        self.best_throughput = max(self.throughput, self.best_throughput * kept)
         self.served = 0
         self._updated = now

@@ -4,6 +4,7 @@ from spillgate.admission.learning.cohort import Reading, Sample
 from spillgate.terms import Outcome
 
 LATE = 0.1
+MOST_USEFUL = 1.25  # of the slots held: more only shows that the baseline is too high
 
 
 class Round:
@@ -50,4 +51,4 @@ class Round:
 
         The larger is taken: too low a limit loses goodput, and a slightly high one only adds latency.
         """
-        return max(0.01, self.busy, self.crowd / self.reading.slowdown)
+        return max(0.01, min(MOST_USEFUL * self.crowd, max(self.busy, self.crowd / self.reading.slowdown)))

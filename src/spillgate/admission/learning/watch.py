@@ -47,6 +47,7 @@ class Watch:
         self.apart = False  # it has shown that it does not share the others' bottleneck
         self.born_congested = False  # its first baseline was taken during an experiment on other routes
         self.tried = False  # it has been through an experiment
+        self.saturated_at = 0.0  # its throughput when a knee was last proven
         self.ignore_losses_until = -inf
         self._resting = False
         self._cohort: list[Sample] = []

@@ -44,10 +44,12 @@ class Books:
         if _is_metered(request):
             self.quotas.count(request.tenant, now)
 
-    def seat(self, permit: Permit, lane: Lane, now: float) -> None:
-        if lane.name in IDLE_LANES:
+    def seat(self, permit: Permit, route: Route, now: float) -> None:
+        if route.lane.name in IDLE_LANES:
             return
-        queue = self.queue_of(lane, now)
+        queue = self.queue_of(route.lane, now)
+        if route.watch is not None and route.watch.bottleneck is not None:
+            permit.place = queue.ledger.pool.enter(now)
         account = permit.account = queue.account_of(permit.request, now)
         queue.ledger.start(account)
         if not permit.excused and (purse := self.quotas.purse_of(permit.request.tenant, now)) is not None:
@@ -56,8 +58,10 @@ class Books:
     def unseat(self, permit: Permit, route: Route, ended: bool, now: float) -> None:
         account, purse, permit.account, permit.purse = permit.account, permit.purse, None, None
         if account is not None:  # it stays that of the lane in which it began, should its route have moved
+            place, permit.place = permit.place, None
+            began = None if place is None else account.ledger.pool.leave(place, now)
             account.ledger.stop(
-                account, now - permit.started, route.watch.excess if route.watch else 0.0, now
+                account, now - permit.started, (began or permit.started) - permit.started, now
             )
             self.queue_of(route.lane, now).released(account, now)
         if purse is not None:

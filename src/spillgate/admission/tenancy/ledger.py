@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from math import inf
 
+from spillgate.admission.tenancy.pool import Pool
 from spillgate.admission.tenancy.roster import Roster
 
 CREDIT = 16.0  # in the longest recent holds of a slot, and one more for each slot in use
-MOST_DELAY = 0.75  # of a hold
 FADING = 0.995  # of the longest hold, with each release
 HORIZON = 2.0  # in the same
 
@@ -39,6 +39,7 @@ Accounts = Roster[tuple["Ledger", str | None], Account]
 class Ledger:
     def __init__(self, accounts: Accounts) -> None:
         self.horizon = 0.001
+        self.pool = Pool()
         self._accounts = accounts  # shared by all lanes, so that the bound is one
         self._leader: Account | None = None
         self._top: Account | None = None  # in standing, as the leader is in use
@@ -89,9 +90,9 @@ class Ledger:
         self.hold(account, 1)
 
     def stop(self, account: Account, held: float, delay: float, now: float) -> None:
-        """`delay` is what congestion adds to a request of its route. That is not the tenant's use."""
+        """`delay` is the part of the hold that it spent waiting."""
         self._update(account, now)
-        account.used -= min(MOST_DELAY * held, max(0.0, delay)) / account.weight
+        account.used -= delay / account.weight
         account.running -= 1
         self._running -= 1
         self.hold(account, -1)
