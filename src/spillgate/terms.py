@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
+from math import ceil
 
 
 class Criticality(IntEnum):
@@ -57,6 +58,11 @@ class Refusal:
 
     reason: Reason
     retry_after: float | None = None  # seconds; None when a retry cannot help
+
+    @property
+    def retry_after_ms(self) -> int | None:
+        """Rounded up, so that a caller never comes back early."""
+        return None if self.retry_after is None else ceil(self.retry_after * 1000)
 
 
 class Refused(Exception):

@@ -1,8 +1,11 @@
 import asyncio
+from contextlib import asynccontextmanager
 
+import pytest
 from fastapi import FastAPI
+from fastapi.testclient import TestClient
 
-from spillgate import Shedder, ShedMiddleware
+from spillgate import Refused, Shedder, ShedMiddleware
 from tests.support.agents import Agent
 from tests.support.asgi import Call
 from tests.support.virtual import now, settle, virtual
@@ -50,3 +53,31 @@ async def test_a_draining_agent_answers_polls_and_its_shutdown_waits_for_tasks()
 
     assert [call.status for call in calls] == [429, 200, 503]
     assert await agent.states() == ["COMPLETED"]
+
+
+def test_an_app_that_drains_on_sigterm_still_starts_under_a_test_client():
+    @asynccontextmanager
+    async def lifespan(app):
+        Shedder().drain_on_sigterm()
+        yield
+
+    with TestClient(FastAPI(lifespan=lifespan)) as client:
+        assert client.get("/openapi.json").status_code == 200
+
+
+def test_a_wrong_call_of_drain_on_sigterm_names_the_cause():
+    with pytest.raises(ValueError, match="delay must be seconds"):
+        Shedder().drain_on_sigterm(delay="5")
+    with pytest.raises(RuntimeError, match="in the app's lifespan"):
+        Shedder().drain_on_sigterm()
+
+
+@virtual
+async def test_shadow_mode_counts_a_refusal_for_draining_as_a_real_one():
+    shedder = Shedder(mode="shadow", clock=now)
+    shedder.drain()
+
+    with pytest.raises(Refused):
+        await shedder.admit()(asyncio.sleep)(0)
+
+    assert (shedder.snapshot().refused, shedder.snapshot().would_refuse) == (1, 0)

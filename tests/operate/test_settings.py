@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from spillgate import Criticality, Shedder, ShedMiddleware, Tenant
+from tests.support.agents import Agent
 from tests.support.asgi import Call
 from tests.support.traffic import Traffic
 from tests.support.virtual import now, settle, virtual
@@ -194,3 +195,24 @@ async def test_every_change_under_load_leaves_the_books_right():
     await asyncio.sleep(300)
     async with shedder.admit(tenant="a"):
         pass
+
+
+def test_a_servers_bound_on_the_queue_leaves_the_file_free_to_lower_it(file):
+    file.write_text("max_queue = 900")
+    shedder = Shedder(settings=file)
+    shedder.tuning.bound_queue(500)
+    assert shedder.policy.max_queue == 500
+
+    file.write_text("max_queue = 10")
+    shedder.tuning.poll()
+    shedder.tuning.poll()
+
+    assert shedder.policy.max_queue == 10
+
+
+def test_an_agent_says_that_it_does_not_take_the_middlewares_settings(file, caplog):
+    file.write_text('[http]\ntenant = "header:X-Tenant"')
+
+    Agent(shedder=Shedder(settings=file))
+
+    assert "http.tenant is for middleware; for an agent, pass it to protect()" in caplog.text

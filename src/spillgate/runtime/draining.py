@@ -2,24 +2,36 @@
 
 import asyncio
 import signal
+import threading
+from contextlib import suppress
+from math import inf
 from types import FrameType
 
+from spillgate.runtime.checks import is_number, require
 from spillgate.runtime.driver import Driver
+from spillgate.runtime.log import logger
 
 POLL = 0.05  # seconds
 
 
 async def until_idle(driver: Driver, timeout: float) -> bool:
-    for _ in range(round(timeout / POLL)):
-        if not driver.call(driver.gate.busy):
-            return True
-        await asyncio.sleep(POLL)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            while driver.call(driver.gate.busy):
+                await asyncio.sleep(POLL)
     return not driver.call(driver.gate.busy)
 
 
 def drain_on_sigterm(driver: Driver, delay: float, timeout: float) -> None:
     """The server's own handler runs once the work is done, or at a second signal."""
-    loop, servers = asyncio.get_running_loop(), signal.getsignal(signal.SIGTERM)
+    for name, seconds in (("delay", delay), ("timeout", timeout)):
+        require(is_number(seconds, 0) and seconds < inf, name, "seconds from 0 up", seconds)
+    if (loop := asyncio._get_running_loop()) is None:
+        raise RuntimeError("drain_on_sigterm() needs the server's event loop; call it in the app's lifespan")
+    if threading.current_thread() is not threading.main_thread():  # as under a test client
+        logger.warning("SIGTERM will not drain this app, as only the main thread can handle signals")
+        return
+    servers = signal.getsignal(signal.SIGTERM)
     tasks: list[asyncio.Task[None]] = []
 
     def pass_on() -> None:

@@ -74,6 +74,7 @@ class Sources:
     environment: Mapping[str, Any]
     code: Mapping[str, Any]
     updates: Mapping[str, Any]
+    room: int | None = None  # the most waiters that the server can hold, whatever the options say
 
     def options(self) -> Options:
         """The environment's mode overrules the code's, or it would be no off switch."""
@@ -81,9 +82,9 @@ class Sources:
         merged = {name: {**self.file[name], **self.environment[name]} for name in both}
         options = Options(**{**self.file, **self.environment, **merged, **self.code})
         mode = self.environment.get("mode", options.mode)
-        return replace(
-            options, **{"mode": mode, **self.updates, **({"mode": mode} if self.switched_off else {})}
-        )
+        options = replace(options, **{"mode": mode, **self.updates})
+        max_queue = min(options.max_queue, self.room or options.max_queue)
+        return replace(options, mode="off" if self.switched_off else options.mode, max_queue=max_queue)
 
     @property
     def switched_off(self) -> bool:

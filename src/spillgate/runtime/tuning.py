@@ -46,6 +46,10 @@ class Tuning:
         with self._lock:
             self._take(replace(self.sources, updates={**self.sources.updates, **changes}))
 
+    def bound_queue(self, room: int) -> None:
+        with self._lock:
+            self._take(replace(self.sources, room=room))
+
     def poll(self) -> None:
         """A file is read once it has stayed the same for two looks, since an editor may be part way."""
         with self._lock:

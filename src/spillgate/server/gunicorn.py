@@ -48,7 +48,7 @@ class Worker(ThreadWorker):
             app = ShedMiddleware(app)
         most = max(1, self.cfg.worker_connections // 2)  # each waiter holds one, and health checks need some
         for middleware in instances:
-            middleware.shedder.update(max_queue=min(middleware.shedder.policy.max_queue, most))
+            middleware.shedder.tuning.bound_queue(most)
         kinds = _threads(self.cfg.threads), _threads(PROBE_THREADS)
 
         def with_runners(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:

@@ -3,7 +3,6 @@
 import json
 import re
 from enum import StrEnum
-from math import ceil
 from typing import Any
 
 from spillgate.terms import Refusal
@@ -46,10 +45,8 @@ def error_details(refusal: Refusal) -> list[dict[str, Any]]:
     """`google.rpc` details, as JSON."""
     kind = "type.googleapis.com/google.rpc."
     details = [{"@type": kind + "ErrorInfo", "reason": refusal.reason.upper(), "domain": DOMAIN}]
-    if refusal.retry_after is not None:
-        details.append(
-            {"@type": kind + "RetryInfo", "retryDelay": f"{ceil(refusal.retry_after * 1000) / 1000:.3f}s"}
-        )
+    if (wait := refusal.retry_after_ms) is not None:
+        details.append({"@type": kind + "RetryInfo", "retryDelay": f"{wait / 1000:.3f}s"})
     return details
 
 

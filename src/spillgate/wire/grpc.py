@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from math import ceil
 
 from spillgate.terms import Heard, Reason, Refusal, Reply
 from spillgate.wire.claims import Claims, read_claims
@@ -27,7 +26,7 @@ def refusal_trailers(refusal: Refusal, attempt_id: bytes | None) -> list[tuple[s
     """For a call of which no work began."""
     trailers: list[tuple[str, str | bytes]] = [("spillgate-refused", refusal.reason.value)]
     if refusal.retry_after is not None:
-        trailers.append((PUSHBACK, str(ceil(refusal.retry_after * 1000))))
+        trailers.append((PUSHBACK, str(refusal.retry_after_ms)))
     if attempt_id is not None:
         trailers.append(("spillgate-attempt-id", attempt_id.decode()))
     return trailers

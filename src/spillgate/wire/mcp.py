@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass
-from math import ceil
 
 from spillgate.terms import Refusal
 from spillgate.wire.refusals import DETAILS
@@ -43,10 +42,9 @@ def _name(value: object) -> str:
 
 def rpc_error(refusal: Refusal, status: int, request_id: str | int | None) -> bytes:
     """The code is the HTTP status, as MCP gives JSON-RPC's codes for servers other meanings."""
-    wait = None if refusal.retry_after is None else ceil(refusal.retry_after * 1000)
     error = {
         "code": status,
         "message": DETAILS[refusal.reason],
-        "data": {"reason": refusal.reason, "retryAfterMs": wait},
+        "data": {"reason": refusal.reason, "retryAfterMs": refusal.retry_after_ms},
     }
     return json.dumps({"jsonrpc": "2.0", "id": request_id, "error": error}).encode()

@@ -90,13 +90,7 @@ class AdmissionPlugin(ServerPlugin):
         if call.method in NEVER_REFUSED or rule.exempt:
             return
         is_message = call.method in MESSAGES
-        lane = (
-            rule.lane or DEFAULT_LANE
-            if is_message
-            else SUBSCRIPTIONS
-            if call.method == "subscribe"
-            else READS
-        )
+        lane = _lane_of(call.method, rule)
         claims = binding.claims()
         request, vouched = self._requests(call, rule, lane, claims)
         line = self._lines.get(call.payload.message.task_id) if is_message else None
@@ -154,6 +148,12 @@ class AdmissionPlugin(ServerPlugin):
             self._driver.release(permit)
         if (execution := state.get(EXECUTION)) is not None:
             execution.call_ended()
+
+
+def _lane_of(method: str, rule: Rule) -> str:
+    if method in MESSAGES:
+        return rule.lane or DEFAULT_LANE
+    return SUBSCRIPTIONS if method == "subscribe" else READS
 
 
 def _binding_of(context: ServerCallContext) -> Binding:

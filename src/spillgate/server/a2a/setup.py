@@ -11,6 +11,7 @@ from starlette.applications import Starlette
 from starlette.middleware import Middleware
 
 from spillgate.runtime.checks import is_plain_function, require
+from spillgate.runtime.log import logger
 from spillgate.runtime.shedder import Shedder
 from spillgate.server.a2a.draining import DrainLayer
 from spillgate.server.a2a.execution import guard_executor
@@ -65,6 +66,10 @@ def protect(
     intake = Intake(shedder.driver, trust, identifier(tenant, _user_in, _header_in))
     if shedder.tuning.sources.switched_off:
         return app
+    settings = shedder.tuning.options.http
+    for name, given in (("trust", trust), ("tenant", tenant), ("cancel", cancel)):
+        if settings.get(name) and not given:
+            logger.warning("the setting http.%s is for middleware; for an agent, pass it to protect()", name)
 
     # The user's plugins go first, so that one which authenticates keeps strangers out of the queue.
     plugins = handler._plugins = sequential(
