@@ -76,3 +76,9 @@ def test_the_limit_does_not_run_away_when_work_gets_cheaper_in_a_flood(seed):
     result = run(draw(families.changed(service.scenario((0.5, 30), (2, 50)), cheaper), seed))
 
     assert max(change.after or 0 for at, change in result.limits if at > 60) <= 8 * 20
+
+
+def test_a_start_in_which_every_caller_times_out_still_finds_the_knee():
+    service = Service(Bottleneck(kind="cpu", size=1, thrash=0.1), 10.0, 1.0, 100, "cancel", calm=0.5, flood=8)
+
+    assert share_of_best_cap(families.cold_flood(service)) >= 0.6

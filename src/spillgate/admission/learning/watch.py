@@ -25,6 +25,7 @@ HEALTHY, SLOW = 1.2, 2.0  # times the baseline
 SURE = 3.0  # standard errors
 REST = 0.05  # seconds
 FEW = 6  # in flight
+TIMED_OUT = 1 / 8  # of a first reading whose callers mostly gave up: it shows their timeout, and not the work
 
 
 class Watch:
@@ -145,6 +146,8 @@ class Watch:
             self.lossy = reading.count >= SMALLEST_COHORT and reading.lossy
             enough = reading.count >= SMALLEST_COHORT or (reading.count and seen == len(cohort))
             if self.lossy or (enough and reading.running <= reading.count / 3):
+                if self.lossy:
+                    reading.scale(TIMED_OUT)
                 self.baseline.learn(reading, reading.count, reading.crowd)
                 self.born_congested = self.learner.experimenting
                 self.ramp.start(lane.in_flight, longest, now)
