@@ -27,7 +27,7 @@ class Breaker:
             self.open_until = now + LONGEST_REST
 
     def answered(self, epoch: int) -> None:
-        if epoch == self.epoch:
+        if self._failures and epoch == self.epoch:
             self.epoch += self.is_open
             self.open_until, self._failures, self._rest = -inf, 0, FIRST_REST
 

@@ -88,6 +88,15 @@ class _Endpoint:
     tried: bool = False
 
 
+def _equivalents(errand: Errand, places: Places, chance: Callable[[], float]) -> list[_Endpoint]:
+    first, *others = found = places.equivalents(errand.address)
+    if errand.pinned:
+        found = [each for each in found if each[0] == errand.home] or [first]
+    else:  # shuffled, so that what one endpoint refuses is spread over the others
+        found = [first, *sorted(others, key=lambda _: chance())]
+    return [_Endpoint(address, errand.key(name)) for name, address in found]
+
+
 class Call:
     def __init__(
         self, errand: Errand, rules: Rules, channels: Channels, chance: Callable[[], float], now: float
@@ -98,12 +107,11 @@ class Call:
         self._channels = channels
         self._chance = chance
         self._began = self._wake = self._slept = self._sent_at = now
-        found = (errand.places or rules.places).equivalents(errand.address)
-        if errand.pinned:
-            found = [each for each in found if each[0] == errand.home] or found[:1]
-        self._endpoints = [_Endpoint(address, errand.key(name)) for name, address in found]
-        if len(found) > 2:  # so that what one endpoint refuses is spread over the others
-            self._endpoints[1:] = sorted(self._endpoints[1:], key=lambda _: chance())
+        places = errand.places or rules.places
+        if places.groups:
+            self._endpoints = _equivalents(errand, places, chance)
+        else:
+            self._endpoints = [_Endpoint(errand.address, errand.key(errand.address.origin))]
         self._untried = self._endpoints.copy()  # in this round
         self._round = self._number = errand.attempt
         self._unpaid = errand.attempt > 1
@@ -115,13 +123,7 @@ class Call:
     def next(self, now: float) -> Attempt | float | LocalRefusal:
         """An attempt to make, seconds to wait, or the end."""
         if now >= self.errand.deadline:
-            return LocalRefusal(
-                Refusal(Reason.EXPIRED),
-                Cause.DEADLINE,
-                None,
-                self._untouched,
-                self._endpoints[0].key.destination,
-            )
+            return self._local(Refusal(Reason.EXPIRED), Cause.DEADLINE)
         if now < self._wake:
             return max(TICK, self._wake - now)
         ready, self._ready = self._ready or self._pick(now), None
@@ -237,6 +239,9 @@ class Call:
         model = channel.last_refusal
         if cause is Cause.BREAKER or model is None:
             refusal = Refusal(Reason.OVERLOAD, max(LOCAL_HINT, channel.breaker.open_until - now))
-            return LocalRefusal(refusal, cause, None, self._untouched, self._endpoints[0].key.destination)
+            return self._local(refusal, cause)
         refusal = Refusal(model.reason, (model.retry_after or LOCAL_HINT) * (1 + self._chance() / 2))
-        return LocalRefusal(refusal, cause, model.status, self._untouched, self._endpoints[0].key.destination)
+        return self._local(refusal, cause, model.status)
+
+    def _local(self, refusal: Refusal, cause: Cause, status: int | None = None) -> LocalRefusal:
+        return LocalRefusal(refusal, cause, status, self._untouched, self._endpoints[0].key.destination)

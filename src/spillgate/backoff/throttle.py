@@ -33,13 +33,15 @@ class Throttle:
     def sent(self, now: float) -> None:
         elapsed, self._updated = now - self._updated, now
         self._recent = self._recent * exp(-elapsed / PACE) + 1
-        self._level = min(GRACE, self._level + elapsed / FORGET)
+        if self._level < GRACE:
+            self._level = min(GRACE, self._level + elapsed / FORGET)
 
     def accepted(self) -> None:
         self._streak += 1
-        self._level = min(GRACE, self._level + 1 / (FEW + self._recent))
-        if self._level < 0 and self._streak > STREAK + self._recent:
-            self._level = 0.0
+        if self._level < GRACE:
+            self._level = min(GRACE, self._level + 1 / (FEW + self._recent))
+            if self._level < 0 and self._streak > STREAK + self._recent:
+                self._level = 0.0
 
     def refused(self, accepting: float) -> None:
         """The floor keeps a caller from yielding everything to others that do not hold back."""

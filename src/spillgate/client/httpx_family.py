@@ -59,11 +59,10 @@ class Carrier(HttpCarrier[Any]):
 
     def _copy(self, attempt: Attempt, time_left: float) -> Any:
         """The user's request stays as it is: redirects are built from it, and it may be sent again."""
-        request, library = self.request, self._library
-        extensions = request.extensions
-        claims = self.claims(attempt, time_left)
+        request, claims = self.request, self.claims(attempt, time_left)
         if not claims and attempt.address is self.errand.address:
             return request
+        library, extensions = self._library, request.extensions
         copy = _twin(request, library)
         for name, value in claims:
             copy.headers[name] = value

@@ -1,6 +1,6 @@
 """Every metric, and how it is read from shedders and callers. Exporters only give these their own names."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -20,9 +20,7 @@ Labels = tuple[str, ...]
 @dataclass(frozen=True, slots=True)
 class Metric:
     name: str  # OpenTelemetry's, after "spillgate."
-    kind: Literal[
-        "counter", "histogram", "sum", "max", "min"
-    ]  # the last three are gauges, by how they combine
+    kind: Literal["counter", "histogram", "sum", "max", "min"]  # a gauge's kind is how its values combine
     unit: str
     labels: Labels
     help: str
@@ -165,11 +163,9 @@ def _read_lane(record: LaneRecord, key: Labels, readings: Readings) -> None:
 
 
 def _read_callers(readings: Readings) -> None:
-    counts: Counter[tuple[str, str]] = CALLS.copy()
-    for (destination, what), count in counts.items():
-        readings["client.attempts" if what in ("first", "retry") else "client.local_refusals"][
-            destination, what
-        ] = count
+    for (destination, what), count in CALLS.copy().items():
+        name = "client.attempts" if what in ("first", "retry") else "client.local_refusals"
+        readings[name][destination, what] = count
     for caller in live_callers():
         with caller.lock:
             now = caller.clock()

@@ -1,7 +1,7 @@
 """Counts of all the calls in this process, which outlive the clients that made them."""
 
 import threading
-from collections import Counter
+from collections import defaultdict
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
@@ -16,7 +16,7 @@ class Calls:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.callers: WeakSet[Caller] = WeakSet()
-        self._counts: Counter[tuple[str, str]] = Counter()
+        self._counts: defaultdict[tuple[str, str], int] = defaultdict(int)
         self._named: set[str] = set()
 
     def label(self, destination: str) -> str:
@@ -24,11 +24,14 @@ class Calls:
 
     def count(self, destination: str, what: str) -> None:
         with self.lock:
-            if len(self._named) < MOST_DESTINATIONS:
-                self._named.add(destination)
-            self._counts[self.label(destination), what] += 1
+            if destination not in self._named:
+                if len(self._named) < MOST_DESTINATIONS:
+                    self._named.add(destination)
+                else:
+                    destination = OTHERS
+            self._counts[destination, what] += 1
 
-    def copy(self) -> Counter[tuple[str, str]]:
+    def copy(self) -> dict[tuple[str, str], int]:
         with self.lock:
             return self._counts.copy()
 

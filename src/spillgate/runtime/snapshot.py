@@ -35,9 +35,7 @@ class Snapshot:
     malformed_headers: int
     lanes: tuple[LaneSnapshot, ...]
     draining: bool
-    limit_changes: tuple[
-        tuple[float, LimitChanged], ...
-    ]  # the latest, each with its time on the shedder's clock
+    limit_changes: tuple[tuple[float, LimitChanged], ...]  # the latest, timed by the shedder's clock
 
 
 def take_snapshot(driver: Driver, mode: Mode) -> Snapshot:
