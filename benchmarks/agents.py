@@ -1,6 +1,5 @@
 """A2A agents under overload, on real servers with the official client: python -m benchmarks.agents"""
 
-import argparse
 import asyncio
 import time
 
@@ -11,7 +10,7 @@ from a2a.helpers import new_text_message
 from a2a.types import CancelTaskRequest, ListTasksRequest, Role, SendMessageRequest, TaskState
 from a2a.utils.errors import A2AError
 
-from benchmarks.rig import LOAD_CORE, mark, server, show, stream
+from benchmarks.rig import LOAD_CORE, chosen, mark, server, show, stream
 from examples.agent import MODEL_SLOTS
 from examples.planner import FAN_OUT, WORKERS, mesh
 from spillgate.lab.agents import agent_stream
@@ -125,15 +124,10 @@ def jobs():
         yield "  the next 35 s", mark(f"{share:.0%}", app == "guarded" or share >= 0.85), "85%"
 
 
-PARTS = {part.__name__: part for part in (limit, flood, jobs)}
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    for name in parser.parse_args().parts:
-        with pinned(None if name == "jobs" else LOAD_CORE):
-            show(name, ["", "measured", "target"], list(PARTS[name]()))
+    for part in chosen(__doc__, limit, flood, jobs):
+        with pinned(None if part is jobs else LOAD_CORE):
+            show(part.__name__, ["", "measured", "target"], list(part()))
 
 
 if __name__ == "__main__":

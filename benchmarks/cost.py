@@ -1,6 +1,5 @@
 """What Spillgate costs on uvicorn: python -m benchmarks.cost (needs wrk, and Linux)"""
 
-import argparse
 import re
 import subprocess
 import time
@@ -8,7 +7,7 @@ from pathlib import Path
 from random import Random
 from statistics import median
 
-from benchmarks.rig import LOAD_CORE, capacity, mark, offer, server, show, stream
+from benchmarks.rig import LOAD_CORE, capacity, chosen, mark, offer, server, show, stream
 from spillgate.admission.gate import Gate
 from spillgate.admission.policy import Policy
 from spillgate.admission.request import Request
@@ -128,18 +127,9 @@ def long_queue():
     yield "a decision with 10,000 waiting, against 10", mark(figure, ratio <= 2), "2x"
 
 
-MEASURES = (throughput, refusals, floor, trivial_overload, background, idle, long_queue)
-PARTS = {measure.__name__: measure for measure in MEASURES}
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    show(
-        "cost",
-        ["", "measured", "target"],
-        [row for name in parser.parse_args().parts for row in PARTS[name]()],
-    )
+    for part in chosen(__doc__, throughput, refusals, floor, trivial_overload, background, idle, long_queue):
+        show(part.__name__, ["", "measured", "target"], list(part()))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """`spillgate check`, the demand signal and what metrics cost: python -m benchmarks.operating"""
 
-import argparse
 import json
 import subprocess
 import sys
@@ -12,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import contenders
 from benchmarks.cost import alternate
-from benchmarks.rig import LOAD_CORE, capacity, mark, offer, server, show, stream
+from benchmarks.rig import LOAD_CORE, capacity, chosen, mark, offer, server, show, stream
 from benchmarks.services import NOMINAL
 from spillgate.lab.process import pinned
 from spillgate.lab.records import Fate
@@ -101,14 +100,9 @@ def cost():
         yield f"/cheap with {exporter} on, to off", mark(f"{ratio:.1%} of {rate:,.0f}/s", ratio > 0.97), "97%"
 
 
-PARTS = {part.__name__: part for part in (check, haproxy, signal, cost)}
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    for name in parser.parse_args().parts:
-        show(name, ["", "measured", ""], list(PARTS[name]()))
+    for part in chosen(__doc__, check, haproxy, signal, cost):
+        show(part.__name__, ["", "measured", "target"], list(part()))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """What the benchmarks on real servers share: the server on one core, the load on another."""
 
+import argparse
+
 from rich.console import Console
 from rich.table import Table
 
@@ -50,6 +52,13 @@ def show(title, columns, rows):
     for row in rows:
         table.add_row(*map(str, row))
     console.print(table)
+
+
+def chosen(description, *parts):
+    """Those of these functions that the command line names with --parts, or else all."""
+    parser, names = argparse.ArgumentParser(description=description), [part.__name__ for part in parts]
+    parser.add_argument("--parts", nargs="+", choices=names, default=names)
+    return [parts[names.index(name)] for name in parser.parse_args().parts]
 
 
 def mark(text, met):

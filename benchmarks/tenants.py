@@ -1,6 +1,5 @@
 """Fair shares and quotas on real servers and a real Redis: python -m benchmarks.tenants"""
 
-import argparse
 import json
 import resource
 import threading
@@ -13,7 +12,7 @@ from statistics import median
 import redis
 
 from benchmarks.redis_server import RedisServer
-from benchmarks.rig import mark, offer, server, show, stream
+from benchmarks.rig import chosen, mark, offer, server, show, stream
 from benchmarks.tenanted import SLOTS
 from spillgate import Shedder, Tenant
 from spillgate.admission.request import Request
@@ -161,14 +160,9 @@ def commands():
     yield "Redis's memory for each bucket", f"{size} bytes", ""
 
 
-PARTS = {part.__name__: part for part in (runaway, shares, cpu, fleet, outages, many, commands)}
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    for name in parser.parse_args().parts:
-        show(name, ["", "measured", "target"], list(PARTS[name]()))
+    for part in chosen(__doc__, runaway, shares, cpu, fleet, outages, many, commands):
+        show(part.__name__, ["", "measured", "target"], list(part()))
 
 
 if __name__ == "__main__":
