@@ -99,7 +99,7 @@ def test_a_loop_that_is_kept_busy_stays_strict_though_its_queue_empties():
 
     for step in range(100):
         gate.offer(Request(), step * 0.005, park=True)
-        gate.unpark(1, 0.005, 0.0, False, step * 0.005)
+        gate.parking.clear(1, 0.005, 0.0, False, step * 0.005)
     assert lane.mood.strict_below
 
     gate.offer(Request(), 2.0, park=True)

@@ -64,7 +64,7 @@ class World:
             self.moved.add(permit)
 
     def unpark(self, count, cost):
-        self.gate.unpark(count, cost, 0.0, cost < 0.01, self.now)
+        self.gate.parking.clear(count, cost, 0.0, cost < 0.01, self.now)
 
     def wait(self, seconds):
         self.now += seconds

@@ -9,12 +9,12 @@ from math import inf
 
 from spillgate.admission.directory import Directory
 from spillgate.admission.events import LimitChanged
-from spillgate.admission.lane import BRIEF, Lane
-from spillgate.admission.limit import Basis, Limit
+from spillgate.admission.lane import Lane
+from spillgate.admission.limit import Basis
+from spillgate.admission.parking import Parking
 from spillgate.admission.policy import Policy
 from spillgate.admission.records.recorder import Recorder
 from spillgate.admission.request import (
-    EVENT_LOOP,
     IDLE_LANES,
     STALLED,
     SUBSCRIPTIONS,
@@ -27,8 +27,6 @@ from spillgate.admission.scheduler import OVERLOAD, Scheduler
 from spillgate.admission.shadow import Shadow
 from spillgate.admission.tenancy.books import Books
 from spillgate.terms import SERVED, Outcome, Reason, Refusal
-
-DEAR = 0.002  # seconds of the loop: beside parked requests that cost this much, quick ones need not wait
 
 # The pressure, from 0 to 1, at which each tier is refused, from SHEDDABLE up.
 PRESSURE_THRESHOLDS = (0.8, 0.85, 0.9, 0.95)
@@ -47,12 +45,10 @@ class Gate:
         self._directory = Directory(policy, self._scheduler)
         self._routes, self._route = self._directory.routes, self._directory.find
         self._scheduler.route_of = self._route
-        self._dear_until = self._last_offer = -inf
+        self._last_offer = -inf
         if policy.tenants:
             self.open_books()
-        # Requests that wait for the event loop to catch up, before they are offered to their own lane.
-        self.parking = Route("", Lane(EVENT_LOOP, Limit(1, Basis.PROVEN), policy.max_wait))
-        self.parking.lane.service_time = BRIEF
+        self.parking = Parking(self._scheduler, policy.max_wait)
 
     def offer(
         self, request: Request, now: float, park: bool = False, again: bool = False
@@ -78,18 +74,9 @@ class Gate:
             return self._shadow.admit(request, route, reason, now)
         if reason is not None:
             return self._scheduler.refuse(request, route.lane, reason, now)
-        if park and not (now < self._dear_until and route.watch is not None and route.watch.quick):
-            return self._park(request, route.lane, now)
+        if park and not self.parking.lets_pass(route, now):
+            return self.parking.park(request, route.lane, now)
         return self._scheduler.place(request, route, now)
-
-    def _park(self, request: Request, bound_for: Lane, now: float) -> Ticket | Refusal:
-        lane, scheduler = self.parking.lane, self._scheduler
-        if lane.shuts_out(request, now):
-            return scheduler.refuse(request, lane, OVERLOAD, now)
-        if bound_for.in_flight >= bound_for.limit.value and bound_for.shuts_out(request, now):
-            return scheduler.refuse(request, bound_for, OVERLOAD, now)
-        scheduler.review_mood(lane, now)
-        return scheduler.enqueue(request, self.parking, now, request.follow_up or lane.owes(request, now))
 
     def _objection(self, request: Request, route: Route, now: float) -> Reason | None:
         if route.too_late(request, now):
@@ -120,35 +107,6 @@ class Gate:
             self._scheduler.books.quotas.bill(
                 permit.request.tenant, resource, amount, permit.reserved or {}, now
             )
-
-    def unpark(self, count: int, cost: float, drain: float, roomy: bool, now: float) -> int:
-        """Clear up to `count` parked requests to be offered again, and return how many that was.
-
-        Each takes the loop `cost` seconds, and catching up takes `drain`. `roomy` says that the loop
-        has time for all that arrive.
-        """
-        lane, scheduler = self.parking.lane, self._scheduler
-        lane.service_time = max(BRIEF, count * cost + drain)
-        lane.limit.set(2 * (count + 2))  # so that it keeps the next batch, and a few to choose from
-        self._dear_until = now + 2 * lane.service_time if cost > DEAR else -inf
-        if roomy:
-            lane.mood.forgive()
-        scheduler.held_back_until = now + BRIEF
-        cleared = 0
-        while cleared < count and lane.queue.size:
-            ticket = lane.next_up(now)
-            if not scheduler.expire(ticket, now):
-                scheduler.remove(ticket)
-                ticket.cleared = True
-                if self.recorder is not None:
-                    self.recorder.unparked(ticket, now)
-                if scheduler.books is not None:
-                    scheduler.books.charge_loop(lane, ticket.request, cost, now)
-                self.outbox.append(ticket)
-                cleared += 1
-        # While these run the loop is busy, so an empty queue is no slack.
-        lane.mood.reviewed = now + cleared * cost
-        return cleared
 
     def release(self, permit: Permit, now: float) -> None:
         """Give back the slot, ending with `permit.outcome`. A second release does nothing."""
@@ -219,7 +177,9 @@ class Gate:
     def moves_quickly(self, ticket: Ticket) -> bool:
         """Whether the wait is likely to be so short that a timer and a listener would cost more."""
         route = ticket.route
-        return route is self.parking or bool(route and route.watch and route.watch.quick)
+        return route is not None and (
+            route.lane is self.parking.lane or bool(route.watch and route.watch.quick)
+        )
 
     def next_look(self, ticket: Ticket, now: float) -> float:
         """When to call `expire`: when the ticket is due, or sooner, as its lane's patience may change."""

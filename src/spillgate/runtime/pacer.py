@@ -53,7 +53,7 @@ class Pacer:
         if count := pacing.turn(now, self._lane.queue.size, driver.gate.tally.refusing(now)):
             # The loop runs callbacks in order, so only the requests woken here run between these two.
             self._loop.call_soon(self._before_batch)
-            started = driver.call(driver.gate.unpark, count, pacing.cost, pacing.cycle, pacing.roomy)
+            started = driver.call(driver.gate.parking.clear, count, pacing.cost, pacing.cycle, pacing.roomy)
             self._loop.call_soon(self._after_batch, started)
         elif pacing.watching:
             self._loop.call_soon(self._turn)

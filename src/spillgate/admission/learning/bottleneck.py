@@ -21,6 +21,7 @@ CUT = 3  # a dip that tests for congestion divides the concurrency by this
 CLEAN = 0.85  # of the knee: a baseline measured with more in flight may itself be congested
 DEEP, SHALLOW = 0.55, 0.75  # of the knee: the dips that measure such a baseline, and a clean one again
 RECHECK = 400  # service times between measurements of a clean baseline
+LEAST_RECHECK = 2.0  # seconds
 CALM = 30  # service times below the limit, after which the routes are let go
 SATURATED = 1.15  # a slowdown that shows work waiting inside the service
 SURE = 2.5  # standard errors
@@ -207,7 +208,7 @@ class Bottleneck:
 
     def _hold(self, knee: float, now: float) -> None:
         self._phase = Hold(knee, self._unit, now)
-        self._next_dip = now + RECHECK * self._unit.service_time
+        self._next_dip = now + max(LEAST_RECHECK, RECHECK * self._unit.service_time)
         for watch in self.members:
             watch.acquit(0, now)
 
