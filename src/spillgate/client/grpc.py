@@ -7,6 +7,7 @@ import asyncio
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from math import inf
 from secrets import token_hex
 from types import SimpleNamespace
@@ -103,7 +104,8 @@ class _Carrier:
             if (call := reference()) is not None:
                 self._hear_late(call.code(), call.trailing_metadata())
 
-        if not reference().add_callback(hear):
+        # The error of a blocking call that streamed its requests is done, and lacks `add_callback`.
+        if reference().done() or not reference().add_callback(hear):
             hear()
 
     def read(self, answer: Any) -> Reply:
@@ -139,6 +141,8 @@ class _AioCarrier(_Carrier):
             task.add_done_callback(_listeners.discard)
             return call
         try:
+            with suppress(grpc.RpcError):
+                await call  # one that could not even be sent raises here, and never gets a code
             self._reply = self._read(await call.code(), await call.trailing_metadata())
         except asyncio.CancelledError:
             call.cancel()
