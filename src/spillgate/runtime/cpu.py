@@ -20,6 +20,7 @@ Bill = Callable[[float], None]
 
 class _Marks(threading.local):
     mark: float | None = None
+    running = False
 
 
 class Meter:
@@ -38,20 +39,24 @@ class Meter:
         if bill is not None and mark is not None:
             bill(now - mark)
 
-    def run(self, bill: Bill | None, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run(self, bill: Bill | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """With no `bill`, the payer is whoever is current when the function returns."""
-        self._thread.mark = thread_time()
+        thread, now = self._thread, thread_time()
+        # An eager task takes its first step inside its parent's, which has time of its own still to pay for.
+        unbilled = now - thread.mark if thread.running and thread.mark is not None else None
+        thread.mark, thread.running = now, True
         try:
             return function(*args, **kwargs)
         finally:
             self.settle(bill or self._payer())
-            self._thread.mark = None
+            thread.running = unbilled is not None
+            thread.mark = None if unbilled is None else thread_time() - unbilled
 
     def install(self) -> None:
         loop = asyncio._get_running_loop()
         if loop is not None and loop not in self._loops:
             self._loops.add(loop)
-            loop.set_task_factory(partial(self._new_task, loop.get_task_factory()))
+            loop.set_task_factory(self._task_factory(loop.get_task_factory()))
         if "futures" not in self._wrapped:
             self._wrapped.add("futures")
             self._wrap_executors()
@@ -59,9 +64,21 @@ class Meter:
             self._wrapped.add("anyio")
             self._wrap_anyio(to_thread)
 
+    def _task_factory(self, factory: Any) -> Any:
+        # anyio's task groups break if their tasks start eagerly. To avoid that, anyio knows an eager factory
+        # by its code and calls the constructor inside it, so ours must be such a factory too.
+        if sys.version_info >= (3, 12):
+            if getattr(factory, "__code__", None) is asyncio.eager_task_factory.__code__:
+                new = factory.__closure__[0].cell_contents
+                return asyncio.create_eager_task_factory(lambda coro, **more: new(self._timed(coro), **more))
+        return partial(self._new_task, factory)
+
     def _new_task(self, factory: Any, loop: Any, coroutine: Any, **options: Any) -> Any:
-        steps = _Steps(self, coroutine) if asyncio.iscoroutine(coroutine) else coroutine
+        steps = self._timed(coroutine)
         return factory(loop, steps, **options) if factory else asyncio.Task(steps, loop=loop, **options)
+
+    def _timed(self, coroutine: Any) -> Any:
+        return _Steps(self, coroutine) if asyncio.iscoroutine(coroutine) else coroutine
 
     def _metered(self, function: Callable[..., Any]) -> Callable[..., Any]:
         bill = self._payer()
