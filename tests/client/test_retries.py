@@ -135,6 +135,24 @@ def test_a_file_is_not_sent_twice(connect, serve):
     assert (response.status_code, [seen.body for seen in server.seen]) == (503, [b"3456789"])
 
 
+def test_a_multipart_upload_of_bytes_is_sent_again(connect, serve):
+    server, client = serve(in_turn(refusal)), connect()
+
+    response = client.request("POST", server.url, files={"a": b"0123456789", "b": ("b.txt", "text")})
+
+    first, second = server.seen
+    assert (response.status_code, second.body) == (200, first.body)
+    assert b"0123456789" in second.body
+
+
+def test_a_multipart_upload_of_a_file_is_never_sent_short(connect, serve):
+    server = serve(in_turn(refusal))
+
+    connect().request("POST", server.url, files={"a": b"bytes", "b": io.BytesIO(b"0123456789")})
+
+    assert {b"0123456789" in seen.body for seen in server.seen} == {True}
+
+
 def test_retries_stop_when_the_budget_is_spent(connect, serve):
     server, client = serve(lambda request: answer(503, "Retry-After: 0\r\n")), connect(max_wait=0.05)
 

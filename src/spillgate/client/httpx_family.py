@@ -39,6 +39,17 @@ def _twin(request: Any, library: ModuleType) -> Any:
     return twin
 
 
+def _body_of(request: Any, library: ModuleType) -> bytes | None:
+    """None if it cannot be sent again. A multipart body in memory can, and is not copied to be looked at."""
+    stream = request.stream
+    if isinstance(stream, library.ByteStream):
+        return bytes(request.read())
+    if type(stream).__name__ != "MultipartStream":
+        return None
+    in_memory = all(isinstance(getattr(field, "file", b""), bytes | str) for field in stream.fields)
+    return b"" if in_memory else None
+
+
 def _readdress(request: Any, url: Any) -> None:
     if request.headers.get("host") == request.url.netloc.decode():
         request.headers["host"] = url.netloc.decode()
@@ -51,7 +62,7 @@ class Carrier(HttpCarrier[Any]):
         self._send = send
         url = request.url
         address = Address(origin_of(url.scheme, url.raw_host.decode(), url.port), url.raw_path.decode())
-        body = request.read() if isinstance(request.stream, library.ByteStream) else None
+        body = _body_of(request, library)
         super().__init__(client.backoff, client.fallback, request, address, request.headers.raw, body)
 
     async def send(self, attempt: Attempt, time_left: float) -> Any:
