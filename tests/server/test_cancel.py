@@ -86,3 +86,19 @@ async def test_a_queued_request_that_expects_continue_is_still_not_read_ahead():
     call = await Call(app, "/", "POST", {"Expect": "100-continue"}, b"data")
 
     assert (call.status, call.reads) == (200, 0)
+
+
+@pytest.mark.parametrize("last", [{"type": "pathsend", "path": "/a"}, {"type": "zerocopysend", "file": None}])
+@virtual
+async def test_a_file_that_the_server_sends_ends_the_answer_so_background_work_runs_on(last):
+    finished = []
+
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        await send({**last, "type": f"http.response.{last['type']}"})
+        await asyncio.sleep(5)
+        finished.append(now())
+
+    await Call(guarded(app, cancel=True, trust=True), headers=ONE_SECOND)
+
+    assert finished == [5]

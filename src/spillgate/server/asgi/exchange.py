@@ -12,6 +12,7 @@ from spillgate.terms import SERVED, Outcome
 from spillgate.wire.refusals import DO_NOT_RETRY, REFUSED
 
 GRACE = 2  # sweeps that may find a request waiting before it gives up its slot; a body often lags its headers
+BODIES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
 
 
 def without_promise(message: Message) -> Message:
@@ -114,7 +115,7 @@ class Exchange:
                 self.withheld = [message]
                 return
             message = self._start(message)
-        elif not message.get("more_body") and kind in ("http.response.body", "http.response.pathsend"):
+        elif not message.get("more_body") and kind in BODIES:
             self.answered = True
             self._permit.outcome = self._outcome
             self._context.end()
