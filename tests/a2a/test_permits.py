@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from spillgate.runtime.driver import Driver
 from tests.support.agents import Agent, task_in
 from tests.support.virtual import settle, virtual
 
@@ -153,3 +154,20 @@ async def test_polls_and_subscriptions_neither_take_a_slot_nor_wait_for_one():
     assert {call.status for call in [*polls, *await asyncio.gather(*subscriptions)]} == {200}
     await asyncio.sleep(5)
     assert agent.in_flight == 0
+
+
+@virtual
+async def test_a_subscriber_that_leaves_is_no_failure_of_the_agent(monkeypatch):
+    agent, outcomes = Agent(), []
+    subscription = agent.rpc("SubscribeToTask", {"id": await agent.start("10")})
+    await asyncio.sleep(1)
+    release = Driver.release
+    monkeypatch.setattr(
+        Driver, "release", lambda driver, permit: outcomes.append(permit.outcome) or release(driver, permit)
+    )
+
+    subscription.hang_up()
+    await asyncio.sleep(1)
+
+    assert (outcomes, agent.shedder.snapshot().subscriptions) == (["abandoned"], 0)
+    await asyncio.sleep(10)

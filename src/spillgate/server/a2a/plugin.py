@@ -13,6 +13,7 @@ from a2a.utils.errors import A2AError, InternalError
 
 from spillgate.admission.request import DEFAULT_LANE, READS, SUBSCRIPTIONS, Permit, Request, Ticket
 from spillgate.runtime.driver import Driver
+from spillgate.runtime.escapes import outcome_of
 from spillgate.runtime.log import Hook, logger
 from spillgate.runtime.shedder import Shedder
 from spillgate.server.a2a.execution import EXECUTION, TERMINAL, Execution, Line
@@ -141,7 +142,11 @@ class AdmissionPlugin(ServerPlugin):
             return
         state, error = response.context.state, response.error
         outcome = (
-            Outcome.DECLINED if isinstance(error, A2AError) else Outcome.FAILED if error else Outcome.SERVED
+            Outcome.DECLINED
+            if isinstance(error, A2AError)
+            else outcome_of(error)
+            if error
+            else Outcome.SERVED
         )
         if (permit := state.pop(_PERMIT, None)) is not None:
             permit.outcome = outcome
