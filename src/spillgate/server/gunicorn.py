@@ -5,11 +5,13 @@ reads every request at once, on a spare thread, which is where it waits or is re
 only `--threads` threads, so it keeps no more database connections than before.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
 from io import BufferedRandom, BufferedReader, BytesIO, FileIO
+from itertools import count
 from queue import SimpleQueue
 from typing import Any, Self
 from wsgiref.types import StartResponse, WSGIEnvironment
@@ -34,7 +36,7 @@ class Worker(ThreadWorker):
     """An app that has no `ShedMiddleware` around all of it is given one."""
 
     wsgi: Any
-    nr: int  # requests so far, for --max-requests
+    max_requests: int
 
     def get_thread_pool(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(self.cfg.worker_connections, "spillgate-spare")
@@ -51,12 +53,16 @@ class Worker(ThreadWorker):
             middleware.shedder.tuning.bound_queue(most)
         kinds = _threads(self.cfg.threads), _threads(PROBE_THREADS)
 
+        # gunicorn counts refusals too, so a flood would restart the worker, which then forgets its limit.
+        most_run, self.max_requests, run = self.max_requests, sys.maxsize, count(1)
+
         def with_runners(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
             environ[RUNNERS] = tuple(partial(_run, threads, environ) for threads in kinds)
-            body: Iterable[bytes] = app(environ, start_response)
-            if NOT_RUN in environ:  # or a flood would restart the worker, which then forgets its limit
-                self.nr -= 1
-            return body
+            try:
+                return app(environ, start_response)  # type: ignore[no-any-return]
+            finally:
+                if NOT_RUN not in environ and next(run) >= most_run:
+                    self.max_requests = 0  # it restarts with the next request
 
         self.wsgi = with_runners
 
@@ -69,9 +75,9 @@ def _is_guarded(app: object) -> bool:
     return False
 
 
-def _threads(count: int) -> Threads:
+def _threads(size: int) -> Threads:
     threads: Threads = SimpleQueue()
-    for _ in range(count):
+    for _ in range(size):
         threads.put(_new_thread())
     return threads
 

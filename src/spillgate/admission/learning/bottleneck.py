@@ -22,6 +22,7 @@ CLEAN = 0.85  # of the knee: a baseline measured with more in flight may itself 
 DEEP, SHALLOW = 0.55, 0.75  # of the knee: the dips that measure such a baseline, and a clean one again
 RECHECK = 400  # service times between measurements of a clean baseline
 LEAST_RECHECK = 2.0  # seconds
+SETTLING = 20  # turnovers of tenants: until then, what a dip did to their mix can look like a bad baseline
 CALM = 30  # service times below the limit, after which the routes are let go
 SATURATED = 1.15  # a slowdown that shows work waiting inside the service
 SURE = 2.5  # standard errors
@@ -77,7 +78,7 @@ class Bottleneck:
 
     def review(self, now: float) -> None:
         self.next_review = now + self._unit.service_time / 8
-        self._flood.update(sum(max(w.ramp.best_throughput, w.saturated_at) for w in self.members), now)
+        self._flood.update(sum(watch.ramp.best_throughput for watch in self.members), now)
         phase = self._phase
         if isinstance(phase, Hold):
             self._review_hold(phase, now)
@@ -89,11 +90,12 @@ class Bottleneck:
 
     def _shows_a_knee(self) -> bool:
         """Slowness under a flood needs one more sign, and no further proof."""
-        return self._has_saturated or (self._unit.known and (self._knee is not None or self.lane.deserted))
+        young = not (self._unit.known or any(watch.tried for watch in self.members))
+        return self._has_saturated or (not young and (self._knee is not None or self.lane.deserted))
 
     @property
     def _has_saturated(self) -> bool:
-        return any(watch.saturated_at for watch in self.members)
+        return any(watch.ramp.saturated_at for watch in self.members)
 
     def take_needless_refusals(self) -> int:
         """When an experiment has just ended: the refusals since the last that it shows to have been false."""
@@ -112,7 +114,8 @@ class Bottleneck:
         lane = self.lane
         hold.note_in_flight(lane.in_flight, now)
         hold.last_full = now if lane.queue.size else max(hold.last_full, *lane.mood.last_loss)
-        if hold.review(self._turnover.stretch, now):
+        turnover = self._turnover.length(self._unit.service_time)
+        if hold.review(turnover, now):
             self._weigh()
             self.evidence = f"latency is {hold.slowdown:.1f}x its baseline"
         knee = self._knee = hold.knee.mean
@@ -120,8 +123,9 @@ class Bottleneck:
         if hold.saturated >= (1 if knee > self._calm_crowd else 3):
             lane.limit.set(basis=Basis.PROVEN)
             for watch in self.members:
-                watch.saturated_at = watch.ramp.throughput
+                watch.ramp.note_saturated(now)
         unclean = hold.saturated and (self._unit.crowd > max(1.2, CLEAN * knee) or not self._unit.known)
+        unclean = unclean and now - hold.began >= SETTLING * (turnover - self._unit.service_time)
         protected = lane.patient_use  # an experiment should not cost the tiers that are being served
         due = now > self._next_dip and protected < SHALLOW * knee
         if now - hold.last_full > CALM * self._unit.service_time:

@@ -31,7 +31,7 @@ class Hold:
         self.saturated = 0  # rounds in a row in which the limit was reached, and had no reason to grow
         self.doubtful = False  # the knee no longer explains what is seen
         self.gained: float | None = None  # the share of throughput that the last lift added
-        self.last_full = now
+        self.began = self.last_full = now
         self._unit = unit
         self._gain = QUICK_GAIN if unit.service_time < QUICK else GAIN
         self._first_knee = self.knee.mean
@@ -58,9 +58,9 @@ class Hold:
     def end(self, sample: Sample, now: float) -> None:
         self._round.end(sample, now)
 
-    def review(self, stretch: float, now: float) -> bool:
-        """True when a round has ended. `stretch` lengthens the rounds."""
-        done, time = self._round, self._unit.service_time * max(stretch, self._gain / GAIN)
+    def review(self, turnover: float, now: float) -> bool:
+        """True when a round has ended. `turnover` is the time in which tenants take turns."""
+        done, time = self._round, max(turnover, self._unit.service_time * max(1.0, self._gain / GAIN))
         if now - self._last_round > 4 * LONGEST_ROUND * time:  # old work will not drain
             self.doubtful = True
         count, overdue = done.reading.count, done.length > LONGEST_ROUND * time

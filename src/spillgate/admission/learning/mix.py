@@ -69,10 +69,12 @@ class Turnover:
             self._fresh = 0
             self._tenants = {name: (n / 2, total / 2) for name, (n, total) in self._tenants.items() if n > 1}
 
-    @property
-    def stretch(self) -> float:
-        """The mean latency of the tenant in a typical slot, against that of a typical request."""
+    def length(self, service_time: float) -> float:
+        """The latency of the tenant in a typical slot, for work that takes `service_time` on average."""
         known = [pair for pair in self._tenants.values() if pair[0] >= FEWEST]
         if len(known) < 2 or not (total := sum(seconds for _, seconds in known)):
-            return 1.0
-        return sum(seconds**2 / count for count, seconds in known) * sum(n for n, _ in known) / total**2
+            return service_time
+        by_slot = sum(seconds**2 / count for count, seconds in known) / total
+        by_request = total / sum(count for count, _ in known)
+        # Tenants that differ only in their routes are allowed for in `service_time` already.
+        return min(by_slot, service_time * by_slot / by_request)

@@ -13,11 +13,14 @@ FLOOR = 10
 GROWTH = 5
 YOUNG_GROWTH = 2.5  # while the baseline is not well known, and may itself be congested
 MEMORY = 100  # service times, and at least as many seconds
+KNEE_MEMORY = 200  # the same
 
 
 class Ramp:
     def __init__(self) -> None:
         self.throughput = self.best_throughput = 0.0
+        self.saturated_at = 0.0  # the throughput at which it has lately been proven to have a knee
+        self._saturated = 0.0  # when that was
         self.served = 0  # since the last update
         self._peak = 0.0
         self._updated = 0.0
@@ -37,6 +40,9 @@ class Ramp:
         self._peak = in_flight
         self._updated = now - elapsed
 
+    def note_saturated(self, now: float) -> None:
+        self.saturated_at, self._saturated = max(self.saturated_at, self.throughput), now
+
     def allow(self, limit: float) -> None:
         self._peak = max(self._peak, limit - FLOOR)
 
@@ -49,6 +55,8 @@ class Ramp:
         earned = self.throughput * time * (GROWTH if baseline.known else YOUNG_GROWTH)
         kept = exp(-elapsed / (MEMORY * max(1.0, time)))
         self._peak = max(earned, self._peak * kept)
-        self.best_throughput = max(self.throughput, self.best_throughput * kept)
+        if now - self._saturated > KNEE_MEMORY * max(1.0, time) or self.throughput > 2 * self.saturated_at:
+            self.saturated_at = 0.0
+        self.best_throughput = max(self.throughput, self.best_throughput * kept, self.saturated_at)
         self.served = 0
         self._updated = now

@@ -25,7 +25,7 @@ HEALTHY, SLOW = 1.2, 2.0  # times the baseline
 SURE = 3.0  # standard errors
 REST = 0.05  # seconds
 FEW = 6  # in flight
-TIMED_OUT = 1 / 8  # of a first reading whose callers mostly gave up: it shows their timeout, and not the work
+TIMED_OUT = 1 / 8  # of a first reading that mostly failed or timed out, and so is not the length of the work
 
 
 class Watch:
@@ -48,7 +48,6 @@ class Watch:
         self.apart = False  # it has shown that it does not share the others' bottleneck
         self.born_congested = False  # its first baseline was taken during an experiment on other routes
         self.tried = False  # it has been through an experiment
-        self.saturated_at = 0.0  # its throughput when a knee was last proven
         self.ignore_losses_until = -inf
         self._resting = False
         self._cohort: list[Sample] = []

@@ -10,6 +10,7 @@ from spillgate.admission.tenancy.ledger import Accounts, Ledger
 from spillgate.admission.tenancy.plans import Plan, plan_of
 from spillgate.admission.tenancy.quotas import Quotas
 from spillgate.admission.tenancy.roster import Roster
+from spillgate.terms import SERVED
 
 SPARED = 0.3  # of a limit with no queue: what is kept for tenants below their share, while they need it
 
@@ -58,11 +59,10 @@ class Books:
     def unseat(self, permit: Permit, route: Route, ended: bool, now: float) -> None:
         account, purse, permit.account, permit.purse = permit.account, permit.purse, None, None
         if account is not None:  # it stays that of the lane in which it began, should its route have moved
-            place, permit.place = permit.place, None
-            began = None if place is None else account.ledger.pool.leave(place, now)
-            account.ledger.stop(
-                account, now - permit.started, (began or permit.started) - permit.started, now
-            )
+            place, permit.place, held = permit.place, None, now - permit.started
+            served = ended and permit.outcome is SERVED
+            waited = 0.0 if place is None else account.ledger.pool.leave(place, held, served, now)
+            account.ledger.stop(account, held, waited, now)
             self.queue_of(route.lane, now).released(account, now)
         if purse is not None:
             self.quotas.stop(purse, permit.reserved or {}, ended, now)

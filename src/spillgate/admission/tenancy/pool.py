@@ -12,6 +12,8 @@ from bisect import bisect_left
 from itertools import count
 
 FADING = 0.0005  # slots, with each release
+BYPASS = 0.1  # of the mean hold: what ends sooner, as a cache hit does, may never have entered the pool
+SMOOTHING = 1 / 64
 
 
 class Pool:
@@ -19,21 +21,23 @@ class Pool:
         self._numbers = count()
         self._order: list[int] = []
         self._at_work: dict[int, float] = {}  # since when; always the first of the order
-        self._size = 0.0
+        self._size = self._hold = 0.0
 
     def enter(self, now: float) -> int:
         self._order.append(number := next(self._numbers))
         self._advance(now)
         return number
 
-    def leave(self, number: int, now: float) -> float | None:
-        """When its wait ended; None if that is not known."""
+    def leave(self, number: int, held: float, served: bool, now: float) -> float:
+        """How much of its hold it waited, as far as that is known."""
         place = bisect_left(self._order, number)
-        self._size = max(place + 1, self._size - FADING)
+        self._hold += (held - self._hold) * (SMOOTHING if self._hold else 1)
+        if served and held >= BYPASS * self._hold:
+            self._size = max(place + 1, self._size - FADING)
         del self._order[place]
         began = self._at_work.pop(number, None)
         self._advance(now)
-        return began
+        return 0.0 if began is None else held - (now - began)
 
     def _advance(self, now: float) -> None:
         # Requests of equal length never overtake, but a limit is never far past the knee.
