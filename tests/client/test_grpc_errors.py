@@ -35,5 +35,5 @@ def test_a_call_with_illegal_metadata_raises_and_does_not_hang():
         finally:
             await server.stop(None)
 
-    with pytest.raises(Exception, match="execute_batch|INVALID_METADATA"):
+    with pytest.raises(Exception, match=r"execute_batch|INVALID_METADATA"):
         asyncio.run(call())
