@@ -92,3 +92,9 @@ def test_long_sheddable_work_leaves_room_for_short_critical_work():
 
     assert result.summary(tier=Criticality.CRITICAL).served >= 0.99
     assert result.summary(tier=Criticality.SHEDDABLE).served > 0
+
+
+def test_critical_work_that_seemed_a_bystander_is_kept_safe_from_long_sheddable_tasks():
+    scenario = families.long_sheddable(1, same_route=False).model_copy(update={"duration": 2400})
+
+    assert run(draw(scenario, 0)).summary(tier=Criticality.CRITICAL).served >= 0.99

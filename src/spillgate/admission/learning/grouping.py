@@ -61,7 +61,7 @@ def accomplices(running: Sequence[int], routes: Sequence[Watch]) -> list[Watch]:
     Long requests can fill a pool while only the short ones show the wait. Any that are more crowded than
     they used to be are suspects, and so is all less critical work.
     """
-    top = max((tier for tier, count in enumerate(running) if count), default=0)
+    top = _top_tier(running)
     return [
         watch
         for watch in routes
@@ -75,6 +75,15 @@ def accomplices(running: Sequence[int], routes: Sequence[Watch]) -> list[Watch]:
     ]
 
 
+def outranks(watch: Watch, lane: Lane) -> bool:
+    """Whether the lane runs less critical work, which only a shared limit can keep out of its way."""
+    return any(lane.running[: _top_tier(watch.route.running)])
+
+
+def _top_tier(running: Sequence[int]) -> int:
+    return max((tier for tier, count in enumerate(running) if count), default=0)
+
+
 def is_hung(watch: Watch, members: Sequence[Watch]) -> bool:
     """Whether it waits far longer than any queue shared with the others could make it."""
     if not watch.suspect or not (others := _read_lately(watch, members)):
@@ -85,7 +94,7 @@ def is_hung(watch: Watch, members: Sequence[Watch]) -> bool:
 
 def is_bystander(watch: Watch, members: Sequence[Watch]) -> bool:
     """A slow route hides a short wait, so only a quick one can show that it does not wait with the others."""
-    if watch.healthy_cohorts < HEALTHY_COHORTS or not (others := _read_lately(watch, members)):
+    if watch.tied or watch.healthy_cohorts < HEALTHY_COHORTS or not (others := _read_lately(watch, members)):
         return False
     delay = median(other.excess for other in others)
     return watch.baseline.mean < delay and any(other.slowdown > SLOWISH for other in others)

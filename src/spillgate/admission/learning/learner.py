@@ -13,6 +13,7 @@ from spillgate.admission.learning.grouping import (
     is_congested,
     is_hung,
     may_be_a_pause,
+    outranks,
     waits_with,
 )
 from spillgate.admission.learning.watch import Watch
@@ -78,6 +79,8 @@ class Learner:
             if shared and may_be_a_pause(watch, shared.lane, now):
                 return
             if is_congested(watch, self._watches, now) or (shared and waits_with(watch, shared.members)):
+                if self._shared and outranks(watch, self._shared.lane):
+                    watch.apart, watch.tied = False, watch.apart or watch.tied
                 self._join(watch, now)
         elif (hung := is_hung(watch, bottleneck.members)) or is_bystander(watch, bottleneck.members):
             self._leave(watch, bottleneck)
@@ -116,7 +119,7 @@ class Learner:
                 watch.apart = watch.apart and watch.bottleneck is not None
         for watch in list(bottleneck.members):
             self._leave(watch, bottleneck)
-            watch.apart = self._shared is not None
+            watch.apart, watch.tied = self._shared is not None, False
             watch.acquit(allowance, now)
             self._scheduler.dispatch(watch.own_lane, now)
 
