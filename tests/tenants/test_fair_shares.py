@@ -43,7 +43,7 @@ async def test_greedy_tenants_share_resources_by_weight_however_costly_their_req
 
     await traffic.finish()
 
-    tolerance = 0.1 if limit and slots > 1 else 0.15  # under a learned limit the wait inside is inferred
+    tolerance = 0.1 if slots > 1 else 0.15
     assert traffic.used["cheap"] / traffic.used["dear"] == pytest.approx(cheap / dear, rel=tolerance)
 
 

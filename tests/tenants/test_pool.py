@@ -1,37 +1,56 @@
+from heapq import heappop, heappush
+from random import Random
+
 import pytest
 
 from spillgate.admission.tenancy.pool import Pool
 
-
-def pool_of_two():
-    """Its size has shown, as the second request overtook the first. Four are inside since time 1."""
-    pool = Pool()
-    first, second = pool.enter(0.0), pool.enter(0.0)
-    pool.leave(second, 1.0, True, 1.0)
-    pool.leave(first, 1.0, True, 1.0)
-    return pool, [pool.enter(1.0) for _ in range(4)]
+SLOTS, LIMIT, QUICKEST = 10, 15, 0.05
 
 
-def waits(pool, inside):
-    return [pool.leave(number, end - 1, True, end) for number, end in zip(inside, (2, 3, 4, 5), strict=True)]
+def inferred_to_true_wait(length, bypasses=0.0):
+    """Keeps LIMIT requests in a real first-come pool of SLOTS, and compares the waits of the later ones."""
+    random, pool, now = Random(0), Pool(), 0.0
+    free_at, inside, waits = [0.0] * SLOTS, [], []
+    for _ in range(3000):
+        while len(inside) < LIMIT:
+            if random.random() < bypasses:
+                start, end = now, now + 0.001
+            else:
+                start = max(now, heappop(free_at))
+                heappush(free_at, end := start + length(random))
+            heappush(inside, (end, pool.enter(now), now, start))
+        now, number, admitted, start = heappop(inside)
+        least = 0.001 if bypasses else QUICKEST
+        waits.append((pool.leave(number, now - admitted, True, least, now), start - admitted))
+    inferred, true = zip(*waits[1000:], strict=True)
+    return sum(inferred) / sum(true)
 
 
-def test_a_request_waits_until_all_but_the_pools_size_of_its_elders_have_left():
-    assert waits(*pool_of_two()) == [0, 0, 1, 2]
+@pytest.mark.parametrize(
+    "length",
+    [
+        lambda random: QUICKEST if random.random() < 0.9 else 1.0,
+        lambda random: QUICKEST * random.uniform(1, 1.2),
+        lambda random: QUICKEST + random.expovariate(5),
+    ],
+)
+def test_the_wait_inside_is_inferred_however_the_work_varies(length):
+    assert inferred_to_true_wait(length) == pytest.approx(1, abs=0.05)
 
 
-@pytest.mark.parametrize(("held", "served"), [(0.001, True), (0.5, False)])
-def test_a_cache_hit_or_an_error_that_overtakes_the_others_says_nothing_of_the_pool(held, served):
-    pool, inside = pool_of_two()
+def test_cache_hits_that_overtake_the_others_do_not_hide_the_wait():
+    ratio = inferred_to_true_wait(lambda random: random.expovariate(5), bypasses=0.2)
 
-    pool.leave(pool.enter(1.0), held, served, 1.0 + held)
-
-    assert waits(pool, inside) == [0, 0, 1, 2]
+    assert ratio == pytest.approx(1, abs=0.05)
 
 
-def test_nothing_waits_where_any_request_can_overtake_all_others():
-    pool, inside = pool_of_two()
-    for number in reversed(inside):
-        pool.leave(number, 1.0, True, 2.0)
+def test_hardly_any_wait_is_inferred_where_any_request_can_overtake_all_others():
+    random, pool, waits = Random(0), Pool(), []
+    inside = [(pool.enter(0.0), 0.0) for _ in range(LIMIT)]
+    for now in range(1, 1000):
+        number, admitted = inside.pop(random.randrange(LIMIT))
+        waits.append(pool.leave(number, now - admitted, True, 1.0, now))
+        inside.append((pool.enter(now), now))
 
-    assert [pool.leave(number, 1.0, True, 3.0) for number in [pool.enter(2.0) for _ in range(4)]] == [0] * 4
+    assert sum(waits[500:]) / 500 < 0.1 * LIMIT  # which is the mean hold

@@ -17,13 +17,14 @@ ENOUGH_SAMPLES = 5
 
 
 class Route:
-    __slots__ = ("fastest", "lane", "last_served", "name", "running", "served", "watch")
+    __slots__ = ("fastest", "lane", "last_served", "least", "name", "running", "served", "watch")
 
     def __init__(self, name: str, lane: Lane) -> None:
         self.name = name
         self.lane = lane
         self.running = [0] * len(Criticality)
         self.fastest = inf  # tracks the low end of its latencies
+        self.least = inf  # of them all
         self.served = 0
         self.last_served = -inf
         self.watch: Watch | None = None
@@ -31,6 +32,8 @@ class Route:
     def note_served(self, latency: float, now: float) -> None:
         gap = latency - self.fastest
         self.fastest = latency if gap < 0 else self.fastest + gap * SMOOTHING
+        if latency < self.least:
+            self.least = latency
         self.served += 1
         self.last_served = now
 

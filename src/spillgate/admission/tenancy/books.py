@@ -61,7 +61,9 @@ class Books:
         if account is not None:  # it stays that of the lane in which it began, should its route have moved
             place, permit.place, held = permit.place, None, now - permit.started
             served = ended and permit.outcome is SERVED
-            waited = 0.0 if place is None else account.ledger.pool.leave(place, held, served, now)
+            waited = (
+                0.0 if place is None else account.ledger.pool.leave(place, held, served, route.least, now)
+            )
             account.ledger.stop(account, held, waited, now)
             self.queue_of(route.lane, now).released(account, now)
         if purse is not None:

@@ -3,15 +3,18 @@
 A learned limit lies past the knee, so some admitted requests wait for a pool. That wait is the same for cheap
 and costly requests, and charging it would cost a cheap tenant most of its share.
 
-The order in which requests end gives the pool away. If it serves first come, first served, a request can end
-ahead of at most one fewer than its size. So the oldest requests, as many as that size, are the ones at work.
-Where all run at once and slow each other down, any may overtake all others, and none counts as waiting.
+How requests end gives the pool away. If it serves first come, first served, then when a request ends, all
+that it overtook were at work beside it, and so were those that ended just before. The most that are seen at
+work together are the pool's size, and the oldest requests fill it. Where all run at once and slow each other
+down, any may overtake all others, and none counts as waiting.
 """
 
 from bisect import bisect_left
+from collections import deque
 from itertools import count
+from math import inf
 
-FADING = 0.0005  # slots, with each release
+RISE, FALL = 0.05, 0.001  # the size settles where one release in fifty shows more, as order is never exact
 BYPASS = 0.1  # of the mean hold: what ends sooner, as a cache hit does, may never have entered the pool
 SMOOTHING = 1 / 64
 
@@ -21,26 +24,37 @@ class Pool:
         self._numbers = count()
         self._order: list[int] = []
         self._at_work: dict[int, float] = {}  # since when; always the first of the order
-        self._size = self._hold = 0.0
+        self._size, self._hold = 1.0, 0.0
+        self._least = inf
+        self._ends: deque[float] = deque()
 
     def enter(self, now: float) -> int:
         self._order.append(number := next(self._numbers))
         self._advance(now)
         return number
 
-    def leave(self, number: int, held: float, served: bool, now: float) -> float:
-        """How much of its hold it waited, as far as that is known."""
+    def leave(self, number: int, held: float, served: bool, least: float, now: float) -> float:
+        """How much of its hold it waited, as far as that is known. `least` is its route's lowest latency."""
         place = bisect_left(self._order, number)
         self._hold += (held - self._hold) * (SMOOTHING if self._hold else 1)
         if served and held >= BYPASS * self._hold:
-            self._size = max(place + 1, self._size - FADING)
+            seen = place + self._ended_together(min(least, held), now)
+            self._size = min(seen, self._size * (1 + RISE)) if seen > self._size else self._size * (1 - FALL)
         del self._order[place]
         began = self._at_work.pop(number, None)
         self._advance(now)
         return 0.0 if began is None else held - (now - began)
 
+    def _ended_together(self, least: float, now: float) -> int:
+        """Requests that end closer together than any can run were at work together."""
+        self._least = min(self._least, least)
+        self._ends.append(now)
+        while self._ends[0] < now - 0.9 * self._least:
+            self._ends.popleft()
+        return len(self._ends)
+
     def _advance(self, now: float) -> None:
-        # Requests of equal length never overtake, but a limit is never far past the knee.
-        most = min(len(self._order), max(self._size, len(self._order) / 3))
+        # Until the size is known, a limit is taken to be no more than six times the knee.
+        most = min(len(self._order), max(round(self._size), len(self._order) / 6))
         while len(self._at_work) < most:
             self._at_work[self._order[len(self._at_work)]] = now
