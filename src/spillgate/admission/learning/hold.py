@@ -5,8 +5,7 @@ knee itself; below it, it is the limit. So a limit of gain * X * S settles at ga
 either side.
 
 The gain rises while lifts pay, which mends a baseline that is too low and suits a batching server, whose
-knee is soft. It falls while callers give up on admitted work. It starts high for very quick work, which a
-loop or a thread pool handles more cheaply in batches, and whose added milliseconds nobody notices.
+knee is soft. It falls while callers give up on admitted work.
 """
 
 from spillgate.admission.learning.baseline import Baseline
@@ -16,7 +15,6 @@ from spillgate.admission.learning.lift import Lift
 from spillgate.admission.learning.round import Round
 
 GAIN, LEAST_GAIN, BACK_OFF = 1.5, 1.1, 0.85
-QUICK, QUICK_GAIN = 0.0009, 8  # seconds, and the gain for work shorter than that
 SHORTEST_ROUND, LONGEST_ROUND = 3, 15  # service times
 SURE = 3.0  # standard errors
 MEMORY = 10  # rounds
@@ -33,7 +31,7 @@ class Hold:
         self.gained: float | None = None  # the share of throughput that the last lift added
         self.began = self.last_full = now
         self._unit = unit
-        self._gain = QUICK_GAIN if unit.service_time < QUICK else GAIN
+        self._gain = GAIN
         self._first_knee = self.knee.mean
         self._rounds = 0  # in which the limit was reached
         self._round = Round(now + unit.service_time)
