@@ -24,12 +24,9 @@ class Calls:
 
     def count(self, destination: str, what: str) -> None:
         with self.lock:
-            if destination not in self._named:
-                if len(self._named) < MOST_DESTINATIONS:
-                    self._named.add(destination)
-                else:
-                    destination = OTHERS
-            self._counts[destination, what] += 1
+            if len(self._named) < MOST_DESTINATIONS:
+                self._named.add(destination)
+            self._counts[self.label(destination), what] += 1
 
     def copy(self) -> dict[tuple[str, str], int]:
         with self.lock:

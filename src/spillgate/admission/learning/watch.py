@@ -46,9 +46,7 @@ class Watch:
         self.bottleneck: Bottleneck | None = None
         self.healthy_cohorts = 0  # in a row, while in a bottleneck
         self.apart = False  # it has shown that it does not share the others' bottleneck
-        self.tied = (
-            False  # less critical work there has congested it, so its health is only the limit's doing
-        )
+        self.tied = False  # it slowed again once set apart, so only the shared limit keeps it healthy
         self.born_congested = False  # its first baseline was taken during an experiment on other routes
         self.tried = False  # it has been through an experiment
         self.ignore_losses_until = -inf

@@ -15,7 +15,7 @@ async def send_not_ready(scope: Scope, send: Send) -> None:
 async def send_answer(scope: Scope, send: Send, status: int, headers: Headers, body: bytes) -> None:
     if scope["type"] == "http":
         # The body was never asked for. On a kept connection, the next request would be read as that body.
-        if scope.get("http_version", "1.1")[:1] != "1":
+        if not scope.get("http_version", "1.1").startswith("1"):
             headers = [pair for pair in headers if pair != CLOSE]
         elif expects_continue(scope) and CLOSE not in headers:
             headers.append(CLOSE)
