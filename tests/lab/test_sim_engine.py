@@ -150,3 +150,54 @@ def test_the_search_passes_a_low_peak_to_make_room_for_a_bystander():
     _, result = fair_cap(workload(pool(2), rate=6, timeout=3, duration=100, others=[streams]))
 
     assert result.summary(route="streams").served > 0.99
+
+
+def fleet(replicas, changes=(), **keys):
+    route = {"name": "work", "service_time": 1, "spread": 0, "timeout": 1000, **keys}
+    return draw(Scenario(duration=100, replicas=replicas, routes=[route], changes=changes), 1)
+
+
+def test_each_replica_has_a_cap_of_its_own_and_its_share_of_the_traffic():
+    even, uneven = (fleet({"count": 2, "weights": each}, at_once=1000) for each in ([1, 1], [9, 1]))
+
+    assert run(even, 400).summary().served == 0.8
+    assert run(uneven, 400).summary().served == approx(0.5, abs=0.03)
+
+
+def test_a_replica_gets_no_traffic_until_it_joins():
+    result = run(fleet({"count": 2}, [{"at": 50, "join": 2}], rate=200), 10)
+
+    assert result.summary(60, 100).goodput == approx(2 * result.summary(10, 50).goodput, rel=0.05)
+
+
+@pytest.mark.parametrize("cap", [inf, None])
+def test_a_restart_fails_the_work_of_that_replica_alone(cap):
+    summary = run(fleet({"count": 2}, [{"at": 0.5, "restart": 1}], at_once=1000), cap).summary()
+
+    assert summary.served == approx(0.5, abs=0.05) and summary.no_answer == 0
+
+
+def test_a_skewed_clock_does_not_move_a_deadline():
+    load = fleet({"count": 4, "clock_skew": 100}, rate=5, timeout=5, send_deadline=True)
+
+    assert run(load).summary().served == 1
+
+
+def test_a_share_of_the_requests_hangs_for_a_while_and_fails():
+    change = {"at": 100, "route": "work", "hang": 30, "lasting": 200, "share": 0.25}
+    result = run(workload(rate=20, changes=[change]), inf)
+
+    assert result.summary(100, 300).served == approx(0.75, abs=0.03)
+    assert result.summary(0, 100).served == result.summary(300).served == 1
+
+
+def test_a_stall_stops_all_work_in_a_bottleneck():
+    load = workload(pool(1), at_once=2, changes=[{"at": 0.5, "bottleneck": "core", "stall": 10}])
+
+    assert list(run(load, inf)._latencies) == approx([11, 12])
+
+
+def test_a_pool_fails_those_that_wait_too_long():
+    summary = run(workload({**pool(1), "give_up": 2.5}, at_once=10), inf).summary()
+
+    assert (summary.served, summary.no_answer) == (0.3, 0)

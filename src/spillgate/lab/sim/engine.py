@@ -1,7 +1,7 @@
 """Runs a workload against one contender: Spillgate's own gate, a counter with a fixed cap, or nothing.
 
 The gate is told what a server would be told: arrivals with their route and tier, a deadline only where the
-scenario sends one, ends of work, and callers that hang up.
+scenario sends one, ends of work, and callers that hang up. Each replica has a gate or a counter of its own.
 """
 
 from collections.abc import Callable
@@ -15,26 +15,27 @@ from typing import Any
 import numpy as np
 
 from spillgate.admission.events import LimitChanged
-from spillgate.admission.gate import Gate
-from spillgate.admission.policy import Policy
 from spillgate.admission.request import Permit, Request, Ticket
 from spillgate.backoff.call import Attempt, LocalRefusal
 from spillgate.files.reading import InputError
 from spillgate.lab.behaviour import Behaviour
-from spillgate.lab.sim.result import NO_ANSWER, REFUSED, SERVED, Result
+from spillgate.lab.sim.replicas import Balancer, Replica
+from spillgate.lab.sim.result import ERROR, NO_ANSWER, REFUSED, SERVED, Result
 from spillgate.lab.sim.retries import Retries
+from spillgate.lab.sim.scenario import Change
 from spillgate.lab.sim.station import Job, Station
 from spillgate.lab.sim.workload import MAX_REQUESTS, Curve, Workload, lognormal
 from spillgate.terms import Outcome, Reason, Refusal
 
 ROUND_TRIP = 0.001  # the least time between a caller's requests
+TICK = 1e-9  # a timer fires this much late, so that rounding between two clocks cannot make it early
 NO_HINT = Refusal(Reason.OVERLOAD)  # a counter's refusal
 
 _next_end = attrgetter("next_end")
 
 
 def run(workload: Workload, cap: float | None = None) -> Result:
-    """`cap` is a counter's, or infinity for no shedder at all. None runs Spillgate with no settings."""
+    """`cap` is for each replica, and infinity means no shedder. None runs Spillgate with no settings."""
     return _Engine(workload, cap).run()
 
 
@@ -44,12 +45,14 @@ class _Engine:
         self._workload = workload
         self._routes = scenario.routes
         self._cap = cap
-        self._gate = Gate(Policy(), Random(workload.seed).random) if cap is None else None
+        self._balancer = Balancer(scenario, workload.seed, guarded=cap is None)
+        self._chance = Random(f"hangs {workload.seed}").random
+        self._hangs = [[c for c in scenario.changes if c.hang and c.route == r.name] for r in self._routes]
         self._random = np.random.default_rng(workload.seed)
         self._events: list[tuple[float, int, Callable[[Any, float], None], Any]] = []
         self._order = count()
         self._waiting: dict[Ticket, Job] = {}
-        self._in_flight = 0
+        self._running: dict[Job, None] = {}
         self._paused_until = 0.0
         total = len(workload.times)
         self._sent, self._streams = workload.times.copy(), workload.streams.copy()
@@ -71,12 +74,17 @@ class _Engine:
         for change in scenario.changes:
             if change.pause:
                 self._at(change.at, self._pause, change.pause)
+            elif change.stall:
+                self._at(change.at, stations[str(change.bottleneck)].stall, 1)
+                self._at(change.at + change.stall, stations[str(change.bottleneck)].stall, -1)
+            elif change.join or change.restart:
+                self._at(change.at, self._start_replica, change.join or change.restart)
         for stream, route in enumerate(self._routes):
             for _ in range(route.callers or 0):
                 self._at(route.start, self._call, stream)
 
     def run(self) -> Result:
-        workload, events, stations, gate = self._workload, self._events, self._stations, self._gate
+        workload, events, stations = self._workload, self._events, self._stations
         end = workload.scenario.duration + max(route.timeout for route in self._routes)
         times, index, station = [*workload.times, inf], 0, stations[0]
         while True:
@@ -94,8 +102,6 @@ class _Engine:
             else:
                 _, _, action, argument = heappop(events)
                 action(argument, now)
-            if gate is not None and gate.outbox:
-                self._deliver(gate, now)
         return Result(
             workload.scenario,
             self._sent,
@@ -112,6 +118,13 @@ class _Engine:
     def _pause(self, seconds: float, now: float) -> None:
         """The process stands still, as for garbage collection. What falls due meanwhile waits."""
         self._paused_until = now + seconds
+
+    def _start_replica(self, number: int, now: float) -> None:
+        old = self._balancer.start(number)
+        for job in [job for job in (*self._waiting.values(), *self._running) if job.replica is old]:
+            self._abort(job, now)
+            self._fail(job, now)
+        self._waiting = {ticket: job for ticket, job in self._waiting.items() if job.replica is not old}
 
     def _call(self, stream: int, now: float) -> None:
         if now >= self._workload.scenario.duration:
@@ -154,25 +167,26 @@ class _Engine:
             self._settle(index, stream, REFUSED, now)
 
     def _offer(self, index: int, stream: int, sent: float, work: float, attempt: int, now: float) -> None:
-        route, gate = self._routes[stream], self._gate
+        route, replica = self._routes[stream], self._balancer.pick()
         answer: Permit | Ticket | Refusal | None = None
-        if gate is not None:
+        if replica.gate is not None:
             ours = route.behaviour is Behaviour.SPILLGATE  # other callers do not number their attempts
-            deadline = sent + route.timeout if route.send_deadline or ours else inf
+            deadline = sent + route.timeout + replica.skew if route.send_deadline or ours else inf
             request = Request(
-                route.name,
+                route.path or route.name,
                 route.criticality,
                 deadline=deadline,
                 attempt=attempt if ours else 1,
                 tenant=route.tenant,
             )
-            answer = gate.offer(request, now)
-        elif self._cap is not None and self._in_flight >= self._cap:
+            answer = replica.gate.offer(request, now + replica.skew)
+            self._deliver(replica, now)
+        elif self._cap is not None and replica.in_flight >= self._cap:
             answer = NO_HINT
         if isinstance(answer, Refusal):
             self._refuse(index, stream, answer, now)
             return
-        job = Job(index, stream, sent, work)
+        job = Job(index, stream, sent, work, replica)
         if isinstance(answer, Ticket):
             job.ticket = answer
             self._waiting[answer] = job
@@ -186,20 +200,57 @@ class _Engine:
 
     def _start(self, job: Job, permit: Permit | None, now: float) -> None:
         job.permit, job.admitted = permit, True
-        self._in_flight += 1
-        self._station_of[job.stream].add(job, now)
+        job.replica.in_flight += 1
+        self._running[job] = None
+        if (hangs := self._hangs[job.stream]) and (hang := self._hang_in(hangs, now)):
+            self._at(now + hang, self._time_out, job)
+            return
+        station = self._station_of[job.stream]
+        station.add(job, now)
+        if station.give_up and not job.running:
+            self._at(now + station.give_up, self._time_out, job)
+
+    def _hang_in(self, hangs: list[Change], now: float) -> float | None:
+        for change in hangs:
+            if 0 <= now - change.at < (change.lasting or 0) and self._chance() < (change.share or 1):
+                return change.hang
+        return None
+
+    def _time_out(self, job: Job, now: float) -> None:
+        """The service stops waiting for a slot, or for a hung dependency, and answers with an error."""
+        if not (job.running or job.over):
+            self._station_of[job.stream].remove(job, now)
+            self._fail(job, now)
+            self._release(job, Outcome.FAILED, now)
+
+    def _fail(self, job: Job, now: float) -> None:
+        if not job.settled and now - job.sent <= self._routes[job.stream].timeout:
+            job.settled = True
+            self._settle(job.index, job.stream, ERROR, now)
+
+    def _abort(self, job: Job, now: float) -> None:
+        """Its replica has gone, so no gate hears of it again."""
+        job.ticket = None
+        self._station_of[job.stream].remove(job, now)
+        self._running.pop(job, None)
 
     def _nap(self, job: Job, now: float) -> None:
-        if self._gate is not None and job.ticket is not None and job.ticket.route is not None:
-            self._at(max(self._gate.next_look(job.ticket, now), now), self._wake, job)
+        gate, skew = job.replica.gate, job.replica.skew
+        if gate is not None and job.ticket is not None and job.ticket.route is not None:
+            self._at(max(gate.next_look(job.ticket, now + skew) - skew, now) + TICK, self._wake, job)
 
     def _wake(self, job: Job, now: float) -> None:
-        if self._gate is not None and job.ticket is not None and job.ticket.route is not None:
-            self._gate.expire(job.ticket, now)
+        gate = job.replica.gate
+        if gate is not None and job.ticket is not None and job.ticket.route is not None:
+            gate.expire(job.ticket, now + job.replica.skew)
+            self._deliver(job.replica, now)
             self._nap(job, now)
 
-    def _deliver(self, gate: Gate, now: float) -> None:
-        for item in gate.outbox:
+    def _deliver(self, replica: Replica, now: float) -> None:
+        assert replica.gate is not None
+        if not (outbox := replica.gate.outbox):
+            return
+        for item in outbox:
             if isinstance(item, Ticket):
                 job = self._waiting.pop(item)
                 if isinstance(item.answer, Permit):
@@ -207,36 +258,43 @@ class _Engine:
                 elif item.answer is not None and not job.settled:
                     job.settled = True
                     self._refuse(job.index, job.stream, item.answer, now)
-            elif isinstance(item, LimitChanged):
+            elif isinstance(item, LimitChanged) and replica.number == 1:
                 self._limits.append((now, item))
-        gate.outbox.clear()
+        outbox.clear()
 
     def _finish(self, job: Job, now: float) -> None:
-        self._in_flight -= 1
         if not job.settled and now - job.sent <= self._routes[job.stream].timeout:
             job.settled = True
             self._settle(job.index, job.stream, SERVED, now)
-        if self._gate is not None and job.permit is not None:
-            self._gate.release(job.permit, now)
+        self._release(job, Outcome.SERVED, now)
+
+    def _release(self, job: Job, outcome: Outcome, now: float) -> None:
+        replica = job.replica
+        replica.in_flight -= 1
+        del self._running[job]
+        if replica.gate is not None and job.permit is not None:
+            job.permit.outcome = outcome
+            replica.gate.release(job.permit, now + replica.skew)
+            self._deliver(replica, now)
 
     def _give_up(self, job: Job, now: float) -> None:
         if job.settled:
             return
         job.settled = True
         self._settle(job.index, job.stream, NO_ANSWER, now)
-        gate, manner = self._gate, self._routes[job.stream].on_timeout
+        replica, manner = job.replica, self._routes[job.stream].on_timeout
         if manner == "unseen" or job.over:
             return
-        if gate is not None and job.ticket is not None and not job.admitted:
-            del self._waiting[job.ticket]
-            gate.withdraw(job.ticket, now)
-        elif manner == "cancel":
+        if manner == "cancel" and job.admitted:
             self._station_of[job.stream].remove(job, now)
-            if job.permit is not None:
-                job.permit.outcome = Outcome.ABANDONED
-            self._finish(job, now)
-        elif gate is not None and job.permit is not None and job.permit.watched:
-            gate.hung_up(job.permit, now)
+            self._release(job, Outcome.ABANDONED, now)
+        elif replica.gate is not None:
+            if job.ticket is not None and not job.admitted:
+                del self._waiting[job.ticket]
+                replica.gate.withdraw(job.ticket, now + replica.skew)
+            elif job.permit is not None and job.permit.watched:
+                replica.gate.hung_up(job.permit, now + replica.skew)
+            self._deliver(replica, now)
 
     def _settle(self, index: int, stream: int, fate: int, now: float) -> None:
         if index in self._retries.open:

@@ -78,7 +78,7 @@ def _timeline(contender: Contender) -> list[tuple[float, Summary]]:
 def _limits(comparison: Comparison) -> Chart:
     """Routes that always shared a limit share a line."""
     names: dict[tuple[tuple[float, float | None], ...], list[str]] = {}
-    for name in comparison.spillgate.routes():
+    for name in dict.fromkeys(route.path or route.name for route in comparison.scenario.routes):
         if steps := _steps(comparison.spillgate.result, name):
             names.setdefault(tuple(steps), []).append(name)
     series = [
@@ -86,6 +86,8 @@ def _limits(comparison: Comparison) -> Chart:
         for (steps, routes), color in zip(names.items(), _LIMIT_COLORS, strict=False)
     ]
     note = "For each congested route. A gap means no limit." if series else "Spillgate set no limit."
+    if comparison.scenario.replicas.count > 1:
+        note += " This is the first replica."
     if len(names) > len(series):
         note += f" Only the first {len(series)} of {len(names)} lines are drawn."
     cap = [(0, comparison.cap), (comparison.scenario.duration, comparison.cap)]

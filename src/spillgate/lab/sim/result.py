@@ -7,6 +7,7 @@ import numpy as np
 from spillgate.admission.events import LimitChanged
 from spillgate.lab.records import Fate, Summary, summarize_latencies
 from spillgate.lab.sim.scenario import Scenario
+from spillgate.lab.sim.trace import Floats
 from spillgate.terms import Criticality
 
 SERVED, REFUSED, ERROR, NO_ANSWER = range(4)
@@ -25,7 +26,7 @@ class Result:
         limits: list[tuple[float, LimitChanged]],
     ) -> None:
         self.scenario = scenario
-        self.limits = limits  # each change of a learned limit, with its time
+        self.limits = limits  # each change of the first replica's learned limit, with its time
         order = np.argsort(sent, kind="stable")
         self._sent = np.array(sent)[order]
         self._streams = np.array(streams, dtype=np.int16)[order]
@@ -36,6 +37,11 @@ class Result:
         times = (self._sent + self._latencies)[served]
         order = np.argsort(times, kind="stable")
         self._answer_times, self._answers = times[order], self._streams[served][order]
+
+    def refusals(self) -> tuple[Floats, Floats]:
+        """When each refused request was sent, and how long its refusal took."""
+        refused = self._fates == REFUSED
+        return self._sent[refused], self._latencies[refused]
 
     def summary(
         self,

@@ -15,11 +15,13 @@ from spillgate.terms import Criticality
 
 MAX_ROUTES = 200
 MAX_CHANGES = 1000
+MAX_REPLICAS = 256
 
 Seconds = Annotated[float, Field(gt=0, le=1e7)]
 Moment = Annotated[float, Field(ge=0, le=1e7)]
 Rate = Annotated[float, Field(ge=0, le=1e7)]
 Size = Annotated[int, Field(ge=1, le=100_000)]
+ReplicaNumber = Annotated[int, Field(ge=1, le=MAX_REPLICAS)]
 
 
 class Bottleneck(Model):
@@ -29,12 +31,29 @@ class Bottleneck(Model):
     size: Size
     thrash: float = Field(default=0.0, ge=0, le=10)  # cpu: overhead added for each further `size` at work
     slowdown: float = Field(default=2.0, ge=1, le=100)  # batch: of a full batch, against one request alone
+    give_up: Seconds | None = None  # pool: a request that has waited this long for a slot fails
 
     @model_validator(mode="after")
     def _keys_fit_the_kind(self) -> Self:
-        for key, kind in (("thrash", "cpu"), ("slowdown", "batch")):
+        for key, kind in (("thrash", "cpu"), ("slowdown", "batch"), ("give_up", "pool")):
             if key in self.model_fields_set and self.kind != kind:
                 raise ValueError(f"{key} applies only to kind = {kind!r}")
+        return self
+
+
+class Replicas(Model):
+    """Copies of the service, each with a shedder of its own. They share every bottleneck."""
+
+    count: ReplicaNumber = 1
+    weights: list[Annotated[float, Field(gt=0, le=1e7)]] | None = None  # their shares of the traffic
+    clock_skew: float = Field(default=0.0, ge=0, le=1e7)  # each clock is wrong by up to this, either way
+
+    @model_validator(mode="after")
+    def _one_weight_each(self) -> Self:
+        if self.weights is not None and len(self.weights) != self.count:
+            raise ValueError(
+                f"give one weight for each of the {self.count} replicas, not {len(self.weights)}"
+            )
         return self
 
 
@@ -51,9 +70,10 @@ class Trace(Model):
 
 
 class Route(Model):
-    """One stream of requests. Streams with the same name are one route to the shedder."""
+    """One stream of requests. Streams with the same path are one route to the shedder."""
 
     name: str = Field(min_length=1, max_length=100)
+    path: str | None = Field(default=None, min_length=1, max_length=100)  # by default, its name
     service_time: Moment
     spread: float = Field(default=0.5, ge=0, le=10)  # standard deviation over mean, of a lognormal
     bottleneck: str | None = None
@@ -84,24 +104,47 @@ class Route(Model):
         return self
 
 
+# The keys that may stand together in a change, besides `at` and `over`.
+CHANGES = (
+    {"route", "rate"},
+    {"route", "service_time"},
+    {"route", "rate", "service_time"},
+    {"route", "hang", "lasting"},
+    {"route", "hang", "lasting", "share"},
+    {"bottleneck", "size"},
+    {"bottleneck", "stall"},
+    {"pause"},
+    {"join"},
+    {"restart"},
+)
+
+
 class Change(Model):
-    """From `at`, a route's rate or service time or a bottleneck's size takes a new value, or all pauses."""
+    """Something that happens at `at`: to a route, a bottleneck, a replica or every process."""
 
     at: Moment
-    over: Moment = 0.0  # seconds that the move takes
+    over: Moment = 0.0  # seconds that the move to a new value takes
     route: str | None = None
     rate: Rate | None = None
     service_time: Seconds | None = None
+    hang: Seconds | None = None  # requests do no work, and fail after this long
+    lasting: Seconds | None = None  # for how long new requests hang
+    share: float | None = Field(default=None, gt=0, le=1)  # of them that do; by default all
     bottleneck: str | None = None
     size: Size | None = None
+    stall: Seconds | None = None  # no work in the bottleneck advances for this long
     pause: Seconds | None = None
+    join: ReplicaNumber | None = None  # this replica has had no traffic until now
+    restart: ReplicaNumber | None = None  # this replica loses its work, and all that it has learned
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
         given = {key for key in self.model_fields_set - {"at", "over"} if getattr(self, key) is not None}
-        of_route = "route" in given and given - {"route"} and given <= {"route", "rate", "service_time"}
-        if not (of_route or given == {"bottleneck", "size"} or given == {"pause"}):
-            raise ValueError("give route with rate or service_time, or bottleneck with size, or pause alone")
+        if given not in CHANGES:
+            raise ValueError(
+                "give route with rate or service_time, route with hang and lasting, "
+                "bottleneck with size or stall, or one of pause, join and restart alone"
+            )
         return self
 
 
@@ -111,6 +154,7 @@ class Scenario(Model):
     duration: Seconds
     measure_from: Moment = 0.0
     bottlenecks: dict[str, Bottleneck] = Field(default_factory=dict, max_length=MAX_ROUTES)
+    replicas: Replicas = Replicas()
     routes: list[Route] = Field(min_length=1, max_length=MAX_ROUTES)
     changes: list[Change] = Field(default_factory=list, max_length=MAX_CHANGES)
 
@@ -124,10 +168,14 @@ class Scenario(Model):
             if part.bottleneck is not None and part.bottleneck not in self.bottlenecks:
                 known = ", ".join(self.bottlenecks) or "none"
                 raise ValueError(f"{where}.bottleneck: there is no {part.bottleneck!r}; defined are: {known}")
+            if isinstance(part, Change) and (part.join or part.restart or 0) > self.replicas.count:
+                raise ValueError(f"{where}: replicas.count is only {self.replicas.count}")
             if isinstance(part, Change) and part.route is not None:
                 named = [route for route in self.routes if route.name == part.route]
                 if not named:
                     raise ValueError(f"{where}.route: there is no route named {part.route!r}")
                 if part.rate is not None and [route.rate is not None for route in named] != [True]:
                     raise ValueError(f"{where}.rate: {part.route!r} must name exactly one route, with a rate")
+        if len({change.join for change in self.changes if change.join}) == self.replicas.count:
+            raise ValueError("changes: at least one replica must be there from the start, with no join")
         return self

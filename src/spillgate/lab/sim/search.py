@@ -1,6 +1,6 @@
-"""The best fixed cap, picked with hindsight."""
+"""The best fixed cap for each replica, picked with hindsight."""
 
-from math import inf
+from math import ceil, inf
 
 from spillgate.lab.sim.engine import run
 from spillgate.lab.sim.result import Result
@@ -29,7 +29,8 @@ def best_cap(workload: Workload, start: int | None = None) -> tuple[int, Result]
             best_goodput, best, kept = goodput, cap, result
         return better
 
-    improves(start or sum(spec.size for spec in workload.scenario.bottlenecks.values()) or 1)
+    slots = sum(spec.size for spec in workload.scenario.bottlenecks.values())
+    improves(start or ceil(slots / workload.scenario.replicas.count) or 1)
     for stride in STRIDES:
         while improves(max(best + 1, round(best * stride))):
             pass

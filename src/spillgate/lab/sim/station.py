@@ -10,6 +10,7 @@ from heapq import heappop, heappush
 from math import inf
 
 from spillgate.admission.request import Permit, Ticket
+from spillgate.lab.sim.replicas import Replica
 from spillgate.lab.sim.scenario import Bottleneck
 
 
@@ -21,6 +22,7 @@ class Job:
     stream: int
     sent: float
     work: float
+    replica: Replica
     permit: Permit | None = None
     ticket: Ticket | None = None
     admitted: bool = False
@@ -32,6 +34,7 @@ class Job:
 class Station:
     def __init__(self, bottleneck: Bottleneck | None) -> None:
         self.next_end = inf
+        self.give_up = bottleneck.give_up if bottleneck else None
         self._spec = bottleneck
         self._kind = bottleneck.kind if bottleneck else None
         self._size = bottleneck.size if bottleneck else inf
@@ -40,6 +43,7 @@ class Station:
         self._running = 0
         self._progress = 0.0
         self._speed = 1.0
+        self._stalls = 0  # under way
         self._updated = 0.0
 
     def add(self, job: Job, now: float) -> None:
@@ -61,6 +65,11 @@ class Station:
         self._size = size
         self._update(now)
 
+    def stall(self, change: int, now: float) -> None:
+        """One stall more, or with -1 one fewer."""
+        self._stalls += change
+        self._update(now)
+
     def _update(self, now: float) -> None:
         self._progress += (now - self._updated) * self._speed
         self._updated = now
@@ -72,6 +81,10 @@ class Station:
                 heappush(marks, (self._progress + job.work, job.index, job))
         while marks and marks[0][2].over:
             heappop(marks)
+        self._speed = 1.0
+        if self._stalls:
+            self._speed, self.next_end = 0.0, inf
+            return
         if spec is not None and self._kind == "cpu":
             crowding = max(1.0, self._running / self._size)
             self._speed = 1 / (crowding * (1 + spec.thrash * (crowding - 1)))
