@@ -64,14 +64,14 @@ class RequestContext:
         driver = self._driver
         if driver is None or self._permit is None:
             return False
-        return driver.call(driver.gate.under_pressure, self._permit)
+        return driver.under_pressure(self._permit)
 
     def note_call(self, *, pushed_back: bool = False, let_down: bool = False) -> None:
         """How a call made for this request fared. `pushed_back` says that a shared upstream refused it."""
         if self._driver is not None and self._permit is not None:
             self._permit.let_down |= let_down
             if pushed_back:
-                self._driver.call(self._driver.gate.push_back, self._permit)
+                self._driver.push_back(self._permit)
 
     @property
     def stated(self) -> bool:

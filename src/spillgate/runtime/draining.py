@@ -17,9 +17,9 @@ POLL = 0.05  # seconds
 async def until_idle(driver: Driver, timeout: float) -> bool:
     with suppress(TimeoutError):
         async with asyncio.timeout(timeout):
-            while driver.call(driver.gate.busy):
+            while driver.busy():
                 await asyncio.sleep(POLL)
-    return not driver.call(driver.gate.busy)
+    return not driver.busy()
 
 
 def drain_on_sigterm(driver: Driver, delay: float, timeout: float) -> None:
@@ -47,7 +47,7 @@ def drain_on_sigterm(driver: Driver, delay: float, timeout: float) -> None:
 
     def on_signal(number: int, frame: FrameType | None) -> None:
         signal.signal(signal.SIGTERM, servers)
-        driver.gate.draining = True
+        driver.draining = True
         loop.call_soon_threadsafe(lambda: tasks.append(loop.create_task(finish())))
 
     signal.signal(signal.SIGTERM, on_signal)

@@ -1,6 +1,7 @@
-"""The gate, made safe to use from any thread or event loop: the clock, the lock and the waiting.
+"""The gate, made safe to use from any thread or event loop: it adds the clock and the lock.
 
-Adapters call this. No loop is remembered, so a driver may be made before a fork.
+Adapters call the driver's methods and never the gate's. A driver needs no loop until its first request, so
+it may be made before a fork.
 """
 
 import asyncio
@@ -10,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from math import inf
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 from spillgate.admission.events import Event, LimitChanged, SheddingStarted
 from spillgate.admission.gate import Gate
@@ -22,6 +23,7 @@ from spillgate.runtime.cpu import Meter
 from spillgate.runtime.link import Link, Store
 from spillgate.runtime.log import Hook
 from spillgate.runtime.options import Options
+from spillgate.runtime.pacer import Pacer
 from spillgate.terms import Refusal
 
 T = TypeVar("T")
@@ -49,7 +51,7 @@ class Driver:
         self.malformed_headers = 0
         # Re-entrant, because the garbage collector may close a generator that holds a permit at any moment.
         self.lock = threading.RLock()
-        self.pacers: dict[asyncio.AbstractEventLoop, Any] = {}
+        self._pacers: dict[asyncio.AbstractEventLoop, Pacer] = {}
         self.limit_changes: deque[tuple[float, LimitChanged]] = deque(maxlen=MOST_CHANGES)
         self._meter = meter
         self._note(options, policy)
@@ -60,6 +62,7 @@ class Driver:
 
     def _note(self, options: Options, policy: Policy) -> None:
         """What adapters read for every request."""
+        self.policy = policy
         self.off, self.enforcing = options.mode == "off", options.mode == "enforce"
         self.paced = self.enforcing and policy.max_wait != 0
         self.meter = self._meter if policy.meters_cpu else None
@@ -70,6 +73,32 @@ class Driver:
             self.gate.follow(policy, self.clock())
             self._note(options, policy)
         self._deliver()
+
+    @property
+    def draining(self) -> bool:
+        """Setting it takes no lock, so a signal handler may."""
+        return self.gate.draining
+
+    @draining.setter
+    def draining(self, draining: bool) -> None:
+        self.gate.draining = draining
+
+    def busy(self) -> bool:
+        """Whether any work is running or waiting, subscriptions aside."""
+        return self.call(self.gate.busy)
+
+    def tick(self) -> None:
+        """Do what falls due with time, without waiting for another request."""
+        self.call(self.gate.tick)
+
+    def pacer(self, loop: asyncio.AbstractEventLoop) -> Pacer:
+        """All adapters of one shedder share a loop's pacer."""
+        if (pacer := self._pacers.get(loop)) is None:
+            pacer = Pacer(self.gate, self.clock, self.call, loop)
+            with self.lock:
+                open_ones = {known: each for known, each in self._pacers.items() if not known.is_closed()}
+                self._pacers = {**open_ones, loop: pacer}
+        return pacer
 
     def offer(
         self, request: Request, now: float, park: bool = False, again: bool = False
@@ -88,6 +117,88 @@ class Driver:
             self._deliver()
         return answer
 
+    # A request that waits holds a ticket.
+
+    def weigh(self, ticket: Ticket, size: int) -> None:
+        """The waiter's body will keep `size` bytes in memory for as long as it waits."""
+
+    def moves_quickly(self, ticket: Ticket) -> bool:
+        """Whether the wait is likely to be so short that a timer and a listener would cost more."""
+        return self.gate.moves_quickly(ticket)
+
+    def nap(self, ticket: Ticket) -> float | None:
+        """The step of every wait: how long to sleep, or None when the ticket has left its queue.
+
+        Read the ticket's answer only after None. Until then, another thread may be halfway through giving it.
+        """
+        with self.lock:
+            now = self.clock()
+            self.gate.expire(ticket, now)
+            nap = None if ticket.route is None else max(self.gate.next_look(ticket, now) - now, SHORTEST_NAP)
+        self._deliver()
+        return nap
+
+    def block(self, ticket: Ticket) -> Permit | Refusal:
+        """Wait on this thread for the ticket's answer. Tasks use `waiting.wait_for_turn`."""
+        woken = threading.Event()
+        ticket.wake = woken.set
+        try:
+            while (nap := self.nap(ticket)) is not None:
+                woken.wait(nap)
+                woken.clear()
+        except BaseException:
+            self.withdraw(ticket)
+            raise
+        assert ticket.answer is not None  # only its waiter can withdraw it
+        return ticket.answer
+
+    def withdraw(self, ticket: Ticket) -> None:
+        """The waiter has stopped waiting. If it had just been given a slot, that is passed on."""
+        self.call(self.gate.withdraw, ticket)
+        if ticket.wake is not None:
+            ticket.wake()
+
+    def caller_left(self, ticket: Ticket) -> None:
+        """The caller of a waiting request has hung up. The waiter goes by what becomes of the ticket."""
+        self.withdraw(ticket)
+
+    # A request that was admitted holds a permit.
+
+    def left_before_start(self, permit: Permit) -> bool:
+        """The caller left during the wait. True if the work is to be dropped; its slot is then given back."""
+        self.vacate(permit)
+        return True
+
+    def answering(self, permit: Permit) -> None:
+        """The answer to a request with a deadline has begun."""
+
+    def hung_up(self, permit: Permit) -> None:
+        """The caller of running work has gone. The work goes on, and keeps its slot."""
+        self.call(self.gate.hung_up, permit)
+
+    def move(self, permit: Permit, lane: str) -> bool:
+        """Carry running work over to another lane. False if that has no room."""
+        return self.call(self.gate.move, permit, lane)
+
+    def resume(self, permit: Permit) -> Permit | Ticket:
+        """Bring moved work back to its own lane. It may have to wait, but is never refused."""
+        return self.call(self.gate.resume, permit)
+
+    def vacate(self, permit: Permit) -> None:
+        """Give back a slot that no work has used."""
+        self.call(self.gate.vacate, permit)
+
+    def reenter(self, permit: Permit) -> Permit | Ticket:
+        """Like `resume`, for admitted work that gave its slot back."""
+        return self.call(self.gate.reenter, permit)
+
+    def push_back(self, permit: Permit) -> None:
+        """A shared upstream refused a call that this work made."""
+        self.call(self.gate.push_back, permit)
+
+    def under_pressure(self, permit: Permit) -> bool:
+        return self.call(self.gate.under_pressure, permit)
+
     def charge(self, permit: Permit, resource: str, amount: float) -> None:
         if not permit.excused:
             with self.lock:
@@ -102,69 +213,11 @@ class Driver:
             self._deliver()
 
     def call(self, step: Callable[..., T], *args: object) -> T:
-        """Run one of the gate's other steps, whose last argument is the time."""
+        """Run one of the gate's steps, whose last argument is the time. It is not for adapters."""
         with self.lock:
             result = step(*args, self.clock())
         self._deliver()
         return result
-
-    def withdraw(self, ticket: Ticket) -> None:
-        self.call(self.gate.withdraw, ticket)
-        if ticket.wake is not None:
-            ticket.wake()
-
-    def alarm(self, ticket: Ticket, loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
-        """Done when there is news of the ticket, from any thread. Call it on the loop's own."""
-        woken: asyncio.Future[None] = loop.create_future()
-        ticket.wake = partial(_wake, woken, threading.get_ident())
-        if ticket.route is None:
-            woken.set_result(None)
-        return woken
-
-    async def wait(self, ticket: Ticket) -> Permit | Refusal | None:
-        """The ticket's answer; None if it was withdrawn or cleared."""
-        loop = asyncio.get_running_loop()
-        try:
-            while True:
-                woken = self.alarm(ticket, loop)
-                if (nap := self.nap(ticket)) is None:
-                    return ticket.answer
-                timer = loop.call_later(nap, _wake, woken, threading.get_ident())
-                try:
-                    await woken
-                finally:
-                    timer.cancel()
-                if ticket.route is None:
-                    return ticket.answer
-        except BaseException:
-            self.withdraw(ticket)
-            raise
-
-    def block(self, ticket: Ticket) -> Permit | Refusal:
-        """The same for a thread."""
-        woken = threading.Event()
-        ticket.wake = woken.set
-        try:
-            while (nap := self.nap(ticket)) is not None:
-                woken.wait(nap)
-                woken.clear()
-        except BaseException:
-            self.withdraw(ticket)
-            raise
-        assert ticket.answer is not None  # only its waiter can withdraw it
-        return ticket.answer
-
-    def still_waiting(self, ticket: Ticket) -> bool:
-        return self.nap(ticket) is not None
-
-    def nap(self, ticket: Ticket) -> float | None:
-        """How long to sleep; None when the ticket has left its queue."""
-        with self.lock:
-            now = self.clock()
-            self.gate.expire(ticket, now)
-            nap = None if ticket.route is None else max(self.gate.next_look(ticket, now) - now, SHORTEST_NAP)
-        self._deliver()
-        return nap
 
     def _deliver(self) -> None:
         outbox = self.gate.outbox
@@ -185,17 +238,7 @@ class Driver:
 
     def _watch_spell(self) -> None:
         """Report the end of shedding even if no request follows. Without a loop, the next request does."""
-        self.call(self.gate.tick)
+        self.tick()
         if (left := self.gate.tally.spell_ends - self.clock()) < inf:
             with suppress(RuntimeError):
                 asyncio.get_running_loop().call_later(max(left, SHORTEST_NAP), self._watch_spell)
-
-
-def _wake(woken: asyncio.Future[None], thread: int) -> None:
-    try:
-        if threading.get_ident() != thread:
-            woken.get_loop().call_soon_threadsafe(_wake, woken, thread)
-        elif not woken.done():
-            woken.set_result(None)
-    except RuntimeError:  # its loop has closed
-        pass

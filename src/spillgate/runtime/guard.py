@@ -15,6 +15,7 @@ from spillgate.runtime.context import CURRENT, RequestContext, current
 from spillgate.runtime.decorating import F, decorate
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.escapes import outcome_of
+from spillgate.runtime.waiting import wait_for_turn
 from spillgate.terms import Criticality, Refusal, Refused
 from spillgate.wire.luck import luck_of
 
@@ -46,7 +47,7 @@ class Guard:
         owner = asyncio.current_task()
         request, answer = self._offer(owner)
         if isinstance(answer, Ticket):
-            return self._enter(owner, request, await self._driver.wait(answer))
+            return self._enter(owner, request, await wait_for_turn(self._driver, answer))
         return self._enter(owner, request, answer)
 
     def __enter__(self) -> RequestContext:
@@ -76,7 +77,7 @@ class Guard:
         work, outer, now = self._work, current(), self._driver.clock()
         time_left = min(inf if left is None else left for left in (work.time_left, outer.time_left))
         tenant = work.tenant or outer.tenant
-        plan = plan_of(self._driver.gate.policy.tenants, tenant)
+        plan = plan_of(self._driver.policy.tenants, tenant)
         usual = outer.criticality if outer.stated else plan.criticality
         request = Request(
             work.route or "",

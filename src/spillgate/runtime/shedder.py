@@ -81,10 +81,10 @@ class Shedder:
 
     @property
     def policy(self) -> Policy:
-        return self.driver.gate.policy
+        return self.driver.policy
 
     def _report(self, event: Event) -> None:
-        log_event(event, shadow=self.policy.shadow and not self.driver.gate.draining)
+        log_event(event, shadow=self.policy.shadow and not self.driver.draining)
         if self._on_event is not None:
             self._on_event(event)
 
@@ -97,7 +97,7 @@ class Shedder:
 
     def drain(self) -> None:
         """From now on refuse new work and fail readiness checks. It is safe in a signal handler."""
-        self.driver.gate.draining = True
+        self.driver.draining = True
 
     async def drained(self, timeout: float = 30.0) -> bool:
         """Drain, and wait for admitted work to finish. False if some has not after `timeout` seconds."""
@@ -140,7 +140,7 @@ class Shedder:
 
     def snapshot(self) -> Snapshot:
         driver = self.driver
-        driver.call(driver.gate.tick)
+        driver.tick()
         with driver.lock:
             return take_snapshot(driver, self.mode)
 

@@ -33,7 +33,7 @@ class Intake(Generic[S]):
         A stranger may only hold its own request back. Were its deadline passed on, it could abort a handler
         between two of that handler's calls.
         """
-        plans = self._driver.gate.policy.tenants
+        plans = self._driver.policy.tenants
         if claims is None and self._identify is None and not plans:
             return ruled, ruled
         tenant = None if self._identify is None else self._identify(source)

@@ -17,18 +17,18 @@ class DrainLayer:
         self._shedder = shedder
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        gate = self._shedder.driver.gate
+        driver = self._shedder.driver
 
         async def receive_when_idle() -> Message:
             message = await receive()
             if message["type"] == "lifespan.shutdown":
-                if not gate.draining:
+                if not driver.draining:
                     await self._shedder.drained(GRACE)
-                    gate.draining = False  # tests start the same app again
+                    driver.draining = False  # tests start the same app again
                 await asyncio.sleep(STORING)
             return message
 
-        if gate.draining and scope.get("method") in ("GET", "HEAD") and is_readiness(scope["path"]):
+        if driver.draining and scope.get("method") in ("GET", "HEAD") and is_readiness(scope["path"]):
             await send_not_ready(scope, send)
         else:
             await self.app(scope, receive_when_idle if scope["type"] == "lifespan" else receive, send)

@@ -23,6 +23,7 @@ from spillgate.admission.request import Permit, Request, Ticket
 from spillgate.runtime.context import CURRENT, RequestContext
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.escapes import escaped_refusal, outcome_of
+from spillgate.runtime.waiting import wait_for_turn
 from spillgate.server.agents import GUARDED
 from spillgate.terms import Outcome, Reason, Refused
 
@@ -75,17 +76,17 @@ class Execution:
             self._give_up_slot()
 
     def hung_up(self) -> None:
-        self._driver.call(self._driver.gate.hung_up, self._permit)
+        self._driver.hung_up(self._permit)
 
     def _give_up_slot(self) -> None:
-        self._driver.call(self._driver.gate.vacate, self._permit)
+        self._driver.vacate(self._permit)
 
     async def _take_slot(self) -> None:
         async with self._turn:
             if self._permit.route is None and not self._ended:
-                answer = self._driver.call(self._driver.gate.reenter, self._permit)
+                answer = self._driver.reenter(self._permit)
                 if isinstance(answer, Ticket):
-                    await self._driver.wait(answer)
+                    await wait_for_turn(self._driver, answer)
 
     async def run(self, execute: Execute, request: sdk.RequestContext, queue: EventQueue) -> None:
         self.begun, self._has_task = True, request.current_task is not None

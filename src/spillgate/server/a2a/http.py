@@ -1,6 +1,5 @@
 """A refusal over JSON-RPC or REST. The SDK would answer 200 or 500, so an ASGI layer answers in its place."""
 
-import asyncio
 import logging
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -9,15 +8,16 @@ from typing import NoReturn
 from a2a.server.context import ServerCallContext
 from a2a.utils.errors import A2AError
 
-from spillgate.admission.request import Permit, Request, Ticket
+from spillgate.admission.request import Permit, Request
 from spillgate.runtime.driver import Driver
-from spillgate.runtime.pacer import pacer_for
+from spillgate.runtime.waiting import admit
 from spillgate.server.agents import agent_behind, is_guarded
 from spillgate.server.asgi.answers import send_answer
 from spillgate.server.asgi.exchange import without_promise
 from spillgate.server.asgi.inbox import Inbox
 from spillgate.server.asgi.types import App, Message, Receive, Scope, Send
-from spillgate.server.asgi.waiting import wait_for_turn
+from spillgate.server.asgi.waiting import MOST_BUFFERED
+from spillgate.server.http.headers import body_length
 from spillgate.terms import Refusal
 from spillgate.wire.a2a import rest_error, rpc_error
 from spillgate.wire.claims import Claims, read_claims
@@ -48,16 +48,17 @@ class HttpCall:
         return read_claims(self.scope["headers"])
 
     async def admit(self, driver: Driver, request: Request, paced: bool) -> Permit | Refusal | None:
-        now, pacer = driver.clock(), pacer_for(driver, asyncio.get_running_loop())
-        answer = driver.offer(request, now, paced and pacer.must_park(now))
-        if isinstance(answer, Ticket):
-            verdict, _ = await wait_for_turn(
-                answer, driver, pacer, self.scope, self.inbox.receive, self.inbox
-            )
-        else:
-            verdict = answer
-        self._decided = isinstance(verdict, Permit)
-        return verdict
+        answer = await admit(driver, request, paced, self)
+        self._decided = isinstance(answer, Permit)
+        return answer
+
+    def body_size(self) -> int:
+        """The SDK has read the whole body by the time that the call waits."""
+        length = body_length(self.scope)
+        return MOST_BUFFERED if length is None else length
+
+    def listen(self, on_gone: Callable[[], None] | None) -> None:
+        self.inbox.listen(on_gone)
 
     def on_hang_up(self, callback: Callable[[], None]) -> None:
         self.inbox.listen(lambda: None if self._answered else callback())

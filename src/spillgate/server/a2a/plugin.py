@@ -11,11 +11,12 @@ from a2a.server.context import ServerCallContext
 from a2a.server.request_handlers import DefaultRequestHandler
 from a2a.utils.errors import A2AError, InternalError
 
-from spillgate.admission.request import DEFAULT_LANE, READS, SUBSCRIPTIONS, Permit, Request, Ticket
+from spillgate.admission.request import DEFAULT_LANE, READS, SUBSCRIPTIONS, Permit, Request
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.escapes import outcome_of
 from spillgate.runtime.log import Hook, logger
 from spillgate.runtime.shedder import Shedder
+from spillgate.runtime.waiting import admit
 from spillgate.server.a2a.execution import EXECUTION, TERMINAL, Execution, Line
 from spillgate.server.a2a.http import EXCHANGE
 from spillgate.server.intake import Intake
@@ -53,8 +54,7 @@ class Direct:
         return None
 
     async def admit(self, driver: Driver, request: Request, paced: bool) -> Permit | Refusal | None:
-        answer = driver.offer(request, driver.clock())
-        return await driver.wait(answer) if isinstance(answer, Ticket) else answer
+        return await admit(driver, request, paced=False)
 
     def on_hang_up(self, callback: Callable[[], None]) -> None:
         pass

@@ -1,11 +1,13 @@
 """An admitted HTTP request's `receive` and `send`, which tell whether it is working or only waiting."""
 
 import sys
+from math import inf
 
 from spillgate.admission.request import STALLED, SUBSCRIPTIONS, Permit, Ticket
 from spillgate.runtime.context import RequestContext
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.escapes import escaped_refusal
+from spillgate.runtime.waiting import wait_for_turn
 from spillgate.server.asgi.stalls import Stalls
 from spillgate.server.asgi.types import Message, Receive, Send
 from spillgate.terms import SERVED, Outcome
@@ -145,6 +147,8 @@ class Exchange:
 
     def _start(self, message: Message) -> Message:
         self.answering = True
+        if self._permit.request.deadline != inf:
+            self._driver.answering(self._permit)
         if message["status"] >= 400:
             self._outcome = Outcome.FAILED if message["status"] >= 500 else Outcome.DECLINED
             self._permit.outcome = self._outcome
@@ -165,7 +169,7 @@ class Exchange:
 
     def hung_up(self) -> None:
         if not self.answered:  # servers also report a disconnect once the answer is complete
-            self._driver.call(self._driver.gate.hung_up, self._permit)
+            self._driver.hung_up(self._permit)
 
     def found_waiting(self) -> None:
         if self._lane is None:
@@ -174,17 +178,17 @@ class Exchange:
                 self._stalls.add(self)
 
     def _move(self, lane: str) -> bool:
-        moved = self._driver.call(self._driver.gate.move, self._permit, lane)
+        moved = self._driver.move(self._permit, lane)
         if moved:
             self._lane = lane
         return moved
 
     async def _resume(self) -> None:
         self._lane = None
-        answer = self._driver.call(self._driver.gate.resume, self._permit)
+        answer = self._driver.resume(self._permit)
         if isinstance(answer, Ticket):
             try:
-                await self._driver.wait(answer)
+                await wait_for_turn(self._driver, answer)
             except BaseException:
                 if answer.answer is None:
                     self._lane = STALLED

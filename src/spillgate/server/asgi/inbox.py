@@ -22,8 +22,16 @@ class Inbox:
         self._arrived = asyncio.Event()
 
     def listen(self, on_gone: Callable[[], None] | None) -> None:
-        """None stops reading ahead. A read under way is left to finish, as cancelling could lose its data."""
+        """Call `on_gone` when the caller hangs up, or at once if it already has.
+
+        None stops reading ahead. A read under way is left to finish, as cancelling could lose its data.
+        """
         self._on_gone = on_gone
+        if self.gone and on_gone is not None:
+            on_gone()
+        self._start_reading()
+
+    def _start_reading(self) -> None:
         if self._reader is None and self._may_read():
             self._reader = asyncio.create_task(self._read_ahead())
 
@@ -69,7 +77,7 @@ class Inbox:
         else:
             message = held
             self._size -= _cost(message)
-        self.listen(self._on_gone)
+        self._start_reading()
         return message
 
 

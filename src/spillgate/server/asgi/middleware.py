@@ -8,8 +8,9 @@ from spillgate.admission.request import Permit, Ticket
 from spillgate.runtime.context import CURRENT, RequestContext
 from spillgate.runtime.escapes import escaped_refusal, outcome_of, relayed
 from spillgate.runtime.holding import Holding
-from spillgate.runtime.pacer import Pacer, pacer_for
+from spillgate.runtime.pacer import Pacer
 from spillgate.runtime.shedder import Shedder
+from spillgate.runtime.waiting import wait_for_turn
 from spillgate.server.asgi.answers import send_answer, send_not_ready
 from spillgate.server.asgi.cancelling import run_until_useless
 from spillgate.server.asgi.exchange import Exchange, promising_nothing
@@ -17,7 +18,7 @@ from spillgate.server.asgi.inbox import Inbox
 from spillgate.server.asgi.stalls import Stalls
 from spillgate.server.asgi.startup import built_by_starlette, check_names, fail_startup
 from spillgate.server.asgi.types import App, Receive, Scope, Send
-from spillgate.server.asgi.waiting import wait_for_turn
+from spillgate.server.asgi.waiting import QueuedConnection
 from spillgate.server.http.classifier import Classifier, Kind, Rules
 from spillgate.server.http.headers import expects_continue, last_header
 from spillgate.server.http.options import HttpOptions
@@ -104,7 +105,7 @@ class ShedMiddleware:
         if kind.unguarded:
             return await self.app(scope, receive, send)
         if kind.exempt is not None and kind.exempt(scope):
-            if driver.gate.draining and is_readiness(scope["path"]):
+            if driver.draining and is_readiness(scope["path"]):
                 return await send_not_ready(scope, send)
             return await self._pass(RequestContext(driver, kind.request), scope, receive, send)
         loop, outer = asyncio.get_running_loop(), CURRENT.get(None)
@@ -119,7 +120,13 @@ class ShedMiddleware:
         answer = driver.offer(request, now, driver.paced and http and pacer.must_park(now))
         inbox = None
         if type(answer) is Ticket:
-            answer, inbox = await wait_for_turn(answer, driver, pacer, scope, receive)
+            connection = QueuedConnection(scope, receive)
+            try:
+                answer = await wait_for_turn(driver, answer, connection)
+            finally:
+                if type(answer) is not Permit:
+                    connection.close()
+            inbox = connection.inbox
         if type(answer) is not Permit:
             if type(answer) is Refusal:
                 if self._holding is not None:
@@ -202,7 +209,7 @@ class ShedMiddleware:
 
     def _adopt(self, loop: asyncio.AbstractEventLoop) -> tuple[Pacer, Stalls]:
         self._loops = {known: parts for known, parts in self._loops.items() if not known.is_closed()}
-        return self._loops.setdefault(loop, (pacer_for(self._driver, loop), Stalls(loop)))
+        return self._loops.setdefault(loop, (self._driver.pacer(loop), Stalls(loop)))
 
 
 def _user_in(scope: Scope) -> object:

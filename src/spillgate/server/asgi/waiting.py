@@ -1,38 +1,44 @@
-"""A queued request's wait, during which its caller may hang up."""
+"""A queued ASGI request's connection: what its body costs in memory, and how to hear its caller hang up."""
 
-from functools import partial
+from collections.abc import Callable
 
-from spillgate.admission.request import Permit, Ticket
-from spillgate.runtime.driver import Driver
-from spillgate.runtime.pacer import Pacer
-from spillgate.server.asgi.inbox import Inbox
+from spillgate.server.asgi.inbox import READ_AHEAD, Inbox
 from spillgate.server.asgi.types import Receive, Scope
-from spillgate.server.http.headers import expects_continue
-from spillgate.terms import Refusal
+from spillgate.server.http.headers import body_length, expects_continue
+
+# uvicorn stops reading a body once it holds over 64 KiB of it, and the last read may have brought 256 KiB.
+SERVER_BUFFER = (64 + 256) * 1024
+# We read a body of unknown length ahead. Our last read may take a full buffer, which the server then refills.
+MOST_BUFFERED = READ_AHEAD + 2 * SERVER_BUFFER
 
 
-async def wait_for_turn(
-    first: Ticket, driver: Driver, pacer: Pacer, scope: Scope, receive: Receive, inbox: Inbox | None = None
-) -> tuple[Permit | Refusal | None, Inbox | None]:
-    """The answer is None when the caller hung up. A permit may come with an inbox, to be read and closed."""
-    answer: Permit | Ticket | Refusal | None = first
-    try:
-        while isinstance(ticket := answer, Ticket):
-            if driver.gate.moves_quickly(ticket):
-                await pacer.doze(ticket)
-            if ticket.route is not None and driver.still_waiting(ticket):
-                inbox = inbox or Inbox(receive)
-                if not expects_continue(scope):  # reading would tell such a caller to send its body
-                    inbox.listen(partial(driver.withdraw, ticket))
-                await driver.wait(ticket)
-                inbox.listen(None)
-                if inbox.gone:
-                    return None, None
-            answer = (
-                driver.offer(ticket.request, driver.clock(), again=True) if ticket.cleared else ticket.answer
-            )
-    finally:
-        if inbox is not None and not isinstance(answer, Permit):
-            inbox.close()
-    assert not isinstance(answer, Ticket)
-    return answer, inbox
+class QueuedConnection:
+    """If the wait leaves an `inbox`, the app must read through that, and it must be closed."""
+
+    __slots__ = ("_length", "_receive", "_scope", "inbox")
+
+    def __init__(self, scope: Scope, receive: Receive) -> None:
+        self.inbox: Inbox | None = None
+        self._scope = scope
+        self._receive = receive
+        self._length = body_length(scope)
+
+    def body_size(self) -> int:
+        return MOST_BUFFERED if self._length is None else min(self._length, SERVER_BUFFER)
+
+    def listen(self, on_gone: Callable[[], None] | None) -> None:
+        if self.inbox is None and self._may_read_ahead():
+            self.inbox = Inbox(self._receive)
+        if self.inbox is not None:
+            self.inbox.listen(on_gone)
+
+    def close(self) -> None:
+        if self.inbox is not None:
+            self.inbox.close()
+
+    def _may_read_ahead(self) -> bool:
+        """A hang-up comes after the body, so reading part of a long one would only hold more of it in memory.
+
+        And reading would tell a caller that expects `100 Continue` to send its body.
+        """
+        return (self._length is None or self._length <= READ_AHEAD) and not expects_continue(self._scope)

@@ -10,8 +10,8 @@ from typing import Any
 import grpc
 
 from spillgate.admission.request import Permit
-from spillgate.runtime.pacer import admit_paced
 from spillgate.runtime.shedder import Shedder
+from spillgate.runtime.waiting import admit
 from spillgate.server.grpc.calls import (
     Behaviour,
     Call,
@@ -71,7 +71,7 @@ class AioShedInterceptor(grpc.aio.ServerInterceptor):
 
         # A plain function runs on a pool, whose queue we cannot see. So it is decided here, before that.
         call, claim = self._reception.early_call(details, rule), threading.Lock()
-        permit = call.answer = await admit_paced(call.driver, call.request)
+        permit = call.answer = await admit(call.driver, call.request, call.driver.paced)
 
         async def refuse(argument: Any, context: Any) -> None:
             await context.abort(*call.refusal())
@@ -84,9 +84,7 @@ class AioShedInterceptor(grpc.aio.ServerInterceptor):
 
         if not isinstance(permit, Permit):
             return with_behaviour(handler, refuse)
-        _when_the_call_ends(
-            lambda: claim.acquire(False) and call.driver.call(call.driver.gate.vacate, permit)
-        )
+        _when_the_call_ends(lambda: call.driver.vacate(permit) if claim.acquire(blocking=False) else None)
         return with_behaviour(handler, _on_a_thread(plain) if handler.response_streaming else plain)
 
 
@@ -145,7 +143,7 @@ def _on_a_thread(behaviour: Behaviour) -> Behaviour:
 
 @asynccontextmanager
 async def _admitted(call: Call, context: Any) -> AsyncIterator[None]:
-    call.answer = await admit_paced(call.driver, call.request)
+    call.answer = await admit(call.driver, call.request, call.driver.paced)
     if not isinstance(call.answer, Permit):
         await context.abort(*call.refusal())
     serving = call.serving()

@@ -5,6 +5,9 @@ from typing import Any
 
 Scope = MutableMapping[str, Any]
 
+BODY_METHODS = ("POST", "PUT", "PATCH")
+MOST_DIGITS = 20  # of a length; `int` raises on thousands
+
 
 def header(scope: Scope, name: bytes) -> bytes | None:
     for key, value in scope["headers"]:
@@ -23,6 +26,22 @@ def last_header(scope: Scope, name: bytes) -> bytes | None:
 def expects_continue(scope: Scope) -> bool:
     value = header(scope, b"expect")
     return value is not None and value.strip().lower() == b"100-continue"
+
+
+def body_length(scope: Scope) -> int | None:
+    """In bytes; None if there may be a body, but the headers do not say how long it is."""
+    length = None
+    for key, value in scope["headers"]:
+        name = key.lower()
+        if name == b"transfer-encoding":
+            return None
+        if name == b"content-length":
+            length = value.strip()
+    if length is not None:
+        return int(length) if length.isdigit() and len(length) <= MOST_DIGITS else None
+    # From HTTP/2 on, a body needs neither header.
+    unannounced = scope.get("method") in BODY_METHODS and not scope.get("http_version", "1.1").startswith("1")
+    return None if unannounced else 0
 
 
 def has_body(scope: Scope) -> bool:

@@ -5,6 +5,7 @@ import socket
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from http import HTTPStatus
+from math import inf
 from typing import Any
 from weakref import WeakSet
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
@@ -73,7 +74,7 @@ class ShedMiddleware:
         if current().held_permit(driver, kind.own_lane, owner()):  # a mounted app that shares the shedder
             return self.app(environ, start_response)
         if driver.off or (kind.exempt is not None and kind.exempt(scope)):
-            if driver.gate.draining and is_readiness(scope["path"]):
+            if driver.draining and is_readiness(scope["path"]):
                 refusal = RefusalWriter(503).write(Refusal(Reason.DRAINING), None)
                 return _answer(environ, start_response, *refusal)
             runner: Runner = run_probe if is_probe(scope["path"]) and not driver.off else run
@@ -98,8 +99,7 @@ class ShedMiddleware:
 
     def _wait(self, ticket: Ticket, environ: WSGIEnvironment) -> Permit | Refusal:
         answer = self._driver.block(ticket)
-        if isinstance(answer, Permit) and _has_left(environ):
-            self._driver.call(self._driver.gate.vacate, answer)
+        if isinstance(answer, Permit) and _has_left(environ) and self._driver.left_before_start(answer):
             return Refusal(Reason.STALE)
         return answer
 
@@ -109,6 +109,8 @@ class ShedMiddleware:
         permit, driver = serving.permit, self._driver
 
         def start(status: str, headers: list[tuple[str, str]], *error: Any) -> Any:
+            if permit.request.deadline != inf:
+                driver.answering(permit)
             code, named = int(status[:3]), {name.lower(): value for name, value in headers}
             if code >= 400:
                 permit.outcome = Outcome.FAILED if code >= 500 else Outcome.DECLINED
@@ -116,7 +118,7 @@ class ShedMiddleware:
                 headers = [*headers, *_as_text([DO_NOT_RETRY])]
             events = named.get("content-type", "").lower().startswith("text/event-stream")
             if events and environ["REQUEST_METHOD"] == "GET":
-                driver.call(driver.gate.move, permit, SUBSCRIPTIONS)
+                driver.move(permit, SUBSCRIPTIONS)
             environ[SUBSCRIBED] = permit.route is not None and permit.route.lane.name == SUBSCRIPTIONS
             return _promising_nothing(start_response)(status, headers, *error)
 

@@ -1,0 +1,109 @@
+"""A task's wait for its turn. Every async adapter waits here, and adds only how to hear a hang-up.
+
+What must stay true:
+
+- The ticket alone decides. A permit is returned even if the caller has left, and must then be released.
+- A wait that is cancelled leaves neither a place in a queue nor a slot behind.
+"""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from spillgate.admission.request import Permit, Request, Ticket
+from spillgate.runtime.driver import Driver
+from spillgate.terms import Refusal
+
+
+class Connection(Protocol):
+    """A waiting request's link to its caller. A server that cancels the task on a hang-up needs none."""
+
+    def body_size(self) -> int:
+        """The bytes of its body that will stay in memory while it waits."""
+
+    def listen(self, on_gone: Callable[[], None] | None) -> None:
+        """Call `on_gone` when the caller hangs up, or at once if it already has. None stops listening."""
+
+
+async def admit(
+    driver: Driver, request: Request, paced: bool, connection: Connection | None = None
+) -> Permit | Refusal | None:
+    """Offer a request, and wait if it is queued. If `paced`, it is parked while the event loop is behind."""
+    now = driver.clock()
+    answer = driver.offer(request, now, paced and driver.pacer(asyncio.get_running_loop()).must_park(now))
+    return await wait_for_turn(driver, answer, connection) if isinstance(answer, Ticket) else answer
+
+
+async def wait_for_turn(
+    driver: Driver, ticket: Ticket, connection: Connection | None = None
+) -> Permit | Refusal | None:
+    """The answer, or None if the ticket was withdrawn because its caller left.
+
+    A request may wait twice: parked until the loop has caught up, and then in its own lane's queue.
+    """
+    loop = asyncio.get_running_loop()
+    size = 0 if connection is None else connection.body_size()
+    listening = False
+    try:
+        while True:
+            if size:
+                driver.weigh(ticket, size)
+            if connection is not None and listening:  # since it was parked, so the caller may be gone by now
+                connection.listen(partial(driver.caller_left, ticket))
+            if driver.moves_quickly(ticket):  # most such waits end before they need a timer or a listener
+                driver.pacer(loop).wake_soon(ticket)
+                await _news_of(ticket, loop)
+            while (nap := driver.nap(ticket)) is not None:
+                if connection is not None and not listening:
+                    listening = True
+                    connection.listen(partial(driver.caller_left, ticket))
+                await _sleep(ticket, nap, loop)
+            if not ticket.cleared:
+                return _answer_to(ticket)
+            answer = driver.offer(ticket.request, driver.clock(), again=True)
+            if not isinstance(answer, Ticket):
+                return answer
+            ticket = answer
+    except BaseException:
+        driver.withdraw(ticket)
+        raise
+    finally:
+        if connection is not None and listening:
+            connection.listen(None)
+
+
+def _answer_to(ticket: Ticket) -> Permit | Refusal | None:
+    """A ticket that is withdrawn just after it was admitted keeps its permit, but the slot is passed on."""
+    answer = ticket.answer
+    return None if isinstance(answer, Permit) and answer.route is None else answer
+
+
+async def _sleep(ticket: Ticket, seconds: float, loop: asyncio.AbstractEventLoop) -> None:
+    """News of the ticket cuts it short."""
+    woken = _news_of(ticket, loop)
+    timer = loop.call_later(seconds, _wake, woken, threading.get_ident())
+    try:
+        await woken
+    finally:
+        timer.cancel()
+
+
+def _news_of(ticket: Ticket, loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
+    """Done when the ticket's waiter is woken, from any thread."""
+    woken: asyncio.Future[None] = loop.create_future()
+    ticket.wake = partial(_wake, woken, threading.get_ident())
+    if ticket.route is None:
+        _wake(woken, threading.get_ident())
+    return woken
+
+
+def _wake(woken: asyncio.Future[None], thread: int) -> None:
+    try:
+        if threading.get_ident() != thread:
+            woken.get_loop().call_soon_threadsafe(_wake, woken, thread)
+        elif not woken.done():
+            woken.set_result(None)
+    except RuntimeError:  # its loop has closed
+        pass
