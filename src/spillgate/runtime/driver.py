@@ -109,10 +109,13 @@ class Driver:
         if self._pressure is not None and now >= self._pressure_due:
             self._pressure_due = now + PRESSURE_INTERVAL
             gate.pressure = self._pressure()
-        with self.lock:
+        self.lock.acquire()  # every request comes here and to `release`, and `with` takes twice as long
+        try:
             if self.link is not None and not self.link.chore.running:
                 self.link.chore.start()
             answer = gate.offer(request, now, park, again)
+        finally:
+            self.lock.release()
         if gate.outbox:
             self._deliver()
         return answer
@@ -207,8 +210,11 @@ class Driver:
     def release(self, permit: Permit) -> None:
         if self.meter is not None:
             self.meter.settle(partial(self.charge, permit, CPU_SECONDS))
-        with self.lock:
+        self.lock.acquire()
+        try:
             self.gate.release(permit, self.clock())
+        finally:
+            self.lock.release()
         if self.gate.outbox:
             self._deliver()
 

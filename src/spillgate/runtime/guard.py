@@ -3,18 +3,17 @@
 import asyncio
 import threading
 import time
-from contextlib import suppress
-from contextvars import Token
 from dataclasses import dataclass, replace
 from math import inf
 from types import TracebackType
 
 from spillgate.admission.request import DEFAULT_LANE, Permit, Request, Ticket
 from spillgate.admission.tenancy.plans import plan_of
-from spillgate.runtime.context import CURRENT, RequestContext, current
+from spillgate.runtime.context import RequestContext, current
 from spillgate.runtime.decorating import F, decorate
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.escapes import outcome_of
+from spillgate.runtime.serving import Serving
 from spillgate.runtime.waiting import wait_for_turn
 from spillgate.terms import Criticality, Refusal, Refused
 from spillgate.wire.luck import luck_of
@@ -41,7 +40,7 @@ class Guard:
     def __init__(self, driver: Driver, work: Work) -> None:
         self._driver = driver
         self._work = work
-        self._entries: dict[object, list[tuple[Permit | None, RequestContext, Token[RequestContext]]]] = {}
+        self._entries: dict[object, list[Serving]] = {}
 
     async def __aenter__(self) -> RequestContext:
         owner = asyncio.current_task()
@@ -101,25 +100,21 @@ class Guard:
             refused = Refused(answer.reason, answer.retry_after)
             refused.midway = True
             raise refused
-        outer = current()
-        permit = answer or outer.held_permit(self._driver, self._work.lane, owner)
-        context = RequestContext(self._driver, request, permit, owner, outer)
-        self._entries.setdefault(owner, []).append((answer, context, CURRENT.set(context)))
+        outer, serving = current(), Serving(self._driver, answer, request)
+        borrowed = None if answer else outer.held_permit(self._driver, self._work.lane, owner)
+        context = serving.begin(owner, outer, borrowed)
+        self._entries.setdefault(owner, []).append(serving)
         return context
 
     def _exit(self, owner: object, error: BaseException | None) -> None:
         if owner not in self._entries:  # a generator that is resumed or closed by another task or thread
             owner = next(iter(self._entries))
-        permit, context, token = self._entries[owner].pop()
+        serving = self._entries[owner].pop()
         if not self._entries[owner]:
             del self._entries[owner]
-        context.end()
-        with suppress(ValueError):  # the same: its context is not this one
-            CURRENT.reset(token)
-        if permit is not None:
-            if error is not None:
-                permit.outcome = outcome_of(error)
-            self._driver.release(permit)
+        if error is not None:  # it goes on to the caller as it is, so there is no refusal to relay
+            serving.count_as(outcome_of(error))
+        serving.finish()
 
     def __call__(self, function: F) -> F:
         """Guard each call of a function. Its name is the route, unless one was given."""

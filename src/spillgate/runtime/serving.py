@@ -1,11 +1,15 @@
-"""Admitted work whose code runs in several pieces, or on several threads, as a streamed answer's does."""
+"""The life of admitted work, which every adapter shares: begin, note an error that escapes, finish.
+
+Work that runs in one piece calls `begin`, and then `finish` in a `finally`. A streamed answer runs in several
+pieces, perhaps on several threads. Each piece is then a `with` block, and `finish` follows the last.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import Token
 from typing import Generic, TypeVar
 
 from spillgate.admission.request import Permit, Request
-from spillgate.runtime.context import CURRENT, RequestContext, current, owner
+from spillgate.runtime.context import CURRENT, OUTSIDE, RequestContext, current, owner
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.escapes import escaped_refusal, outcome_of, relayed
 from spillgate.terms import Outcome, Refusal
@@ -14,35 +18,65 @@ T = TypeVar("T")
 
 
 class Serving:
-    """Each piece runs in a `with` block of it, which makes the request current and notes a failure."""
+    """`permit` is None for work that needs none of its own. `vouched` is the request that the work sees."""
 
-    def __init__(self, driver: Driver, permit: Permit, vouched: Request) -> None:
-        self.permit = permit
-        self.refusal: Refusal | None = None  # what to answer, if a refusal has escaped the work
+    __slots__ = ("_driver", "_token", "_vouched", "context", "escaped", "permit", "refusal")
+
+    def __init__(self, driver: Driver, permit: Permit | None, vouched: Request) -> None:
+        self.permit = permit  # None again once it is released
+        self.context = OUTSIDE  # until it begins
+        self.escaped: Refusal | None = None  # the refusal that ended the work, if one did
+        self.refusal: Refusal | None = None  # and what to tell the caller of it
         self._driver = driver
         self._vouched = vouched
-        self._context: RequestContext | None = None
-        self._tokens: list[Token[RequestContext]] = []
+        self._token: Token[RequestContext] | None = None  # while the request is current
 
-    def __enter__(self) -> None:
-        if self._context is None:
-            self._context = RequestContext(self._driver, self._vouched, self.permit, owner(), current())
-        self._tokens.append(CURRENT.set(self._context))
+    def begin(
+        self, task_or_thread: object, outer: RequestContext | None, borrowed: Permit | None = None
+    ) -> RequestContext:
+        """Make the request current. Work with no permit may run under one `borrowed` from outer work."""
+        permit = self.permit or borrowed
+        context = self.context = RequestContext(self._driver, self._vouched, permit, task_or_thread, outer)
+        self._token = CURRENT.set(context)
+        return context
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        token = self._tokens.pop()
-        if CURRENT.get(None) is self._context:  # else the garbage collector is closing it, from elsewhere
-            CURRENT.reset(token)
-        if error is None or isinstance(error, StopIteration | StopAsyncIteration):
-            return
-        refusal = escaped_refusal(error, self.permit.let_down)
-        self.permit.outcome = outcome_of(error) if refusal is None else Outcome.UPSTREAM_OVERLOADED
-        self.refusal = refusal and relayed(refusal, self.permit.request.deadline <= self._driver.clock())
+    def count_as(self, outcome: Outcome) -> None:
+        if self.permit is not None:
+            self.permit.outcome = outcome
+
+    def note_error(self, error: BaseException) -> None:
+        """Count an error that has escaped the work. It may carry a refusal of a call that the work made."""
+        self.escaped = escaped_refusal(error, self.permit is not None and self.permit.let_down)
+        self.count_as(outcome_of(error) if self.escaped is None else Outcome.UPSTREAM_OVERLOADED)
+        late = self.permit is not None and self.permit.request.deadline <= self._driver.clock()
+        self.refusal = self.escaped and relayed(self.escaped, late)
 
     def finish(self) -> None:
-        if self._context is not None:
-            self._context.end()
-        self._driver.release(self.permit)
+        """End the request, and release its permit. A second call does nothing."""
+        self.context.end()
+        self._leave()
+        permit, self.permit = self.permit, None
+        if permit is not None:
+            self._driver.release(permit)
+
+    def _leave(self) -> None:
+        token, self._token = self._token, None
+        if token is not None:
+            try:  # noqa: SIM105 (every request comes here, and `suppress` is slower)
+                CURRENT.reset(token)
+            except ValueError:  # a generator that another task, or the garbage collector, is closing
+                pass
+
+    def __enter__(self) -> None:
+        if self.context is OUTSIDE:
+            self.begin(owner(), current())
+        elif self._token is None:
+            self._token = CURRENT.set(self.context)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._leave()
+        if error is not None and not isinstance(error, StopIteration | StopAsyncIteration):
+            self.note_error(error)
 
 
 class Pieces(Generic[T]):
@@ -72,7 +106,7 @@ class Pieces(Generic[T]):
         if done is None:
             return
         if not self._exhausted:
-            self._serving.permit.outcome = Outcome.ABANDONED
+            self._serving.count_as(Outcome.ABANDONED)
         try:
             with self._serving:
                 getattr(self._source, "close", lambda: None)()

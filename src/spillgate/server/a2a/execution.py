@@ -20,9 +20,8 @@ from a2a.server.tasks import TaskUpdater
 from a2a.types import Message, Part, Task, TaskState, TaskStatusUpdateEvent
 
 from spillgate.admission.request import Permit, Request, Ticket
-from spillgate.runtime.context import CURRENT, RequestContext
 from spillgate.runtime.driver import Driver
-from spillgate.runtime.escapes import escaped_refusal, outcome_of
+from spillgate.runtime.serving import Serving
 from spillgate.runtime.waiting import wait_for_turn
 from spillgate.server.agents import GUARDED
 from spillgate.terms import Outcome, Reason, Refused
@@ -60,7 +59,6 @@ class Execution:
         self._lines = lines
         self._line: Line | None = None
         self._cancel = cancel
-        self._context = RequestContext()
         self._turn = asyncio.Lock()
         self._has_task = self._over = self._ended = False
 
@@ -93,27 +91,26 @@ class Execution:
         self._line = line = self._lines.setdefault(request.task_id or "", Line())
         line.waiting.discard(self)
         line.executing = True
-        permit = self._permit
-        context = RequestContext(self._driver, self._vouched, permit, asyncio.current_task())
-        token, limit = CURRENT.set(context), asyncio.timeout(context.time_left if self._cancel else None)
+        serving = Serving(self._driver, self._permit, self._vouched)
+        context = serving.begin(asyncio.current_task(), None)
+        limit = asyncio.timeout(context.time_left if self._cancel else None)
         try:
             async with limit:
-                waits = permit.route is None
+                waits = self._permit.route is None
                 await self._take_slot()
                 if not (waits and context.time_left == 0):
                     await execute(request, _Events(queue, self))
                 elif not self._has_task:  # a task that exists is left as it was
                     raise Refused(Reason.EXPIRED)
         except BaseException as error:
-            refusal = escaped_refusal(error, permit.let_down)
+            serving.note_error(error)
             if limit.expired() and isinstance(error, TimeoutError):
-                permit.outcome = Outcome.ABANDONED
-            elif refusal is not None:
-                permit.outcome = Outcome.UPSTREAM_OVERLOADED
-            else:  # a task that its caller cancels is no sign of load
-                permit.outcome = outcome_of(error) if isinstance(error, Exception) else Outcome.DECLINED
+                serving.count_as(Outcome.ABANDONED)
+            elif serving.escaped is None:
+                if not isinstance(error, Exception):  # a task that its caller cancels is no sign of load
+                    serving.count_as(Outcome.DECLINED)
                 raise
-            late = refusal is None or refusal.reason is Reason.EXPIRED
+            late = serving.escaped is None or serving.escaped.reason is Reason.EXPIRED
             await self._fail(
                 request, queue, "The deadline passed." if late else "A service that it needs is overloaded."
             )
@@ -122,9 +119,7 @@ class Execution:
                 await self._fail(request, queue, "The deadline passed.")
         finally:
             line.executing, self._ended = False, True
-            context.end()
-            CURRENT.reset(token)
-            self._driver.release(permit)
+            serving.finish()
 
     async def observe(self, event: Event) -> None:
         self._has_task |= isinstance(event, Task)

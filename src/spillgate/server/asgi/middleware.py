@@ -4,13 +4,12 @@ import asyncio
 from collections.abc import Callable
 from typing import TypedDict, Unpack
 
-from spillgate.admission.request import Permit, Ticket
+from spillgate.admission.request import Permit, Request, Ticket
 from spillgate.runtime.context import CURRENT, RequestContext
-from spillgate.runtime.escapes import escaped_refusal, outcome_of, relayed
 from spillgate.runtime.holding import Holding
 from spillgate.runtime.pacer import Pacer
+from spillgate.runtime.serving import Serving
 from spillgate.runtime.shedder import Shedder
-from spillgate.runtime.waiting import wait_for_turn
 from spillgate.server.asgi.answers import send_answer, send_not_ready
 from spillgate.server.asgi.cancelling import run_until_useless
 from spillgate.server.asgi.exchange import Exchange, promising_nothing
@@ -18,14 +17,14 @@ from spillgate.server.asgi.inbox import Inbox
 from spillgate.server.asgi.stalls import Stalls
 from spillgate.server.asgi.startup import built_by_starlette, check_names, fail_startup
 from spillgate.server.asgi.types import App, Receive, Scope, Send
-from spillgate.server.asgi.waiting import QueuedConnection
+from spillgate.server.asgi.waiting import wait_in_queue
 from spillgate.server.http.classifier import Classifier, Kind, Rules
 from spillgate.server.http.headers import expects_continue, last_header
 from spillgate.server.http.options import HttpOptions
 from spillgate.server.identity import Identity, identifier
 from spillgate.server.intake import Intake
 from spillgate.server.rules import is_readiness
-from spillgate.terms import Outcome, Reason, Refusal
+from spillgate.terms import Reason, Refusal
 from spillgate.wire.claims import read_claims
 from spillgate.wire.refusals import Headers, RefusalWriter
 
@@ -107,7 +106,7 @@ class ShedMiddleware:
         if kind.exempt is not None and kind.exempt(scope):
             if driver.draining and is_readiness(scope["path"]):
                 return await send_not_ready(scope, send)
-            return await self._pass(RequestContext(driver, kind.request), scope, receive, send)
+            return await self._pass(kind.request, scope, receive, send)
         loop, outer = asyncio.get_running_loop(), CURRENT.get(None)
         if outer is not None and outer.held_permit(driver, kind.own_lane, asyncio.current_task()):
             return await self.app(scope, receive, send)  # a mounted app that shares its parent's shedder
@@ -119,15 +118,9 @@ class ShedMiddleware:
         answer: Permit | Ticket | Refusal | None
         answer = driver.offer(request, now, driver.paced and http and pacer.must_park(now))
         inbox = None
-        if type(answer) is Ticket:
-            connection = QueuedConnection(scope, receive)
-            try:
-                answer = await wait_for_turn(driver, answer, connection)
-            finally:
-                if type(answer) is not Permit:
-                    connection.close()
-            inbox = connection.inbox
         if type(answer) is not Permit:
+            if type(answer) is Ticket:
+                answer, inbox = await wait_in_queue(driver, answer, scope, receive)
             if type(answer) is Refusal:
                 if self._holding is not None:
                     answer = await self._holding.keep(answer, request.deadline - driver.clock())
@@ -135,10 +128,11 @@ class ShedMiddleware:
                 await send_answer(
                     scope, send, *self.reword(scope, answer, self._writer.write(answer, attempt_id))
                 )
-            return None
+            if type(answer) is not Permit:
+                return None
 
-        context = RequestContext(driver, vouched, answer, asyncio.current_task(loop), outer)
-        token, exchange = CURRENT.set(context), None
+        serving, exchange = Serving(driver, answer, vouched), None
+        context = serving.begin(asyncio.current_task(loop), outer)
         try:
             if not http:
                 return await self.app(scope, inbox.receive if inbox else receive, promising_nothing(send))
@@ -155,25 +149,18 @@ class ShedMiddleware:
             if exchange.withheld:
                 await exchange.flush()
         except BaseException as error:
-            refusal = escaped_refusal(error, answer.let_down)
-            answer.outcome = outcome_of(error) if refusal is None else Outcome.UPSTREAM_OVERLOADED
-            if refusal is None or exchange is None or exchange.answering:
+            serving.note_error(error)
+            if (refusal := serving.refusal) is None or exchange is None or exchange.answering:
                 if exchange is not None and exchange.withheld:
                     await exchange.flush()
                 raise
-            refusal = relayed(refusal, request.deadline <= driver.clock())
             await send_answer(
                 scope, send, *self.reword(scope, refusal, self._writer.write_unfinished(refusal))
             )
         finally:
-            context.end()
-            driver.release(answer)
+            serving.finish()
             if inbox is not None:
                 inbox.close()
-            try:  # noqa: SIM105
-                CURRENT.reset(token)
-            except ValueError:  # closed by the garbage collector, in another context
-                pass
 
     def classify(self, scope: Scope) -> Kind:
         return self._classifier.classify(scope, scope)
@@ -199,13 +186,13 @@ class ShedMiddleware:
                     scope, send, *self.reword(scope, EXPIRED, self._writer.write_unfinished(EXPIRED))
                 )
 
-    async def _pass(self, context: RequestContext, scope: Scope, receive: Receive, send: Send) -> None:
-        token = CURRENT.set(context)
+    async def _pass(self, request: Request, scope: Scope, receive: Receive, send: Send) -> None:
+        serving = Serving(self._driver, None, request)
+        serving.begin(None, None)
         try:
             await self.app(scope, receive, promising_nothing(send))
         finally:
-            context.end()
-            CURRENT.reset(token)
+            serving.finish()
 
     def _adopt(self, loop: asyncio.AbstractEventLoop) -> tuple[Pacer, Stalls]:
         self._loops = {known: parts for known, parts in self._loops.items() if not known.is_closed()}

@@ -2,9 +2,13 @@
 
 from collections.abc import Callable
 
+from spillgate.admission.request import Permit, Ticket
+from spillgate.runtime.driver import Driver
+from spillgate.runtime.waiting import wait_for_turn
 from spillgate.server.asgi.inbox import READ_AHEAD, Inbox
 from spillgate.server.asgi.types import Receive, Scope
 from spillgate.server.http.headers import body_length, expects_continue
+from spillgate.terms import Refusal
 
 # uvicorn stops reading a body once it holds over 64 KiB of it, and the last read may have brought 256 KiB.
 SERVER_BUFFER = (64 + 256) * 1024
@@ -12,9 +16,20 @@ SERVER_BUFFER = (64 + 256) * 1024
 MOST_BUFFERED = READ_AHEAD + 2 * SERVER_BUFFER
 
 
-class QueuedConnection:
-    """If the wait leaves an `inbox`, the app must read through that, and it must be closed."""
+async def wait_in_queue(
+    driver: Driver, ticket: Ticket, scope: Scope, receive: Receive
+) -> tuple[Permit | Refusal | None, Inbox | None]:
+    """A permit may come with an inbox, which the app must read through and which must be closed."""
+    connection, answer = _Connection(scope, receive), None
+    try:
+        answer = await wait_for_turn(driver, ticket, connection)
+    finally:
+        if connection.inbox is not None and not isinstance(answer, Permit):
+            connection.inbox.close()
+    return answer, connection.inbox
 
+
+class _Connection:
     __slots__ = ("_length", "_receive", "_scope", "inbox")
 
     def __init__(self, scope: Scope, receive: Receive) -> None:
@@ -31,10 +46,6 @@ class QueuedConnection:
             self.inbox = Inbox(self._receive)
         if self.inbox is not None:
             self.inbox.listen(on_gone)
-
-    def close(self) -> None:
-        if self.inbox is not None:
-            self.inbox.close()
 
     def _may_read_ahead(self) -> bool:
         """A hang-up comes after the body, so reading part of a long one would only hold more of it in memory.

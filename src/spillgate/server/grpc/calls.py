@@ -142,9 +142,9 @@ def unfinished(refusal: Refusal) -> tuple[Any, str, tuple[Any, ...]]:
 def conclude(serving: Serving, context: Any) -> None:
     code = getattr(getattr(context, "code", lambda: None)(), "name", "OK")
     if code != "OK" and serving.refusal is None:
-        serving.permit.outcome = Outcome.DECLINED if code in CALLERS_FAULTS else Outcome.FAILED
+        serving.count_as(Outcome.DECLINED if code in CALLERS_FAULTS else Outcome.FAILED)
     elif not getattr(context, "is_active", lambda: True)():
-        serving.permit.outcome = Outcome.ABANDONED
+        serving.count_as(Outcome.ABANDONED)
     serving.finish()
 
 

@@ -91,7 +91,7 @@ class ShedMiddleware:
             return _answer(environ, start_response, *refusal)
         serving = Serving(driver, answer, vouched)
         try:
-            body: Iterable[bytes] = run(partial(self._serve, environ, serving), start_response)
+            body: Iterable[bytes] = run(partial(self._serve, environ, serving, answer), start_response)
         except BaseException:
             serving.finish()
             raise
@@ -104,9 +104,9 @@ class ShedMiddleware:
         return answer
 
     def _serve(
-        self, environ: WSGIEnvironment, serving: Serving, start_response: StartResponse
+        self, environ: WSGIEnvironment, serving: Serving, permit: Permit, start_response: StartResponse
     ) -> Iterable[bytes]:
-        permit, driver = serving.permit, self._driver
+        driver = self._driver
 
         def start(status: str, headers: list[tuple[str, str]], *error: Any) -> Any:
             if permit.request.deadline != inf:
