@@ -5,21 +5,21 @@ import os
 from benchmarks.services import bare
 
 
-def capped():
+def capped(inner=bare):
     """An app factory for uvicorn. The cap comes from the environment's CAP."""
     cap, in_flight = int(os.environ["CAP"]), 0
 
     async def app(scope, receive, send):
         nonlocal in_flight
         if scope["type"] != "http":
-            await bare(scope, receive, send)
+            await inner(scope, receive, send)
         elif in_flight >= cap:
             await send({"type": "http.response.start", "status": 503, "headers": [(b"content-length", b"0")]})
             await send({"type": "http.response.body"})
         else:
             in_flight += 1
             try:
-                await bare(scope, receive, send)
+                await inner(scope, receive, send)
             finally:
                 in_flight -= 1
 

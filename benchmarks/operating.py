@@ -17,7 +17,7 @@ from spillgate.lab.process import pinned
 from spillgate.lab.records import Fate
 
 
-def _check(url):
+def run_check(url):
     with TemporaryDirectory() as folder, pinned(LOAD_CORE):
         command = [
             sys.executable,
@@ -32,7 +32,7 @@ def _check(url):
         return json.loads(subprocess.run(command, capture_output=True).stdout)
 
 
-def _row(name, found, truth, expected):
+def check_row(name, found, truth, expected):
     failed = "; ".join(
         f"{each['name']}: {each['detail']}" for each in found["checks"] if each["passed"] is False
     )
@@ -50,12 +50,14 @@ def check():
             truth = capacity(bare.url, route, nominal)
         for app, expected in (("bare", "fail"), ("guarded", "pass")):
             with server(f"benchmarks.services:{app}") as service:
-                yield _row(f"{route}, {app}", _check(f"{service.url}/{route}"), truth, expected)
+                yield check_row(f"{route}, {app}", run_check(f"{service.url}/{route}"), truth, expected)
 
 
 def haproxy():
     with contenders.haproxy(10) as service:
-        yield _row("pool behind HAProxy's maxconn", _check(service.url + "/pool"), NOMINAL["pool"], "fail")
+        yield check_row(
+            "pool behind HAProxy's maxconn", run_check(service.url + "/pool"), NOMINAL["pool"], "fail"
+        )
 
 
 def _total(url, name):
