@@ -11,6 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import spillgate
 from spillgate import Backoff
+from spillgate.backoff.call import TICK
 from spillgate.client.grpc import aio_interceptors, guard_channel
 from spillgate.client.httpx import Client
 from spillgate.terms import Reason, Refusal
@@ -87,7 +88,8 @@ def test_our_channel_waits_for_the_pushback_and_resends_only_what_never_began(ri
             run(script)
 
     assert [number for _, number in attempts] == [1, 2, 3, 1, 1]
-    assert min(clock.waits) >= 3
+    waits = [wait for wait in clock.waits if wait > TICK]  # rounding may leave a tick still to wait
+    assert len(waits) == 2 and min(waits) >= 3
 
 
 @pytest.mark.parametrize("shape", ["unary", "future", "stream"])
