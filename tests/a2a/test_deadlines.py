@@ -39,7 +39,7 @@ async def test_a_task_that_returns_at_once_is_not_bound_by_its_calls_timeout():
         await asyncio.sleep(11)
 
     assert await agent.states() == ["COMPLETED"] * 8
-    assert (await agent.send("10", headers=CLAIMS)).status == 408
+    assert "FAILED" in (await agent.send("10", headers=CLAIMS)).body.decode()
 
 
 @pytest.mark.parametrize("script", ["100", "silent"])

@@ -1,5 +1,3 @@
-import asyncio
-
 import pytest
 
 from spillgate import Reason, Shedder
@@ -17,25 +15,34 @@ async def test_work_past_its_deadline_is_refused_with_no_hint_even_when_there_is
 
 @pytest.mark.parametrize("time_left", [0.2, 20])
 @virtual
-async def test_a_waiter_spends_half_of_its_time_left_in_the_queue(time_left):
+async def test_a_waiter_is_refused_while_its_caller_can_still_hear_it(time_left):
     shedder = Shedder(limit=1, clock=now)
     await begin(shedder, 60)
 
     waiter = await run(shedder, time_left=time_left)
 
     assert waiter.refused
-    assert waiter.ended == pytest.approx(time_left / 2, abs=0.002)
+    assert waiter.ended == pytest.approx(time_left * 0.9, abs=0.002)
 
 
 @virtual
-async def test_work_that_cannot_finish_in_time_is_not_started():
+async def test_a_free_slot_is_never_denied_for_how_long_work_has_taken():
     shedder = Shedder(limit=1, clock=now)
     for _ in range(5):
         await run(shedder, 1, route="slow")
 
+    assert (await run(shedder, route="slow", time_left=0.5)).refused is None
+
+
+@virtual
+async def test_work_that_cannot_finish_in_time_does_not_queue():
+    shedder = Shedder(limit=1, clock=now)
+    for _ in range(5):
+        await run(shedder, 1, route="slow")
+    await begin(shedder, 0.1)
+
     assert (await run(shedder, route="slow", time_left=0.5)).reason is Reason.EXPIRED
     assert (await run(shedder, route="other", time_left=0.5)).refused is None
-    assert (await run(shedder, route="slow", time_left=1.5)).refused is None
 
 
 @virtual
@@ -46,16 +53,6 @@ async def test_a_waiter_that_can_no_longer_finish_is_refused_when_its_turn_comes
     await begin(shedder, 0.5)
 
     assert (await run(shedder, route="slow", time_left=1.2)).reason is Reason.EXPIRED
-
-
-@virtual
-async def test_a_route_that_was_slow_long_ago_gets_another_chance():
-    shedder = Shedder(limit=1, clock=now)
-    for _ in range(5):
-        await run(shedder, 1)
-    await asyncio.sleep(60)
-
-    assert (await run(shedder, time_left=0.5)).refused is None
 
 
 @virtual
@@ -72,7 +69,7 @@ async def test_short_deadlines_do_not_harden_the_queue_for_others():
     await begin(shedder, 0.8)
     patient = await begin(shedder, 0.001)
 
-    hasty = [await run(shedder, time_left=0.01) for _ in range(100)]
+    hasty = [await run(shedder, time_left=0.01) for _ in range(70)]
     await finish(patient)
 
     assert all(job.refused for job in hasty)

@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spillgate.admission.gate import Gate
+from spillgate.admission.lane import Permit, Ticket
 from spillgate.admission.policy import Policy
-from spillgate.admission.request import IDLE_LANES, Permit, Request, Ticket
+from spillgate.admission.request import IDLE_LANES, Request
 from spillgate.terms import Criticality, Outcome, Reason, Refusal
 
 

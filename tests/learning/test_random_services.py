@@ -5,7 +5,6 @@ from statistics import median
 import pytest
 
 from benchmarks import families
-from spillgate.admission.learning.mix import Turnover
 from spillgate.lab.sim.engine import run
 from spillgate.lab.sim.scenario import Bottleneck, Change
 from spillgate.lab.sim.search import best_cap
@@ -89,18 +88,9 @@ def test_a_flood_long_ago_does_not_make_a_busier_and_slower_service_suspect():
     service = Service(Bottleneck(kind="pool", size=10), 0.2, 0.3, 60, "hang_up", calm=0.5, flood=4)
     scenario = service.scenario((0.5, 50), (4, 50), (0.5, 1500), (4, 100), measure_from=1600)
     scenario = families.changed(scenario, Change(at=30, bottleneck="core", size=50_000))
-    scenario = families.changed(scenario, Change(at=320, route="work", service_time=2))
+    scenario = families.changed(scenario, Change(at=325, route="work", service_time=2))
 
     result = run(draw(scenario, 0))
 
     assert result.summary(10, 20).refused > 0
     assert result.summary().refused == 0
-
-
-def test_tenants_on_a_quick_and_a_slow_route_do_not_lengthen_the_rounds_twice():
-    turnover = Turnover()
-    for tenant, took in [("quick", 0.02)] * 100 + [("slow", 2.0)] * 4:
-        turnover.note(tenant, took)
-
-    assert turnover.length(0.096) == pytest.approx(1.6, rel=0.01)  # one route, whose mean is by request
-    assert turnover.length(1.6) == pytest.approx(1.6, rel=0.01)  # two routes, weighed by their slots

@@ -34,7 +34,7 @@ async def test_work_waiting_for_a_full_thread_pool_stays_bounded():
     app = service(slots=40, seconds=0.2)
     await offer(app, 140, 4)
 
-    await offer(app, 800, 3)
+    await offer(app, 800, 4)
     calls = await offer(app, 800, 2)
     in_flight, queued = load(app)
     await asyncio.sleep(5)

@@ -88,14 +88,29 @@ async def test_a_burst_that_the_loop_can_clear_in_time_is_served_whole():
 
 
 @virtual
-async def test_a_caller_that_hangs_up_while_parked_costs_no_work():
+async def test_a_caller_that_hangs_up_while_parked_in_a_burst_is_served_as_it_would_be_bare():
     app = guarded(busy, limit=None)
     calls = [Call(app) for _ in range(100)]
 
     calls[50].hang_up()
     await asyncio.gather(*calls)
 
-    assert (calls[50].sent, app.shedder.snapshot().admitted) == ([], 99)
+    assert (calls[50].status, app.shedder.snapshot().admitted) == (200, 100)
+
+
+@virtual
+async def test_one_that_hangs_up_while_parked_in_a_flood_costs_no_work():
+    app = guarded(busy, limit=None)
+    flood = asyncio.create_task(offer(app, rate=800, duration=3))
+    await asyncio.sleep(0.5)
+
+    calls = [Call(app) for _ in range(100)]
+    for call in calls:
+        call.hang_up()
+    await flood
+
+    assert sum(call.status == 200 for call in calls) < 20
+    assert app.shedder.snapshot().abandoned > 80
 
 
 @virtual

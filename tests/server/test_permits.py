@@ -95,10 +95,12 @@ async def test_only_a_disconnect_before_the_answer_is_a_hang_up(leaves):
         await reply(send)
         await asyncio.sleep(1)
 
-    app = guarded(slow_to_tidy_up, limit=None)
+    app = guarded(slow_to_tidy_up)
     hang_ups = record(app, "hung_up")
+    await Call(app)
 
-    call = Call(app)
+    *_, call = [Call(app) for _ in range(3)]  # one that has waited long is watched
+    await asyncio.sleep(4.5)
     if leaves:
         call.hang_up()
     await call

@@ -2,8 +2,9 @@ import pytest
 
 from spillgate import Criticality, Shedder, Tenant
 from spillgate.admission.gate import Gate
+from spillgate.admission.lane import Permit, Ticket
 from spillgate.admission.policy import Policy
-from spillgate.admission.request import Permit, Request, Ticket
+from spillgate.admission.request import Request
 from spillgate.admission.tenancy.roster import MOST_IDLE
 from spillgate.terms import Refusal
 from tests.support.traffic import Traffic

@@ -1,11 +1,12 @@
 """Finds a request's route by the names of its lane and route. However many names there are, it is bounded."""
 
-from spillgate.admission.lane import Lane
-from spillgate.admission.learning.learner import Learner
-from spillgate.admission.limit import HARD_CAP, Limit
+from collections.abc import Callable
+
+from spillgate.admission.lane import Lane, Route
+from spillgate.admission.limit.in_force import HARD_CAP, Limit
+from spillgate.admission.limit.learner import Learner
 from spillgate.admission.policy import Policy
 from spillgate.admission.request import DEFAULT_LANE, IDLE_LANES, READS
-from spillgate.admission.route import Route
 from spillgate.admission.scheduler import Scheduler
 
 MAX_LANES = 64  # further names share the default lane
@@ -14,8 +15,9 @@ OTHER_ROUTES = "(other)"
 
 
 class Directory:
-    def __init__(self, policy: Policy, scheduler: Scheduler) -> None:
+    def __init__(self, policy: Policy, scheduler: Scheduler, wall: Callable[[float], float]) -> None:
         self.routes: dict[tuple[str, str], Route] = {}
+        self._wall = wall
         self._policy = policy
         self._scheduler = scheduler
         self._groups = {name: self._new_group(name) for name in IDLE_LANES}
@@ -43,7 +45,7 @@ class Directory:
                 group.follow(policy.max_wait, not policy.shadow, now)
             elif isinstance(group, Lane) and limit is not None:
                 group.limit.set(limit)
-                group.max_wait = 0 if name in IDLE_LANES else policy.max_wait
+                group.waits.max_wait = 0 if name in IDLE_LANES else policy.max_wait
             else:
                 self._groups[name] = self._new_group(name)
                 self._rehouse(name, self._groups[name])
@@ -64,4 +66,4 @@ class Directory:
         policy = self._policy
         if limit := self._limit_of(name):
             return Lane(name, Limit(limit), 0 if name in IDLE_LANES else policy.max_wait)
-        return Learner(name, self._scheduler, policy.max_wait, experiments=not policy.shadow)
+        return Learner(name, self._scheduler, self._wall, policy.max_wait, enforcing=not policy.shadow)

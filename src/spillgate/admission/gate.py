@@ -9,20 +9,12 @@ from math import inf
 
 from spillgate.admission.directory import Directory
 from spillgate.admission.events import LimitChanged
-from spillgate.admission.lane import Lane
-from spillgate.admission.limit import Basis
+from spillgate.admission.lane import Lane, Permit, Route, Ticket
+from spillgate.admission.limit.in_force import Basis
 from spillgate.admission.parking import Parking
 from spillgate.admission.policy import Policy
 from spillgate.admission.records.recorder import Recorder
-from spillgate.admission.request import (
-    IDLE_LANES,
-    STALLED,
-    SUBSCRIPTIONS,
-    Permit,
-    Request,
-    Ticket,
-)
-from spillgate.admission.route import Route
+from spillgate.admission.request import IDLE_LANES, STALLED, SUBSCRIPTIONS, Request
 from spillgate.admission.scheduler import OVERLOAD, Scheduler
 from spillgate.admission.shadow import Shadow
 from spillgate.admission.tenancy.books import Books
@@ -30,10 +22,14 @@ from spillgate.terms import SERVED, Outcome, Reason, Refusal
 
 # The pressure, from 0 to 1, at which each tier is refused, from SHEDDABLE up.
 PRESSURE_THRESHOLDS = (0.8, 0.85, 0.9, 0.95)
+MOST_QUEUED_BYTES = 64 * 1024 * 1024  # of request bodies, in all queues together
 
 
 class Gate:
-    def __init__(self, policy: Policy, chance: Callable[[], float]) -> None:
+    def __init__(
+        self, policy: Policy, chance: Callable[[], float], wall: Callable[[float], float] = float
+    ) -> None:
+        """`wall` gives the time that all processes agree on, for a time on the gate's own clock."""
         self.policy = policy
         self.pressure = 0.0  # the driver keeps this up to date
         self.draining = False
@@ -42,7 +38,7 @@ class Gate:
         self.outbox = self._scheduler.outbox
         self.recorder: Recorder | None = None
         self._shadow = Shadow(self._scheduler) if policy.shadow else None
-        self._directory = Directory(policy, self._scheduler)
+        self._directory = Directory(policy, self._scheduler, wall)
         self._routes, self._route = self._directory.routes, self._directory.find
         self._scheduler.route_of = self._route
         self._last_offer = -inf
@@ -61,10 +57,12 @@ class Gate:
             if now >= self.recorder.due:
                 self.tick(now)
             self.recorder.offered(request, route, now)
+        if again and self.policy.off:
+            return self._scheduler.grant(request, route, now)
         if self.draining and not (request.inner or again):
             return self._scheduler.refuse(request, route.lane, Reason.DRAINING, now)
-        if route.watch is not None and now >= route.watch.next_review:
-            route.watch.learner.review(route.watch, now)
+        if route.watch is not None and not again:
+            route.watch.offered(now)
         reason = None
         if request.deadline != inf or request.age or self.pressure:
             reason = self._objection(request, route, now)
@@ -79,9 +77,9 @@ class Gate:
         return self._scheduler.place(request, route, now)
 
     def _objection(self, request: Request, route: Route, now: float) -> Reason | None:
-        if route.too_late(request, now):
+        if request.deadline <= now:
             return Reason.EXPIRED
-        if request.deadline == inf and request.age > route.lane.base_patience:
+        if request.deadline == inf and request.age > route.lane.waits.bound:
             return Reason.STALE
         if self.pressure >= PRESSURE_THRESHOLDS[request.criticality]:
             return Reason.PRESSURE
@@ -99,7 +97,7 @@ class Gate:
             return None
         books.queue_of(lane, now)
         books.queue_of(self.parking.lane, now)
-        queueless = lane.max_wait == 0 and lane.limit.basis is not Basis.RAMP
+        queueless = lane.waits.max_wait == 0 and lane.limit.basis is not Basis.UNPROVEN
         return OVERLOAD if queueless and books.must_yield(request, lane, now) else None
 
     def charge(self, permit: Permit, resource: str, amount: float, now: float) -> None:
@@ -119,17 +117,24 @@ class Gate:
         lane = route.lane
         if self._shadow is not None:
             self._shadow.leave(permit, lane, now)
-        if lane.mood.strict_below:
+        if lane.waits.shed_below:
             self._scheduler.credit_slack(lane, now)
         if permit.account is not None and self.parking.lane.queue.size and self._last_offer <= permit.started:
             # Requests are waiting, yet none came in while this one ran: it held the loop all that time.
             self.open_books().charge_loop(self.parking.lane, permit.request, now - permit.started, now)
         self._scheduler.unseat(permit, route, outcome is not None, now)
         if outcome is SERVED:
-            route.note_served(now - permit.started, now)
-            if route.watch is None or lane.queue.size or lane.mood.strict_below:
+            if now - permit.started < route.least:
+                route.least = now - permit.started
+            if permit.request.deadline != inf:
+                route.note_answer(max(0.0, (permit.answered or now) - permit.started))
+            if route.watch is None or lane.queue.size or lane.waits.shed_below:
                 crowd = 0 if permit.sample is None else permit.sample.crowd
                 lane.note_release(permit.request.criticality, now - permit.started, crowd)
+        if permit.overdue and outcome is not None:
+            too_late = (permit.answered or now) > permit.request.deadline and not permit.request.detached
+            if too_late or permit.hung_up or outcome is Outcome.ABANDONED:
+                lane.waits.note_wasted()
         if lane.lotteries and (lottery := lane.lotteries.get(permit.request.criticality)):
             lottery.released += 1
         if lane.limit.ceiling is not None:
@@ -137,13 +142,16 @@ class Gate:
         if route.watch is not None:
             route.watch.end(permit, outcome, now)
         if route.lane.queue.size:
+            route.lane.observe(now)
             self._scheduler.dispatch(route.lane, now)
 
     def move(self, permit: Permit, lane: str, now: float) -> bool:
-        """Carry running work over to another lane, if that has room. The time so far is no latency sample."""
+        """Carry running work over to another lane, if that has room. Its time there is not its latency."""
         route = self._route(lane, permit.request.route)
         if permit.route is None or route.lane.in_flight >= route.lane.limit.value:
             return False
+        if permit.route.lane.name not in IDLE_LANES:
+            permit.worked += now - permit.started
         self._leave(permit, permit.route, None, now)
         self._scheduler.seat(permit, route, now)
         return True
@@ -167,8 +175,8 @@ class Gate:
             return permit
         route = self._route(permit.request.lane, permit.request.route)
         if self._shadow is None and route.lane.in_flight >= route.lane.limit.value:
-            ticket = Ticket(permit.request, route, now, resumes=permit)
-            route.lane.queue.add(ticket)
+            ticket = Ticket(permit.request, now, begun=True, resumes=permit)
+            self._scheduler.add(ticket, route)
             return ticket
         self._leave(permit, permit.route, None, now)
         self._scheduler.seat(permit, route, now)
@@ -182,38 +190,73 @@ class Gate:
         )
 
     def next_look(self, ticket: Ticket, now: float) -> float:
-        """When to call `expire`: when the ticket is due, or sooner, as its lane's patience may change."""
+        """When to call `expire`: when the ticket is due, or sooner, as its lane may begin to shed."""
         assert ticket.route is not None
         lane = ticket.route.lane
-        return min(lane.due(ticket), now + 2 * lane.base_patience)
+        return min(lane.due(ticket), now + max(1.0, lane.service_time / 2))
 
     def expire(self, ticket: Ticket, now: float) -> None:
         route = ticket.route
-        if route is not None and route.watch is not None and now >= route.watch.next_review:
-            route.watch.learner.review(route.watch, now)
+        if route is not None and route.watch is not None:
+            route.watch.review(now)
         if ticket.route is not None:
             lane = ticket.route.lane
+            lane.observe(now)
             if self._scheduler.expire(ticket, now) and lane is not self.parking.lane:
                 self._scheduler.dispatch(lane, now)
 
     def withdraw(self, ticket: Ticket, now: float) -> None:
         """The waiter has gone. If it had just been given a slot, that is passed on."""
         if ticket.route is not None:
-            lane = ticket.route.lane
-            self._scheduler.remove(ticket)
-            self._scheduler.note_hang_up(ticket, lane, now)
-            if self.recorder is not None and ticket.resumes is None:
-                self.recorder.abandoned(
-                    ticket.request, self._route(ticket.request.lane, ticket.request.route)
-                )
+            if not ticket.gone:
+                self._scheduler.note_giving_up(ticket, ticket.route.lane, now)
+            self._scheduler.abandon(ticket, now)
         elif isinstance(permit := ticket.answer, Permit) and permit.route and ticket.resumes is None:
             self._leave(permit, permit.route, None, now)
+
+    def caller_left(self, ticket: Ticket, now: float) -> None:
+        """A waiter's caller has hung up. The bare service would still do the work, as for a webhook's sender,
+        so it is dropped only where there is evidence of a bottleneck. A dropped ticket gets no answer."""
+        if ticket.route is not None and not self._drops_the_gone(ticket.route.lane):
+            self._scheduler.note_giving_up(ticket, ticket.route.lane, now)
+            ticket.gone = True
+        elif ticket.route is not None:
+            self.withdraw(ticket, now)
+            self.outbox.append(ticket)
+        elif isinstance(ticket.answer, Permit):
+            self.left_before_start(ticket.answer, now)
+
+    def left_before_start(self, permit: Permit, now: float) -> bool:
+        """The same, for a caller that is found gone when its turn has come. True if the work is dropped."""
+        dropped = permit.route is not None and self._drops_the_gone(permit.route.lane)
+        if dropped:
+            self.vacate(permit, now)
+            self.tally.abandoned += 1
+        return dropped
+
+    def _drops_the_gone(self, lane: Lane) -> bool:
+        return bool(lane.waits.shed_below) if lane is self.parking.lane else not lane.limit.gives_way(0)
+
+    def weigh(self, ticket: Ticket, size: int, now: float) -> None:
+        """A waiter keeps `size` bytes of its body in memory. If too many do, it waits no longer."""
+        scheduler, route = self._scheduler, ticket.route
+        if route is None:
+            return
+        if scheduler.queued_bytes + size <= MOST_QUEUED_BYTES:
+            ticket.size = size
+            scheduler.queued_bytes += size
+        elif route.lane is self.parking.lane:
+            self.parking.let_go(ticket, now)
+        elif route.lane.limit.gives_way(route.lane.in_flight):
+            scheduler.start(ticket, now)
+        else:
+            scheduler.answer(ticket, scheduler.refuse(ticket.request, route.lane, OVERLOAD, now), now)
 
     def hung_up(self, permit: Permit, now: float) -> None:
         """The caller of running work has gone. The work goes on, and keeps its slot."""
         permit.hung_up = True
-        if permit.sample is not None and permit.route is not None and permit.route.watch is not None:
-            permit.route.watch.hung_up(permit.sample, now)
+        if permit.route is not None and permit.route.watch is not None:
+            permit.route.watch.hung_up(permit, now)
 
     def push_back(self, permit: Permit, now: float) -> None:
         """A shared upstream refused a call that this work made, so its lane should run less at once."""
@@ -233,8 +276,8 @@ class Gate:
             self.outbox.append(self.tally.summarise(now))
         if self.recorder is not None and now >= self.recorder.due:
             lanes = [lane for lane in self.lanes() if lane.name not in IDLE_LANES]
-            limits = [lane.limit.value for lane in lanes if lane.limit.basis is not Basis.RAMP]
-            loop_is_full = now - max(self.parking.lane.mood.last_loss) < 1
+            limits = [lane.limit.value for lane in lanes if lane.limit.basis is not Basis.UNPROVEN]
+            loop_is_full = now - max(self.parking.lane.waits.last_loss) < 1
             self.recorder.sample(
                 sum(limits) or None, sum(lane.in_flight for lane in lanes), loop_is_full, now
             )
@@ -246,7 +289,7 @@ class Gate:
     def follow(self, policy: Policy, now: float) -> None:
         """Take on new settings. Work in flight runs on, and a lower limit is reached by draining."""
         scheduler, self.policy = self._scheduler, policy
-        scheduler.max_queue, self.parking.lane.max_wait = policy.max_queue, policy.max_wait
+        scheduler.max_queue, self.parking.lane.waits.max_wait = policy.max_queue, policy.max_wait
         self.tally.shadow = policy.shadow
         self._shadow = (self._shadow or Shadow(scheduler)) if policy.shadow else None
         if self.recorder is not None:
@@ -255,9 +298,11 @@ class Gate:
             self.open_books().quotas.plans = policy.tenants
         self._directory.follow(policy, now)
         for lane in self.lanes():
-            for ticket in lane.queue.tickets() if policy.shadow else ():
+            for ticket in lane.queue.tickets() if policy.shadow or policy.off else ():
                 scheduler.start(ticket, now)
             scheduler.dispatch(lane, now)
+        for ticket in self.parking.lane.queue.tickets() if policy.shadow or policy.off else ():
+            self.parking.let_go(ticket, now)
 
     def busy(self, now: float) -> bool:
         """Whether any work is running or waiting. Subscriptions may stay open for ever, and do not count."""

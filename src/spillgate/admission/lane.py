@@ -1,91 +1,173 @@
-"""Work that shares one limit and one queue: who has room, who goes next and how long each may wait."""
+"""A lane, which is a limit with a queue, and what points into one: routes, permits and tickets."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from math import inf
+from typing import Protocol
 
-from spillgate.admission.headroom import Headroom
-from spillgate.admission.limit import HARD_CAP, Basis, Limit
-from spillgate.admission.lottery import WINDOW, Lottery
-from spillgate.admission.mood import Mood
-from spillgate.admission.queue import Queue
-from spillgate.admission.request import EVENT_LOOP, Request, Ticket
-from spillgate.terms import Criticality
+from spillgate.admission.limit.in_force import HARD_CAP, Basis, Limit
+from spillgate.admission.limit.timing import Sample
+from spillgate.admission.queue.headroom import Headroom
+from spillgate.admission.queue.lottery import WINDOW, Lottery
+from spillgate.admission.queue.order import Queue
+from spillgate.admission.queue.wait_policy import WaitPolicy
+from spillgate.admission.request import EVENT_LOOP, Request, Waiter
+from spillgate.admission.tenancy.ledger import Account
+from spillgate.admission.tenancy.quotas import Purse
+from spillgate.terms import Criticality, Outcome, Refusal
 
-PATIENCE = 1.0  # seconds, or two service times if that is longer
-BRIEF = 0.04  # seconds that a strict queue keeps a waiter, where slots turn over faster than that
-CROWD = 50  # waiters that chance alone can gather in front of a small, healthy service
-UNPROVEN_PATIENCE = 100  # service times
-LONGEST_TEST = 60.0  # seconds: a route may have become far more than a hundred times slower
-LONGEST_WAIT = 300.0  # seconds, or a thousand service times, however distant the deadline
+BRIEF = 0.04  # seconds that a shed tier's request may wait, where slots turn over faster than that
+LEAST_DELAY = 0.25  # seconds that an unproven limit may delay any request
+BURST = 200
 SMOOTHING = 1 / 16
 
-_RAMP = Basis.RAMP
-_BOTTLENECK = (Basis.TESTING, Basis.PROVEN)
+_UNPROVEN, _PROVEN = Basis.UNPROVEN, Basis.PROVEN
 
-# The share of a caller's time left that it may spend waiting.
-DEADLINE_SHARE = {Basis.FIXED: 0.5, Basis.PROVEN: 0.75, Basis.TESTING: 0.9, Basis.RAMP: 0.25}
+
+@dataclass(slots=True, eq=False)
+class Permit:
+    """The right to run. `route` is where it holds a slot, and None once it is released."""
+
+    request: Request
+    route: Route | None
+    started: float
+    sample: Sample | None = None  # set under a learned limit
+    watched: bool = False  # the learner asks to hear if the caller hangs up
+    excused: bool = False  # in shadow mode: it would have been refused
+    arrived: float | None = None  # before any wait; set only while the gate is observed
+    answered: float | None = None  # when its answer began; set only if it has a deadline
+    worked: float = 0.0  # seconds that it held a slot before it stalled on its caller
+    overdue: bool = False  # it had waited for longer than its work usually takes
+    hung_up: bool = False
+    account: Account | None = None  # its tenant's, while it holds a slot
+    place: int | None = None  # in the pool of its account's ledger, under a learned limit
+    purse: Purse | None = None
+    reserved: dict[str, float] | None = None  # what is still set aside for it there, by resource
+    let_down: bool = False  # a call that it made ended in a refusal, or used up its retries
+    outcome: Outcome = Outcome.SERVED  # the holder may change this before the release
+
+
+@dataclass(slots=True, eq=False)
+class Ticket(Waiter):
+    """A place in a queue. It gets exactly one answer, unless its holder withdraws it."""
+
+    route: Route | None = None  # where it waits; None once it has left
+    resumes: Permit | None = None  # work that has begun and needs its slot back
+    firm: bool = False  # it resumes, and waits for a slot however long that takes
+    brief: bool = False  # its tier was being shed when it came
+    cleared: bool = False  # it was parked, and may now be offered again
+    gone: bool = False  # its caller has hung up, but it is kept
+    size: int = 0  # the bytes of its body that wait with it
+    answer: Permit | Refusal | None = None
+    wake: Callable[[], None] | None = None  # for whoever waits; the core never calls it
+
+
+class Watch(Protocol):
+    """What learns a route's limit."""
+
+    quick: bool  # its requests take under a millisecond
+
+    def offered(self, now: float) -> None: ...
+
+    def begin(self, permit: Permit, now: float) -> None: ...
+
+    def end(self, permit: Permit, outcome: Outcome | None, now: float) -> None: ...
+
+    def hung_up(self, permit: Permit, now: float) -> None: ...
+
+    def review(self, now: float) -> None: ...
+
+
+class Route:
+    """One kind of request. The learner moves a route, with its slots and waiters, between lanes."""
+
+    __slots__ = ("fastest", "lane", "least", "name", "running", "service_time", "watch")
+
+    def __init__(self, name: str, lane: Lane) -> None:
+        self.name = name
+        self.lane = lane
+        self.running = [0] * len(Criticality)
+        self.service_time = 0.0  # under a learned limit; 0 until known
+        self.fastest = inf  # tracks the low end of the times to an answer, of requests with deadlines
+        self.least = inf  # the shortest time for which a slot was held
+        self.watch: Watch | None = None
+
+    def note_answer(self, took: float) -> None:
+        gap = took - self.fastest
+        self.fastest = took if gap < 0 else self.fastest + gap * SMOOTHING
+
+    def last_start(self, request: Request) -> float:
+        """When it is too late for a waiter: even a fast request would then miss its deadline."""
+        fastest = self.least if self.fastest == inf else self.fastest
+        return request.deadline - (0 if request.detached or fastest == inf else fastest)
 
 
 class Lane:
+    """Who has room, who goes next and how long each may wait."""
+
     __slots__ = (
+        "__weakref__",
         "_prospects",
-        "contenders",
+        "crowded_delay",
+        "delay",
         "headroom",
         "in_flight",
         "limit",
         "lotteries",
-        "max_wait",
-        "mood",
         "name",
         "queue",
+        "rate",
         "refused",
         "running",
-        "service_time",
+        "stuck",
+        "waiting_since",
+        "waits",
     )
 
     def __init__(self, name: str, limit: Limit, max_wait: float | None) -> None:
         self.name = name
         self.limit = limit
-        self.max_wait = max_wait
         self.in_flight = 0
         self.running = [0] * len(Criticality)
-        self.contenders = 0  # requests that have found it full, or with a queue
-        self.refused = 0  # for lack of room, since its limit was last put to the test
-        self.service_time = 0.0  # how long a slot is held; 0 until known
-        self.queue = Queue()
-        self.mood = Mood()
-        self._prospects = HARD_CAP  # as of the last review of a strict mood
+        self.rate = 0.0  # the requests that it can serve in a second; 0 until known
+        self.delay = self.crowded_delay = 0.0  # the longest that an unproven limit holds a request back
+        self.waiting_since = 0.0  # when its queue was last empty
+        self.stuck = 0  # of those in flight: left behind by later requests, and added to the limit
+        self.refused = 0  # for lack of room
+        self.queue: Queue[Ticket] = Queue()
+        self.waits = WaitPolicy(max_wait)
         self.headroom = Headroom()
         self.lotteries: dict[int, Lottery] = {}  # by tier, while its requests name jobs
+        self._prospects = HARD_CAP  # as of the last `credit_slack`
+
+    @property
+    def service_time(self) -> float:
+        return self.waits.service_time
+
+    @service_time.setter
+    def service_time(self, seconds: float) -> None:
+        self.waits.service_time = seconds
 
     def note_release(self, tier: int, held: float, crowd: int) -> None:
         """`crowd` were in flight when it began. Beyond the present limit, they only made it look long."""
+        waits = self.waits
         if self.limit.basis is Basis.FIXED:  # under a learned limit, the learner knows better
-            known = self.service_time
-            self.service_time = known + (held - known) * SMOOTHING if known else held
-        if self.mood.strict_below or self.queue.size:
+            known = waits.service_time
+            waits.service_time = known + (held - known) * SMOOTHING if known else held
+            self.rate = self.limit.value / (waits.service_time or 1e-9)
+        if waits.shed_below or self.queue.size:
             self.headroom.note_release(tier, held / max(1.0, crowd / self.limit.value))
 
     @property
-    def base_patience(self) -> float:
-        return self.max_wait or max(PATIENCE, 2 * self.service_time)
-
-    @property
     def patience(self) -> float:
-        """How long a waiter without a deadline is kept while its tier is patient."""
-        if self.max_wait is not None:
-            return self.max_wait
-        if self.limit.basis is Basis.FIXED:
-            return self.base_patience
-        if self.limit.basis is Basis.PROVEN:
-            crowd_time = 2 * self.service_time * CROWD / self.limit.value
-            return self.base_patience if self.queue.size > CROWD else max(self.base_patience, crowd_time)
-        least = LONGEST_TEST if self.limit.basis is Basis.TESTING else PATIENCE
-        return max(least, self.service_time * UNPROVEN_PATIENCE)
+        """A wait that nobody minds."""
+        return self.waits.max_wait or max(1.0, 2 * self.service_time)
 
     @property
     def brief(self) -> float:
-        """How long a waiter is kept while its tier is strict: time enough for a slot or two to free up."""
+        """How long a shed tier's waiter is kept: time enough for a slot or two to free up."""
         if not self.service_time:
             return BRIEF
         if self.name == EVENT_LOOP:
@@ -98,14 +180,9 @@ class Lane:
         if not self.service_time:
             return 1
         share = min(self.brief / self.service_time / 2, 1)
-        if self.limit.basis in _BOTTLENECK and self.name != EVENT_LOOP:
+        if self.limit.basis is _PROVEN and self.name != EVENT_LOOP:
             share = min(share, 1 / 4)  # the limit is past the knee, so the service has a line of its own
         return max(1, round(self.limit.value * share))
-
-    @property
-    def memory(self) -> float:
-        """How long after an overload a new one counts as the same."""
-        return max(PATIENCE, 10 * self.service_time)
 
     @property
     def backlog(self) -> float:
@@ -114,28 +191,33 @@ class Lane:
 
     def shuts_out(self, request: Request, now: float) -> bool:
         """A quick test, for a full lane, that spares most of a flood the work of a whole decision."""
-        if self.max_wait == 0:
-            return self.limit.basis is not _RAMP and not self.limit.overdraft
-        mood, tier = self.mood, request.criticality
-        if tier >= mood.strict_below or now - mood.reviewed > BRIEF / 8 or self.limit.overdraft:
+        waits, tier = self.waits, request.criticality
+        if waits.max_wait == 0:
+            return self.limit.basis is Basis.FIXED
+        if tier >= waits.shed_below or now - waits.reviewed > BRIEF / 8:
             return False
         if request.follow_up or request.luck is not None or self.lotteries:
             return False
         return self.queue.ahead_of(request) >= self._prospects and not self.owes(request, now)
 
-    @property
-    def deserted(self) -> bool:
-        """Whether more waiters have hung up than chance explains."""
-        return self.mood.hang_ups > CROWD + self.limit.value
-
     def owes(self, request: Request, now: float) -> bool:
         return self.queue.owes(request, self.limit.value, now)
+
+    def lends_to(self, request: Request) -> bool:
+        """Whether a tenant that is below its share may pass a learned limit, as a higher tier may."""
+        limit = self.limit
+        room = limit.basis is _PROVEN and limit.ceiling is None and self.in_flight < 2 * limit.value + 2
+        return (
+            room
+            and request.criticality + 1 >= self.waits.shed_below
+            and self.queue.holds(request) <= limit.value // 4
+        )
 
     def draw(self, request: Request, chance: Callable[[], float], now: float) -> bool | None:
         """Whether the request wins its tier's lottery; None when there is none."""
         tier, luck = request.criticality, request.luck
         lottery = self.lotteries.get(tier)
-        if lottery is not None and (lottery.jobless > WINDOW or now - lottery.last_arrival > self.memory):
+        if lottery and (lottery.jobless > WINDOW or now - lottery.last_arrival > self.waits.memory):
             del self.lotteries[tier]
             lottery = None
         if request.follow_up or (lottery is None and luck is None):
@@ -147,76 +229,63 @@ class Lane:
         )
 
     def free_slots(self, tier: int, now: float) -> int:
-        if tier + 1 < self.mood.strict_below and 2 * self.in_flight >= self.limit.value:
+        limit, shed_below = self.limit, self.waits.shed_below
+        if tier + 1 < shed_below and 2 * self.in_flight >= limit.value:
             return 0  # better work than this is being refused
-        free = self.limit.value - self.in_flight
-        if self.limit.overdraft:
-            free += min(self.limit.overdraft, sum(self.running[:tier]))
-        if free > 0 and (
-            tier < self.mood.strict_below or (self.queue.size and self.limit.basis in _BOTTLENECK)
-        ):
-            free -= self.headroom.slots(tier, self.limit.value, self.running, self.base_patience, now)
+        free = limit.value - self.in_flight
+        if limit.basis is _PROVEN and limit.ceiling is None and tier >= shed_below:
+            # A learned limit is only this process's share, and others may be spending theirs on lesser work.
+            lesser_refused = shed_below and now - self.waits.last_loss[shed_below - 1] < self.waits.memory
+            free += limit.value + 2 if lesser_refused else sum(self.running[:tier])
+        if free > 0 and (tier < shed_below or (self.queue.size and limit.basis is _PROVEN)):
+            free -= self.headroom.slots(tier, limit.value, self.running, self.patience, now)
         return free
 
-    @property
-    def patient_use(self) -> float:
-        """The slots wanted by the tiers that are not being refused, while others are."""
-        return self.headroom.use_from(self.mood.strict_below) if self.mood.strict_below else 0.0
-
-    def relax(self, now: float) -> None:
-        """Credit the highest strict tier with the slots that it has left unused since the last call."""
-        mood = self.mood
-        elapsed, mood.reviewed = max(0.0, now - mood.reviewed), now
+    def credit_slack(self, now: float) -> None:
+        """Credit the highest shed tier with the slots that it has left unused since the last call."""
+        waits = self.waits
+        elapsed, waits.reviewed = max(0.0, now - waits.reviewed), now
         self._prospects = self.prospects
-        while mood.strict_below:
-            tier = mood.strict_below - 1
+        while waits.shed_below:
+            tier = waits.shed_below - 1
             if self.queue.size and self.queue.best()[0].request.criticality >= tier:
                 return
             unused = self.free_slots(tier, now) + sum(self.running[:tier])
-            mood.repay(tier, max(0, unused) * elapsed / (self.service_time or self.base_patience))
-            if mood.strict_below > tier:
+            waits.repay(tier, max(0, unused) * elapsed / (self.service_time or self.patience))
+            if waits.shed_below > tier:
                 return
-
-    def longest_wait(self, now: float) -> float:
-        """Of the waiters that would be refused first."""
-        return now - self.queue.worst()[0].since if self.queue.size else 0.0
 
     def under_pressure(self, now: float) -> bool:
         """Whether work is being refused, or is queueing for more than a moment."""
-        if now - max(self.mood.last_loss) < self.memory:
+        if now - max(self.waits.last_loss) < self.waits.memory:
             return True
-        return bool(self.queue.size) and (self.in_flight > 0 or self.longest_wait(now) > BRIEF)
+        return bool(self.queue.size) and (self.in_flight > 0 or now - self.waiting_since > BRIEF)
 
     def due(self, ticket: Ticket) -> float:
-        """When this waiter's time is up."""
+        """When this waiter's time is up. Under an unproven limit it then runs, and is otherwise refused."""
+        since, waits = ticket.since, self.waits
+        if self.limit.basis is _UNPROVEN and self.in_flight < HARD_CAP:
+            wait = max(
+                LEAST_DELAY,
+                self.delay,
+                self.crowded_delay if self.in_flight >= BURST and waits.pressed else 0,
+            )
+            return since + min(wait, (ticket.request.deadline - since) / 4, waits.max_wait or inf)
         if ticket.resumes is not None:
-            return inf if ticket.firm and self.limit.basis is not _RAMP else ticket.since + self.base_patience
-        request = ticket.request
-        if request.deadline == inf:
-            wait = self.patience
-        else:
-            wait = (request.deadline - ticket.since) * DEADLINE_SHARE[self.limit.basis]
-            longest = max(LONGEST_WAIT, 1000 * self.service_time)
-            wait = min(wait, longest if self.max_wait is None else self.max_wait)
-        return ticket.since + (min(wait, self.brief) if ticket.brief else wait)
+            return inf if ticket.firm else since + self.patience
+        assert ticket.route is not None
+        wait = min(self.brief, waits.bound) if ticket.brief else waits.longest_wait(ticket)
+        wait = min(wait, 0.9 * (ticket.request.deadline - since))  # a refusal is of use only if it is heard
+        return min(since + wait, ticket.route.last_start(ticket.request))
 
-    def newest_first(self, tier: int, now: float) -> bool:
-        mood = self.mood
-        if tier < mood.strict_below or now < mood.rushed_until:
-            return True
-        return self.limit.basis in _BOTTLENECK and now - mood.last_loss[tier] < self.memory
+    def observe(self, now: float) -> None:
+        self.waits.observe(self.in_flight - self.stuck, now)
 
     def next_up(self, now: float) -> Ticket:
         oldest, newest = self.queue.best()
-        if (
-            oldest.resumes is None
-            and not oldest.favoured
-            and self.newest_first(oldest.request.criticality, now)
-        ):
-            return newest
-        return oldest
+        if oldest.resumes is not None or oldest.favoured or self.limit.basis is _UNPROVEN:
+            return oldest
+        return newest if self.waits.newest_first(oldest, now) else oldest
 
     def victim_for(self, newcomer: Ticket, now: float) -> Ticket | None:
-        return self.queue.victim_for(
-            newcomer, self.newest_first(self.queue.worst()[0].request.criticality, now)
-        )
+        return self.queue.victim_for(newcomer, self.waits.newest_first(self.queue.worst()[0], now))

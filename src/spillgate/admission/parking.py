@@ -5,10 +5,9 @@
 
 from math import inf
 
-from spillgate.admission.lane import BRIEF, Lane
-from spillgate.admission.limit import Basis, Limit
-from spillgate.admission.request import EVENT_LOOP, Request, Ticket
-from spillgate.admission.route import Route
+from spillgate.admission.lane import BRIEF, Lane, Route, Ticket
+from spillgate.admission.limit.in_force import Basis, Limit
+from spillgate.admission.request import EVENT_LOOP, Request
 from spillgate.admission.scheduler import OVERLOAD, Scheduler
 from spillgate.terms import Refusal
 
@@ -32,7 +31,7 @@ class Parking:
             return scheduler.refuse(request, lane, OVERLOAD, now)
         if bound_for.in_flight >= bound_for.limit.value and bound_for.shuts_out(request, now):
             return scheduler.refuse(request, bound_for, OVERLOAD, now)
-        scheduler.review_mood(lane, now)
+        scheduler.review_backlog(lane, now)
         return scheduler.enqueue(request, self._route, now, request.follow_up or lane.owes(request, now))
 
     def clear(self, count: int, cost: float, drain: float, roomy: bool, now: float) -> int:
@@ -43,23 +42,30 @@ class Parking:
         """
         lane, scheduler = self.lane, self._scheduler
         lane.service_time = max(BRIEF, count * cost + drain)
+        lane.rate = 1 / cost
         lane.limit.set(2 * (count + 2))  # so that it keeps the next batch, and a few to choose from
         self._dear_until = now + 2 * lane.service_time if cost > DEAR else -inf
         if roomy:
-            lane.mood.forgive()
+            lane.waits.forgive()
         scheduler.held_back_until = now + BRIEF
+        lane.observe(now)
         cleared = 0
         while cleared < count and lane.queue.size:
             ticket = lane.next_up(now)
             if not scheduler.expire(ticket, now):
-                scheduler.remove(ticket)
-                ticket.cleared = True
-                if scheduler.recorder is not None:
-                    scheduler.recorder.unparked(ticket, now)
+                self.let_go(ticket, now)
                 if scheduler.books is not None:
                     scheduler.books.charge_loop(lane, ticket.request, cost, now)
-                scheduler.outbox.append(ticket)
                 cleared += 1
         # While these run the loop is busy, so an empty queue is no slack.
-        lane.mood.reviewed = now + cleared * cost
+        lane.waits.reviewed = now + cleared * cost
         return cleared
+
+    def let_go(self, ticket: Ticket, now: float) -> None:
+        scheduler = self._scheduler
+        scheduler.remove(ticket, True, now)
+        ticket.cleared = True
+        scheduler.tally.parked += 1
+        if scheduler.recorder is not None:
+            scheduler.recorder.unparked(ticket, now)
+        scheduler.outbox.append(ticket)

@@ -16,6 +16,7 @@ class Policy:
     max_queue: int = MAX_QUEUE
     shadow: bool = False
     tenants: Mapping[str, Plan] = field(default_factory=dict)
+    off: bool = False  # adapters offer nothing, and whatever was waiting runs
 
     @property
     def meters_cpu(self) -> bool:

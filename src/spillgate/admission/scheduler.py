@@ -12,12 +12,11 @@ from math import inf
 
 from spillgate.admission.events import Event, SheddingStarted
 from spillgate.admission.hint import quota_hint, retry_hint
-from spillgate.admission.lane import CROWD, Lane
-from spillgate.admission.limit import Basis
+from spillgate.admission.lane import Lane, Permit, Route, Ticket
+from spillgate.admission.limit.in_force import Basis
 from spillgate.admission.policy import Policy
 from spillgate.admission.records.recorder import Recorder
-from spillgate.admission.request import EVENT_LOOP, Permit, Request, Ticket
-from spillgate.admission.route import Route
+from spillgate.admission.request import EVENT_LOOP, Request
 from spillgate.admission.tally import Tally
 from spillgate.admission.tenancy.books import Books
 from spillgate.terms import Reason, Refusal
@@ -35,14 +34,14 @@ class Scheduler:
         self.outbox: list[Ticket | Event] = []  # answered tickets and events, for the driver to deliver
         self.held_back_until = -inf  # parked requests were let go just before this
         self.books: Books | None = None  # until a tenant is named
+        self.queued_bytes = 0
         self._chance = chance
 
     def place(self, request: Request, route: Route, now: float) -> Permit | Ticket | Refusal:
         lane = route.lane
         full = lane.in_flight >= lane.limit.value
-        if not (full or lane.queue.size or lane.mood.strict_below):
+        if not (full or lane.queue.size or lane.waits.shed_below):
             return self.grant(request, route, now)
-        lane.contenders += 1
         if full and lane.shuts_out(request, now):
             return self.refuse(request, lane, OVERLOAD, now)
         return self._contend(request, route, now)
@@ -53,66 +52,99 @@ class Scheduler:
         if lane.limit.ceiling is not None:
             lane.limit.review_ceiling(False, lane.service_time, now)
             self.dispatch(lane, now)
-        self.review_mood(lane, now)
+        self.review_backlog(lane, now)
         wanted = min(lane.limit.value, lane.running[tier] + lane.queue.ahead_of(request) + 1)
         lane.headroom.note_arrival(tier, wanted, now)
-        free, strict = lane.free_slots(tier, now), tier < lane.mood.strict_below
+        free, shed = lane.free_slots(tier, now), tier < lane.waits.shed_below
         owed = lane.owes(request, now)
         won = None if owed else lane.draw(request, self._chance, now)
-        if strict and won is False and free <= lane.limit.value // 4:
+        if shed and won is False and free <= lane.limit.value // 4:
             return self.refuse(request, lane, OVERLOAD, now)
         if free > 0 and not lane.queue.ahead_of(request):
             return self.grant(request, route, now)
-        if lane.max_wait == 0 and lane.limit.gives_way(lane.in_flight):
+        if owed and lane.lends_to(request):
             return self.grant(request, route, now)
-        return self.enqueue(request, route, now, owed or request.follow_up or bool(strict and won))
+        no_room = lane.waits.max_wait == 0 or lane.queue.size >= self.max_queue
+        if no_room and lane.limit.gives_way(lane.in_flight):
+            return self.grant(request, route, now)
+        return self.enqueue(request, route, now, owed or request.follow_up or bool(shed and won))
 
     def enqueue(self, request: Request, route: Route, now: float, favoured: bool) -> Ticket | Refusal:
         lane = route.lane
-        brief = request.criticality < lane.mood.strict_below and not favoured
-        ticket = Ticket(request, None, now, favoured=favoured, brief=brief)
-        if lane.max_wait == 0 or (ticket.brief and lane.queue.ahead_of(request) >= lane.prospects):
+        brief = request.criticality < lane.waits.shed_below and not favoured
+        if lane.waits.max_wait == 0 or (brief and lane.queue.ahead_of(request) >= lane.prospects):
             return self.refuse(request, lane, OVERLOAD, now)
+        if route.last_start(request) <= now and not lane.limit.gives_way(lane.in_flight):
+            return self.refuse(request, lane, Reason.EXPIRED, now)
+        ticket = Ticket(request, now, favoured=favoured, brief=brief)
         if lane.queue.size >= self.max_queue:
+            lane.waits.note_wasted()
             if (victim := lane.victim_for(ticket, now)) is None:
                 return self.refuse(request, lane, OVERLOAD, now)
-            self.answer(victim, self.refuse(victim.request, lane, OVERLOAD, now))
-        if not lane.queue.size:
-            lane.mood.note_empty()
-        if lane.limit.basis is not Basis.FIXED:
-            waited = lane.longest_wait(now)
-            lane.mood.note_backlog(lane.in_flight + lane.queue.size, waited, now, lane.service_time)
-        ticket.route = route
-        lane.queue.add(ticket)
+            self.answer(victim, self.refuse(victim.request, lane, OVERLOAD, now), now)
+        self.add(ticket, route)
         return ticket
 
-    def review_mood(self, lane: Lane, now: float) -> None:
+    def add(self, ticket: Ticket, route: Route) -> None:
+        lane, ticket.route = route.lane, route
+        if not lane.queue.size or ticket.since < lane.waiting_since:
+            lane.waiting_since = ticket.since
+        lane.queue.add(ticket)
+        self.queued_bytes += ticket.size
+        if not (ticket.begun or ticket.set_aside):
+            lane.waits.join(ticket, lane.in_flight - lane.stuck)
+            lane.observe(ticket.since)
+
+    def remove(self, ticket: Ticket, served: bool, now: float) -> None:
+        if ticket.route is None:
+            return
+        lane, ticket.route = ticket.route.lane, None
+        lane.queue.remove(ticket)
+        self.queued_bytes -= ticket.size
+        lane.waits.leave(ticket, served)
+        if served and ticket.set_aside and ticket.request.criticality + 1 == lane.waits.shed_below:
+            lane.waits.repay(ticket.request.criticality, 1)  # no newcomer wanted this slot
+
+    def review_backlog(self, lane: Lane, now: float) -> None:
         if lane.queue.size:
-            oldest = lane.queue.worst()[0]
-            tier = oldest.request.criticality
-            relapse = (
-                lane.queue.size > CROWD + lane.limit.value
-                and tier >= lane.mood.strict_below
-                and now - lane.mood.last_loss[tier] < lane.memory
-            )
-            if relapse:
-                self._tighten(lane, tier, now)
-            else:
-                self.expire(oldest, now)
-        if lane.mood.strict_below:
+            self.expire(lane.queue.worst()[0], now)
+        if lane.queue.size and lane.limit.basis is not Basis.UNPROVEN:
+            lane.observe(now)
+            inside = max(0, lane.in_flight - lane.limit.value)
+            if (tier := lane.waits.overloaded_tier(inside, lane.limit.value, lane.rate, now)) is not None:
+                self._shed(lane, tier, now)
+        if lane.waits.shed_below:
             self.credit_slack(lane, now)
 
+    def _shed(self, lane: Lane, tier: int, now: float) -> None:
+        """The tier's backlog is kept for a while, as the overload may yet prove short."""
+        for ticket in lane.queue.tickets():
+            if ticket.patient and ticket.request.criticality <= tier:
+                lane.waits.leave(ticket, True)
+                if not ticket.favoured:
+                    lane.queue.remove(ticket)
+                    ticket.set_aside = True
+                    lane.queue.add(ticket)
+        lane.waits.shed(tier, lane.limit.value, lane.rate, now)
+        for ticket in lane.queue.tickets():
+            if ticket.gone:
+                self.abandon(ticket, now)
+                self.outbox.append(ticket)
+
     def credit_slack(self, lane: Lane, now: float) -> None:
-        """Call before a strict lane's slots change hands."""
+        """Call before the slots of a lane that sheds change hands."""
         if now < self.held_back_until and lane.name != EVENT_LOOP:
-            lane.mood.reviewed = now  # its slots stood empty for want of the loop, not of requests
-        lane.relax(now)
+            lane.waits.reviewed = now  # its slots stood empty for want of the loop, not of requests
+        lane.credit_slack(now)
 
     def grant(
         self, request: Request, route: Route, now: float, waited: float = 0.0, excused: bool = False
     ) -> Permit:
         self.tally.admitted[request.criticality] += 1
         permit = Permit(request, None, now)
+        if waited:
+            self.tally.delayed += 1
+            permit.watched = permit.overdue = waited > route.lane.service_time > 0
         if excused:
             permit.excused = True
         elif self.books is not None:
@@ -162,56 +194,44 @@ class Scheduler:
             if permit.route is not None:  # else it was released while it waited
                 self.unseat(permit, permit.route, False, now)
                 self.seat(permit, route, now)
-            self.answer(ticket, permit)
-        elif route.too_late(ticket.request, now):
-            self.answer(ticket, self.refuse(ticket.request, route.lane, Reason.EXPIRED, now))
+            self.answer(ticket, permit, now)
         elif self.books is not None and self.books.over_quota(ticket.request, False, now):
-            self.answer(ticket, self.refuse(ticket.request, route.lane, Reason.QUOTA, now))
+            self.answer(ticket, self.refuse(ticket.request, route.lane, Reason.QUOTA, now), now)
         else:
-            self.answer(ticket, self.grant(ticket.request, route, now, now - ticket.since))
+            self.answer(ticket, self.grant(ticket.request, route, now, now - ticket.since), now)
 
     def expire(self, ticket: Ticket, now: float) -> bool:
         """Answer a waiter whose time is up; false if it has time left."""
         assert ticket.route is not None
-        lane, request = ticket.route.lane, ticket.request
+        route, request = ticket.route, ticket.request
+        lane = route.lane
         if now < lane.due(ticket):
             return False
         if ticket.resumes is not None or lane.limit.gives_way(lane.in_flight):
             self.start(ticket, now)
             return True
-        reason = Reason.EXPIRED if request.deadline <= now else Reason.STALE
-        self.answer(ticket, self.refuse(request, lane, reason, now))
-        # A caller's own short deadline says nothing about the queue, and must not harden it for others.
-        outlasted = now >= ticket.since + lane.patience
-        if outlasted and request.criticality >= lane.mood.strict_below:
-            self._tighten(lane, request.criticality, now)
-        elif not ticket.brief:
-            lane.mood.rush(now - ticket.since, now, lane.service_time / 4)
+        self.note_giving_up(ticket, lane, now)
+        reason = Reason.EXPIRED if route.last_start(request) <= now else Reason.STALE
+        self.answer(ticket, self.refuse(request, lane, reason, now), now)
         return True
 
-    def note_hang_up(self, ticket: Ticket, lane: Lane, now: float) -> None:
-        """Callers whose timeout is shorter than our patience show an overload only by leaving."""
-        waited, tier = now - ticket.since, ticket.request.criticality
-        lane.mood.rush(waited, now, lane.service_time / 4)
-        if waited < lane.base_patience / 4:  # anyone can hang up at once, and that must not cost others
-            return
-        lane.mood.hang_ups += 1
-        sure = lane.limit.basis in (Basis.FIXED, Basis.PROVEN)
-        if sure and lane.deserted and tier >= lane.mood.strict_below:
-            self._tighten(lane, tier, now)
+    def note_giving_up(self, ticket: Ticket, lane: Lane, now: float) -> None:
+        if ticket.patient:
+            lane.waits.note_giving_up(ticket, lane.queue.worst()[0], now)
 
-    def _tighten(self, lane: Lane, tier: int, now: float) -> None:
-        """Turn strict, and refuse the backlog, which newer work would now overtake for ever."""
-        lane.mood.tighten(tier, now, lane)
-        for ticket in lane.queue.tickets():
-            request = ticket.request
-            spared = ticket.favoured or ticket.resumes is not None or request.deadline != inf
-            if request.criticality <= tier and not spared:
-                self.answer(ticket, self.refuse(request, lane, Reason.STALE, now))
+    def abandon(self, ticket: Ticket, now: float) -> None:
+        """Take out a waiter whose caller has left."""
+        self.remove(ticket, False, now)
+        if ticket.resumes is None:
+            self.tally.abandoned += 1
+            if self.recorder is not None:
+                self.recorder.abandoned(
+                    ticket.request, self.route_of(ticket.request.lane, ticket.request.route)
+                )
 
     def refuse(self, request: Request, lane: Lane, reason: Reason, now: float) -> Refusal:
-        tier, mood = request.criticality, lane.mood
-        if self.tally.refuse(request, reason, now):
+        tier, waits = request.criticality, lane.waits
+        if self.tally.refuse(request, reason, lane.service_time, now):
             load = lane.limit.value, lane.in_flight, lane.queue.size
             self.outbox.append(SheddingStarted(reason, lane.name, request.route, *load))
         if reason is EXPIRED.reason:
@@ -221,35 +241,34 @@ class Scheduler:
             refusal = Refusal(reason, quota_hint(wait, self._chance()))
         else:
             lasted = 0.0
-            if reason is OVERLOAD or tier < mood.strict_below:
-                mood.note_loss(tier, now, lane)
+            if reason is OVERLOAD or tier < waits.shed_below:
+                waits.note_loss(tier, lane.limit.value, now)
                 lane.refused += 1
-                lasted = now - mood.since
+                lasted = now - waits.overload_began
             refusal = Refusal(reason, retry_hint(tier, lane.backlog, lasted, self._chance()))
         if self.recorder is not None:
             self.recorder.refused(request, self.route_of(request.lane, request.route), lane, refusal, now)
         return refusal
 
-    def answer(self, ticket: Ticket, answer: Permit | Refusal) -> None:
-        self.remove(ticket)
+    def answer(self, ticket: Ticket, answer: Permit | Refusal, now: float) -> None:
+        self.remove(ticket, isinstance(answer, Permit), now)
         ticket.answer = answer
         self.outbox.append(ticket)
-
-    def remove(self, ticket: Ticket) -> None:
-        if ticket.route is not None:
-            ticket.route.lane.queue.remove(ticket)
-            ticket.route = None
 
     def transfer(self, route: Route, lane: Lane) -> None:
         """Move a route into another lane, with its slots and its waiters."""
         old = route.lane
+        if old is lane:
+            return
         for tier, count in enumerate(route.running):
             old.running[tier] -= count
             old.in_flight -= count
             lane.running[tier] += count
             lane.in_flight += count
-        for ticket in old.queue.tickets():
-            if ticket.route is route:
-                old.queue.remove(ticket)
-                lane.queue.add(ticket)
+        waiters = [ticket for ticket in old.queue.tickets() if ticket.route is route]
+        for ticket in waiters:
+            self.remove(ticket, True, ticket.since)
         route.lane = lane
+        for ticket in waiters:
+            ticket.set_aside = ticket.brief = False
+            self.add(ticket, route)

@@ -1,60 +1,60 @@
 """Shadow mode: admit everything at once, and count what enforcing would have refused.
 
-Under a fixed limit, the work over the limit is what would have queued. It adds up to a backlog, and once
-that backlog would outlast a waiter's patience, newcomers count as refused. Their work is then left out of
-the reckoning, as it would not have run.
-
-A learned limit needs experiments, which shadow mode may not run. There a request counts as refused when
-its route is slower than its baseline by more than a waiter's patience, and the work in flight is still
-piling up: the service is taking in more than it finishes.
+No queue forms, so one is imagined. Each request adds to it, and it drains at the lane's capacity: a fixed
+limit over the service time, or the throughput of routes that the controller has found to be at their knee.
+Once it is past the wait policy's bound, newcomers count as refused for as long as they find it there.
 """
 
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
-from spillgate.admission.lane import Lane
-from spillgate.admission.request import Permit, Request
-from spillgate.admission.route import Route
+from spillgate.admission.lane import Lane, Permit, Route
+from spillgate.admission.limit.in_force import Basis
+from spillgate.admission.request import Request
 from spillgate.admission.scheduler import Scheduler
 from spillgate.terms import Reason
 
 
 @dataclass(slots=True)
-class _Ledger:
+class _Backlog:
     updated: float
+    size: float = 0.0  # requests, with those that would be running
     excused: int = 0  # in flight, but would not be
-    backlog: float = 0.0  # slot-seconds
-    high_water: int = 0
+    shedding: bool = False
 
 
 class Shadow:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._ledgers: dict[Lane, _Ledger] = {}
+        self._backlogs: WeakKeyDictionary[Lane, _Backlog] = WeakKeyDictionary()
 
     def admit(self, request: Request, route: Route, reason: Reason | None, now: float) -> Permit:
         lane = route.lane
-        ledger = self._ledger(lane, now)
-        if route.watch is None:
-            full = lane.in_flight - ledger.excused >= lane.limit.value
-            overloaded = full and ledger.backlog >= lane.patience * lane.limit.value
-        else:
-            slow = route.watch.excess > (lane.max_wait if lane.max_wait is not None else lane.base_patience)
-            overloaded = slow and route.watch.suspect and lane.in_flight > ledger.high_water
-            ledger.high_water = max(ledger.high_water, lane.in_flight) if slow else lane.in_flight
-        permit = self._scheduler.grant(request, route, now, excused=reason is not None or overloaded)
-        if permit.excused:
-            self._scheduler.refuse(request, lane, reason or Reason.OVERLOAD, now)
-            ledger.excused += 1
+        if reason is None and lane.limit.basis is not Basis.UNPROVEN and self._is_full(lane, now):
+            reason = Reason.OVERLOAD
+        permit = self._scheduler.grant(request, route, now, excused=reason is not None)
+        if reason is not None:
+            self._scheduler.refuse(request, lane, reason, now)
+            self._backlog(lane, now).excused += 1
         return permit
 
     def leave(self, permit: Permit, lane: Lane, now: float) -> None:
-        ledger = self._ledger(lane, now)
-        ledger.excused = max(0, ledger.excused - permit.excused)  # its lane may have changed since
-        permit.excused = False
+        if permit.excused:
+            backlog = self._backlog(lane, now)
+            backlog.excused = max(0, backlog.excused - 1)  # its lane may have changed since
+            permit.excused = False
 
-    def _ledger(self, lane: Lane, now: float) -> _Ledger:
-        ledger = self._ledgers.get(lane) or self._ledgers.setdefault(lane, _Ledger(now))
-        over = lane.in_flight - ledger.excused - lane.limit.value
-        ledger.backlog = max(0.0, ledger.backlog + over * (now - ledger.updated))
-        ledger.updated = now
-        return ledger
+    def _is_full(self, lane: Lane, now: float) -> bool:
+        backlog, limit = self._backlog(lane, now), lane.limit.value
+        if lane.waits.max_wait == 0 and lane.limit.basis is Basis.FIXED:
+            return lane.in_flight - backlog.excused >= limit
+        backlog.size = max(0.0, backlog.size - lane.rate * (now - backlog.updated))
+        backlog.updated = now
+        past_bound = lane.rate > 0 and backlog.size > limit + lane.waits.bound * lane.rate
+        backlog.shedding = past_bound or (backlog.shedding and backlog.size > 0)
+        full = backlog.shedding and backlog.size >= limit and lane.in_flight >= limit
+        backlog.size += not full
+        return full
+
+    def _backlog(self, lane: Lane, now: float) -> _Backlog:
+        return self._backlogs.get(lane) or self._backlogs.setdefault(lane, _Backlog(now))

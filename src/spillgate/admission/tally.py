@@ -9,7 +9,8 @@ from spillgate.terms import Criticality, Reason
 
 _EXPIRED = Reason.EXPIRED
 JUST_NOW = 0.25  # seconds
-QUIET = 5.0  # seconds without a refusal that end a spell
+QUIET = 5.0  # seconds without a refusal that end a spell, or 30 service times
+QUIET_SERVICE_TIMES = 30
 SUMMARY = 30.0  # seconds between summaries of a spell
 NAMED, MOST_NAMES = 3, 512
 
@@ -20,12 +21,16 @@ class Tally:
         self.admitted = [0] * len(Criticality)
         self.refused = [dict.fromkeys(Reason, 0) for _ in Criticality]
         self.would_refuse = [dict.fromkeys(Reason, 0) for _ in Criticality]
+        self.delayed = 0  # admitted, but only after a wait
+        self.parked = 0  # held back for a busy event loop, and then let go
+        self.abandoned = 0  # waiters whose callers left
         self.spell_began = 0.0
+        self._last_refusal = -inf
         self.spell_ends = self.summary_due = inf  # finite during a spell
         self._spell_refused = self._summarised = 0
         self._names: dict[tuple[str, str | None], int] = {}  # routes and tenants, since the last summary
 
-    def refuse(self, request: Request, reason: Reason, now: float) -> bool:
+    def refuse(self, request: Request, reason: Reason, service_time: float, now: float) -> bool:
         """Count a refusal; true when it begins a spell."""
         pretends = self.shadow and reason is not Reason.DRAINING
         (self.would_refuse if pretends else self.refused)[request.criticality][reason] += 1
@@ -36,7 +41,8 @@ class Tally:
             self.spell_began, self.summary_due = now, now + SUMMARY
             self._spell_refused = self._summarised = 0
         self._spell_refused += 1
-        self.spell_ends = now + QUIET
+        self._last_refusal = now
+        self.spell_ends = now + max(QUIET, QUIET_SERVICE_TIMES * service_time)
         names, key = self._names, (request.route, request.tenant)
         names[key] = names.get(key, 0) + 1
         if len(names) > MOST_NAMES:
@@ -45,7 +51,7 @@ class Tally:
 
     def refusing(self, now: float) -> bool:
         """Whether something was refused for load just now."""
-        return now - JUST_NOW < self.spell_ends - QUIET < inf
+        return now - self._last_refusal < JUST_NOW
 
     def summarise(self, now: float) -> SheddingContinues:
         refused, self._summarised = self._spell_refused - self._summarised, self._spell_refused
@@ -53,7 +59,7 @@ class Tally:
         return SheddingContinues(refused, lasted, *self._most_refused())
 
     def end_spell(self) -> SheddingStopped:
-        lasted = self.spell_ends - QUIET - self.spell_began
+        lasted = self._last_refusal - self.spell_began
         self.spell_ends = self.summary_due = inf
         return SheddingStopped(self._spell_refused, lasted, *self._most_refused())
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from spillgate.admission.limit import Basis
+from spillgate.admission.limit.in_force import Basis
 from spillgate.admission.records.histogram import Histogram
 from spillgate.admission.records.recorder import GOOD, LATE, LaneRecord
 from spillgate.admission.request import EVENT_LOOP, IDLE_LANES
@@ -71,6 +71,7 @@ METRICS = (
     ),
     Metric("caller.timeout", "histogram", "s", _BY_LANE, "The time left that callers stated."),
     Metric("limit", "sum", _REQUEST, _BY_LANE, "The limit, where one can refuse."),
+    Metric("ramp", "sum", _REQUEST, _BY_LANE, "The ramps, which only delay, of routes that have waiters."),
     Metric("in_flight", "sum", _REQUEST, _BY_LANE, "Work that holds a slot."),
     Metric("queued", "sum", _REQUEST, _BY_LANE, "Requests that wait for one."),
     Metric("loop.lag", "max", "s", ("mode",), "The event loop's longest turn in the last second of traffic."),
@@ -124,8 +125,10 @@ def _read_shedder(shedder: Shedder, readings: Readings) -> None:
         key = mode, lane.name
         readings["in_flight"][key] += lane.in_flight
         readings["queued"][key] += lane.queue.size
-        if lane.limit.basis is not Basis.RAMP and lane.name not in (EVENT_LOOP, *IDLE_LANES):
+        if lane.limit.basis is not Basis.UNPROVEN and lane.name not in (EVENT_LOOP, *IDLE_LANES):
             readings["limit"][key] += lane.limit.value
+        elif lane.limit.basis is Basis.UNPROVEN:
+            readings["ramp"][key] += lane.limit.value if lane.queue.size else 0
     ratio = recorder.demand.ratio
     for name, value in (
         ("loop.lag", recorder.loop_lag),

@@ -6,7 +6,8 @@ from contextvars import ContextVar
 from functools import partial
 from math import inf
 
-from spillgate.admission.request import SUBSCRIPTIONS, Permit, Request
+from spillgate.admission.lane import Permit
+from spillgate.admission.request import SUBSCRIPTIONS, Request
 from spillgate.admission.tenancy.plans import CPU_SECONDS
 from spillgate.runtime.checks import is_number, require
 from spillgate.runtime.cpu import Bill, Meter

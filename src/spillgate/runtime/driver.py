@@ -6,6 +6,7 @@ it may be made before a fork.
 
 import asyncio
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,8 +16,9 @@ from typing import ClassVar, TypeVar
 
 from spillgate.admission.events import Event, LimitChanged, SheddingStarted
 from spillgate.admission.gate import Gate
+from spillgate.admission.lane import Permit, Ticket
 from spillgate.admission.policy import Policy
-from spillgate.admission.request import Permit, Request, Ticket
+from spillgate.admission.request import Request
 from spillgate.admission.tenancy.plans import CPU_SECONDS
 from spillgate.runtime.chance import chance
 from spillgate.runtime.cpu import Meter
@@ -45,7 +47,7 @@ class Driver:
         store: Store | None,
         meter: Meter,
     ) -> None:
-        self.gate = Gate(policy := options.policy(), chance)
+        self.gate = Gate(policy := options.policy(), chance, _unix_time if clock is time.monotonic else float)
         self.clock = clock
         self.forced: Refusal | None = None
         self.malformed_headers = 0
@@ -124,6 +126,7 @@ class Driver:
 
     def weigh(self, ticket: Ticket, size: int) -> None:
         """The waiter's body will keep `size` bytes in memory for as long as it waits."""
+        self.call(self.gate.weigh, ticket, size)
 
     def moves_quickly(self, ticket: Ticket) -> bool:
         """Whether the wait is likely to be so short that a timer and a listener would cost more."""
@@ -163,17 +166,17 @@ class Driver:
 
     def caller_left(self, ticket: Ticket) -> None:
         """The caller of a waiting request has hung up. The waiter goes by what becomes of the ticket."""
-        self.withdraw(ticket)
+        self.call(self.gate.caller_left, ticket)
 
     # A request that was admitted holds a permit.
 
     def left_before_start(self, permit: Permit) -> bool:
         """The caller left during the wait. True if the work is to be dropped; its slot is then given back."""
-        self.vacate(permit)
-        return True
+        return self.call(self.gate.left_before_start, permit)
 
     def answering(self, permit: Permit) -> None:
         """The answer to a request with a deadline has begun."""
+        permit.answered = permit.answered or self.clock()
 
     def hung_up(self, permit: Permit) -> None:
         """The caller of running work has gone. The work goes on, and keeps its slot."""
@@ -248,3 +251,8 @@ class Driver:
         if (left := self.gate.tally.spell_ends - self.clock()) < inf:
             with suppress(RuntimeError):
                 asyncio.get_running_loop().call_later(max(left, SHORTEST_NAP), self._watch_spell)
+
+
+def _unix_time(now: float) -> float:
+    """Machines agree only on this clock. One that the user gives stands for it too."""
+    return time.time()

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from math import inf
 from types import TracebackType
 
-from spillgate.admission.request import DEFAULT_LANE, Permit, Request, Ticket
+from spillgate.admission.lane import Permit, Ticket
+from spillgate.admission.request import DEFAULT_LANE, Request
 from spillgate.admission.tenancy.plans import plan_of
 from spillgate.runtime.context import RequestContext, current
 from spillgate.runtime.decorating import F, decorate

@@ -56,9 +56,8 @@ class Options:
 
     def policy(self) -> Policy:
         plans = plans_from(self.tenants)
-        return Policy(
-            self.limit, dict(self.lanes or {}), self.max_wait, self.max_queue, self.mode == "shadow", plans
-        )
+        lanes, shadow, off = dict(self.lanes or {}), self.mode == "shadow", self.mode == "off"
+        return Policy(self.limit, lanes, self.max_wait, self.max_queue, shadow, plans, off)
 
 
 NAMES = tuple(each.name for each in fields(Options))

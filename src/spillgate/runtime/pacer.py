@@ -5,9 +5,8 @@ from collections import deque
 from collections.abc import Callable
 
 from spillgate.admission.gate import Gate
-from spillgate.admission.lane import BRIEF
+from spillgate.admission.lane import BRIEF, Ticket
 from spillgate.admission.pacing import Pacing
-from spillgate.admission.request import Ticket
 
 
 class Pacer:

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import Token
 from typing import Generic, TypeVar
 
-from spillgate.admission.request import Permit, Request
+from spillgate.admission.lane import Permit
+from spillgate.admission.request import Request
 from spillgate.runtime.context import CURRENT, OUTSIDE, RequestContext, current, owner
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.escapes import escaped_refusal, outcome_of, relayed

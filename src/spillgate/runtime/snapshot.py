@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from spillgate.admission.events import LimitChanged
-from spillgate.admission.limit import Basis
+from spillgate.admission.limit.in_force import Basis
 from spillgate.admission.request import IDLE_LANES, STALLED, SUBSCRIPTIONS
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.options import Mode
@@ -18,6 +18,8 @@ class LaneSnapshot:
     limit: int | None  # None while its routes are healthy, and nothing would be refused
     in_flight: int
     queued: int
+    ramp: int | None  # while there is no limit: how many may run before newcomers are briefly delayed
+    stuck: int  # of those in flight: left behind by later requests, and added to the limit
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,9 @@ class Snapshot:
     subscriptions: int
     stalled: int
     admitted: int
+    delayed: int  # of those admitted: the ones that waited for a slot first
+    parked: int  # requests that were held back for a busy event loop, and then let go
+    abandoned: int  # waiters that never ran, because their callers left
     refused: int
     would_refuse: int  # in shadow mode, where only draining refuses
     by_reason: dict[Reason, int]  # of whichever of those two the mode counts
@@ -46,8 +51,10 @@ def take_snapshot(driver: Driver, mode: Mode) -> Snapshot:
         if lane.name in IDLE_LANES:
             idle[lane.name] = lane.in_flight
         else:
-            limit = None if lane.limit.basis is Basis.RAMP else lane.limit.value
-            lanes.append(LaneSnapshot(lane.name, tuple(routes), limit, lane.in_flight, lane.queue.size))
+            value = lane.limit.value
+            limit, ramp = (None, value) if lane.limit.basis is Basis.UNPROVEN else (value, None)
+            load = lane.in_flight, lane.queue.size
+            lanes.append(LaneSnapshot(lane.name, tuple(routes), limit, *load, ramp, lane.stuck))
     by_reason: Counter[Reason] = Counter()
     by_criticality: Counter[Criticality] = Counter()
     for tier, counts in zip(
@@ -62,6 +69,9 @@ def take_snapshot(driver: Driver, mode: Mode) -> Snapshot:
         subscriptions=idle[SUBSCRIPTIONS],
         stalled=idle[STALLED],
         admitted=sum(gate.tally.admitted),
+        delayed=gate.tally.delayed,
+        parked=gate.tally.parked,
+        abandoned=gate.tally.abandoned,
         refused=sum(sum(counts.values()) for counts in gate.tally.refused),
         would_refuse=sum(sum(counts.values()) for counts in gate.tally.would_refuse),
         by_reason=by_reason,

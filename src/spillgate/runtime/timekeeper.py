@@ -6,7 +6,7 @@ from heapq import heappop, heappush
 from itertools import count
 from time import monotonic
 
-from spillgate.admission.request import Ticket
+from spillgate.admission.lane import Ticket
 from spillgate.runtime.driver import Driver
 
 

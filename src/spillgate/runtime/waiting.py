@@ -12,7 +12,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-from spillgate.admission.request import Permit, Request, Ticket
+from spillgate.admission.lane import Permit, Ticket
+from spillgate.admission.request import Request
 from spillgate.runtime.driver import Driver
 from spillgate.terms import Refusal
 
@@ -50,7 +51,9 @@ async def wait_for_turn(
         while True:
             if size:
                 driver.weigh(ticket, size)
-            if connection is not None and listening:  # since it was parked, so the caller may be gone by now
+            # It may run although its caller has left, and servers drop a body that was not read by then.
+            listening = listening or (size > 0 and not ticket.brief)
+            if connection is not None and listening:
                 connection.listen(partial(driver.caller_left, ticket))
             if driver.moves_quickly(ticket):  # most such waits end before they need a timer or a listener
                 driver.pacer(loop).wake_soon(ticket)

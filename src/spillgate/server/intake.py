@@ -46,7 +46,13 @@ class Intake(Generic[S]):
         tier = own if claims.criticality is None else min(claims.criticality, plan.max_criticality)
         if not self._trust(source):
             return Request(
-                route, min(tier, own), lane, now + claims.time_left, claims.attempt, tenant=tenant
+                route,
+                min(tier, own),
+                lane,
+                now + claims.time_left,
+                claims.attempt,
+                tenant=tenant,
+                trusted=False,
             ), vouched
         unix_time = time.time()
         age, luck = claims.age(unix_time), None if claims.job is None else luck_of(claims.job, unix_time)

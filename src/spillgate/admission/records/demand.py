@@ -11,13 +11,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from math import expm1
 
-from spillgate.admission.lane import Lane
-from spillgate.admission.limit import Basis
+from spillgate.admission.lane import Lane, Route
+from spillgate.admission.limit.in_force import Basis
 from spillgate.admission.request import IDLE_LANES
-from spillgate.admission.route import Route
 
 SMOOTHING = 3.0  # seconds, or service times if those are longer
-BUSY = 0.8  # of a limit: with less in flight, as in an experiment, it is not at capacity
+BUSY = 0.8  # of a limit: with less in flight, as in a dip, it is not at capacity
 
 
 @dataclass(slots=True)
@@ -53,10 +52,10 @@ class Demand:
 
     def _learn(self, lane: Lane, routes: list[Route], loop_is_full: bool, now: float) -> None:
         flows = [self.flows[route] for route in routes]
-        times = [route.watch.baseline.service_time if route.watch else lane.service_time for route in routes]
+        times = [route.service_time if route.watch else lane.service_time for route in routes]
         work = sum(flow.finished_rate * time for flow, time in zip(flows, times, strict=True))
-        full = lane.limit.basis is not Basis.RAMP and lane.in_flight >= BUSY * lane.limit.value
-        pressed = bool(lane.queue.size) or now - max(lane.mood.last_loss) < 1
+        full = lane.limit.basis is not Basis.UNPROVEN and lane.in_flight >= BUSY * lane.limit.value
+        pressed = bool(lane.queue.size) or now - max(lane.waits.last_loss) < 1
         held_back = loop_is_full and any(flow.finished_rate < BUSY * flow.offered_rate for flow in flows)
         if not work:
             return

@@ -7,13 +7,12 @@ from collections import Counter, defaultdict, deque
 from math import inf
 from typing import NamedTuple
 
-from spillgate.admission.lane import Lane
+from spillgate.admission.lane import Lane, Permit, Route, Ticket
 from spillgate.admission.records.demand import Demand
 from spillgate.admission.records.histogram import Histogram
 from spillgate.admission.records.returns import Returns
 from spillgate.admission.records.usage import Usage
-from spillgate.admission.request import EVENT_LOOP, IDLE_LANES, Permit, Request, Ticket
-from spillgate.admission.route import Route
+from spillgate.admission.request import EVENT_LOOP, IDLE_LANES, Request
 from spillgate.terms import SERVED, Criticality, Reason, Refusal
 
 INTERVAL = 1.0  # seconds between moments

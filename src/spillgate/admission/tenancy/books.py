@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from spillgate.admission.lane import Lane
-from spillgate.admission.request import IDLE_LANES, READS, Permit, Request
-from spillgate.admission.route import Route
+from spillgate.admission.lane import Lane, Permit, Route, Ticket
+from spillgate.admission.limit.in_force import Basis
+from spillgate.admission.request import IDLE_LANES, READS, Request
 from spillgate.admission.tenancy.fair import FairQueue
 from spillgate.admission.tenancy.ledger import Accounts, Ledger
 from spillgate.admission.tenancy.plans import Plan, plan_of
@@ -25,11 +25,11 @@ class Books:
         self.quotas = Quotas(plans)
         self._accounts: Accounts = Roster()
 
-    def queue_of(self, lane: Lane, now: float) -> FairQueue:
+    def queue_of(self, lane: Lane, now: float) -> FairQueue[Ticket]:
         """The lane's queue, which is made a fair one first if need be."""
         if isinstance(lane.queue, FairQueue):
             return lane.queue
-        queue = FairQueue(Ledger(self._accounts), self._weight_of, now)
+        queue: FairQueue[Ticket] = FairQueue(Ledger(self._accounts), self._weight_of, now)
         for ticket in lane.queue.tickets():
             queue.add(ticket)
         lane.queue = queue
@@ -49,7 +49,7 @@ class Books:
         if route.lane.name in IDLE_LANES:
             return
         queue = self.queue_of(route.lane, now)
-        if route.watch is not None and route.watch.bottleneck is not None:
+        if route.watch is not None and route.lane.limit.basis is Basis.PROVEN:
             permit.place = queue.ledger.pool.enter(now)
         account = permit.account = queue.account_of(permit.request, now)
         queue.ledger.start(account)
@@ -80,7 +80,7 @@ class Books:
         if free > max(1, SPARED * lane.limit.value) or not lane.in_flight:
             return False
         if not queue.owes(request, lane.limit.value, now):
-            return now - queue.wronged_at < 10 * lane.memory
+            return now - queue.wronged_at < 10 * lane.waits.memory
         if free <= 0:
             queue.wronged_at = now
         return False

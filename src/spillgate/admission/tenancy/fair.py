@@ -8,15 +8,17 @@ from collections.abc import Callable
 from heapq import heapify, heappop, heappush, heapreplace
 from itertools import count
 from math import inf
+from typing import Generic
 
-from spillgate.admission.queue import RANKS_IN_TIER, RESUMED, Queue
-from spillgate.admission.request import Request, Ticket
+from spillgate.admission.queue.order import RANKS_IN_TIER, RESUMED, Queue, W
+from spillgate.admission.request import Request
 from spillgate.admission.tenancy.ledger import Account, Ledger
 
+QUIET = 4  # waiters beyond one for each slot, of a tenant that is owed; and the votes that make one loud
 MANY = 64  # waiters of a tier, past which no tenant counts on a line of its own; and those that may be owed
 
 
-class _Line(Queue):
+class _Line(Queue[W]):
     __slots__ = ("account", "entry")
 
     def __init__(self, account: Account) -> None:
@@ -25,16 +27,27 @@ class _Line(Queue):
         self.entry = -1  # the number of its one valid entry in the heap
 
 
-class _Tier:
+class _Tier(Generic[W]):
     def __init__(self) -> None:
-        self.lines: dict[Account, _Line] = {}
-        self.heap: list[tuple[float, int, _Line]] = []
-        self.hog: _Line | None = None  # the longest line, as of the last arrivals
-        self.size = 0
+        self.lines: dict[Account, _Line[W]] = {}
+        self.heap: list[tuple[float, int, _Line[W]]] = []
+        self.hog: _Line[W] | None = None  # the longest line, as of the last arrivals
+        self.size = 0  # without those set aside
 
 
-class FairQueue(Queue):
-    __slots__ = ("_last", "_lines", "_numbers", "_tiers", "_weight_of", "ledger", "now", "wronged_at")
+class FairQueue(Queue[W]):
+    __slots__ = (
+        "_last",
+        "_lead",
+        "_lines",
+        "_loudest",
+        "_numbers",
+        "_tiers",
+        "_weight_of",
+        "ledger",
+        "now",
+        "wronged_at",
+    )
 
     def __init__(self, ledger: Ledger, weight_of: Callable[[str | None], float], now: float) -> None:
         super().__init__()
@@ -42,9 +55,11 @@ class FairQueue(Queue):
         self.now = now  # of the latest event
         self.wronged_at = -inf  # when a tenant below its share last found the lane full
         self._weight_of = weight_of
-        self._tiers: dict[int, _Tier] = {}
-        self._lines: dict[Ticket, _Line] = {}
+        self._tiers: dict[int, _Tier[W]] = {}
+        self._lines: dict[W, _Line[W]] = {}
         self._numbers = count()
+        self._loudest: str | None = None  # the tenant that most newcomers name, by Boyer and Moore's vote
+        self._lead = 0
         self._last: Account | None = None
 
     def account_of(self, request: Request, now: float) -> Account:
@@ -55,9 +70,9 @@ class FairQueue(Queue):
             last = self._last = self.ledger.find(request.tenant, self._weight_of(request.tenant), now)
         return last
 
-    def add(self, ticket: Ticket) -> None:
+    def add(self, ticket: W) -> None:
         super().add(ticket)
-        if ticket.resumes is not None:
+        if ticket.begun:
             return
         account = self.account_of(ticket.request, ticket.since)
         tier = self._tiers.get(ticket.request.criticality) or self._tiers.setdefault(
@@ -69,23 +84,23 @@ class FairQueue(Queue):
         line.add(ticket)
         self._lines[ticket] = line
         self.ledger.hold(account, 1)
-        tier.size += 1
+        tier.size += not ticket.set_aside
         if tier.hog is None or line.size > tier.hog.size:
             tier.hog = line
 
-    def remove(self, ticket: Ticket) -> None:
+    def remove(self, ticket: W) -> None:
         super().remove(ticket)
         if (line := self._lines.pop(ticket, None)) is None:
             return
         tier = self._tiers[ticket.request.criticality]
         line.remove(ticket)
         self.ledger.hold(line.account, -1)
-        tier.size -= 1
+        tier.size -= not ticket.set_aside
         if not line.size:
             line.entry = -1
             del tier.lines[line.account]
 
-    def _enter(self, tier: _Tier, line: _Line) -> None:
+    def _enter(self, tier: _Tier[W], line: _Line[W]) -> None:
         if len(tier.heap) > 2 * len(tier.lines) + MANY:
             tier.heap = [entry for entry in tier.heap if entry[1] == entry[2].entry]
             heapify(tier.heap)
@@ -98,7 +113,7 @@ class FairQueue(Queue):
             if (line := tier.lines.get(account)) is not None:
                 self._enter(tier, line)
 
-    def best(self) -> tuple[Ticket, Ticket]:
+    def best(self) -> tuple[W, W]:
         if (top := max(self._ranks)) == RESUMED:
             return super().best()
         heap = self._tiers[top // RANKS_IN_TIER].heap
@@ -125,9 +140,18 @@ class FairQueue(Queue):
         if self.favoured >= MANY + limit:
             return False
         account = self.account_of(request, now)
-        return account.holds - account.running < limit + 4 and self.ledger.is_behind(account, now)
+        waiting = account.holds - account.running
+        # Where slots are few, or the flood is new, its tenant has not used much yet. But it sends the most.
+        self._lead = min(MANY, self._lead + 1) if request.tenant == self._loudest else self._lead - 1
+        if self._lead < 0:
+            self._loudest, self._lead = request.tenant, 0
+        modest = request.tenant != self._loudest and self._lead >= QUIET
+        return (self.ledger.is_behind(account, now) or modest) and waiting < limit + QUIET
 
-    def victim_for(self, newcomer: Ticket, newest_first: bool) -> Ticket | None:
+    def holds(self, request: Request) -> int:
+        return self.account_of(request, self.now).holds
+
+    def victim_for(self, newcomer: W, newest_first: bool) -> W | None:
         """In the lowest tier, the tenant with the most waiters makes way for one with fewer."""
         lowest, own_tier = min(self._ranks) // RANKS_IN_TIER, newcomer.request.criticality
         tier = self._tiers.get(lowest)

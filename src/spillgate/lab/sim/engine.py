@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from spillgate.admission.events import LimitChanged
-from spillgate.admission.request import Permit, Request, Ticket
+from spillgate.admission.lane import Permit, Ticket
+from spillgate.admission.request import Request
 from spillgate.backoff.call import Attempt, LocalRefusal
 from spillgate.files.reading import InputError
 from spillgate.lab.behaviour import Behaviour
@@ -290,8 +291,11 @@ class _Engine:
             self._release(job, Outcome.ABANDONED, now)
         elif replica.gate is not None:
             if job.ticket is not None and not job.admitted:
-                del self._waiting[job.ticket]
-                replica.gate.withdraw(job.ticket, now + replica.skew)
+                if manner == "cancel":
+                    del self._waiting[job.ticket]
+                    replica.gate.withdraw(job.ticket, now + replica.skew)
+                else:
+                    replica.gate.caller_left(job.ticket, now + replica.skew)
             elif job.permit is not None and job.permit.watched:
                 replica.gate.hung_up(job.permit, now + replica.skew)
             self._deliver(replica, now)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from heapq import heappop, heappush
 from math import inf
 
-from spillgate.admission.request import Permit, Ticket
+from spillgate.admission.lane import Permit, Ticket
 from spillgate.lab.sim.replicas import Replica
 from spillgate.lab.sim.scenario import Bottleneck
 

@@ -19,7 +19,8 @@ from a2a.server.events import Event, EventQueue
 from a2a.server.tasks import TaskUpdater
 from a2a.types import Message, Part, Task, TaskState, TaskStatusUpdateEvent
 
-from spillgate.admission.request import Permit, Request, Ticket
+from spillgate.admission.lane import Permit, Ticket
+from spillgate.admission.request import Request
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.serving import Serving
 from spillgate.runtime.waiting import wait_for_turn

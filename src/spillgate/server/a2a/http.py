@@ -8,7 +8,8 @@ from typing import NoReturn
 from a2a.server.context import ServerCallContext
 from a2a.utils.errors import A2AError
 
-from spillgate.admission.request import Permit, Request
+from spillgate.admission.lane import Permit
+from spillgate.admission.request import Request
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.waiting import admit
 from spillgate.server.agents import agent_behind, is_guarded

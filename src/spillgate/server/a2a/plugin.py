@@ -11,7 +11,8 @@ from a2a.server.context import ServerCallContext
 from a2a.server.request_handlers import DefaultRequestHandler
 from a2a.utils.errors import A2AError, InternalError
 
-from spillgate.admission.request import DEFAULT_LANE, READS, SUBSCRIPTIONS, Permit, Request
+from spillgate.admission.lane import Permit
+from spillgate.admission.request import DEFAULT_LANE, READS, SUBSCRIPTIONS, Request
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.escapes import outcome_of
 from spillgate.runtime.log import Hook, logger

@@ -3,7 +3,8 @@
 import sys
 from math import inf
 
-from spillgate.admission.request import STALLED, SUBSCRIPTIONS, Permit, Ticket
+from spillgate.admission.lane import Permit, Ticket
+from spillgate.admission.request import STALLED, SUBSCRIPTIONS
 from spillgate.runtime.context import RequestContext
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.escapes import escaped_refusal

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Callable
 from typing import TypedDict, Unpack
 
-from spillgate.admission.request import Permit, Request, Ticket
+from spillgate.admission.lane import Permit, Ticket
+from spillgate.admission.request import Request
 from spillgate.runtime.context import CURRENT, RequestContext
 from spillgate.runtime.holding import Holding
 from spillgate.runtime.pacer import Pacer

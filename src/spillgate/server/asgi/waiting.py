@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from spillgate.admission.request import Permit, Ticket
+from spillgate.admission.lane import Permit, Ticket
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.waiting import wait_for_turn
 from spillgate.server.asgi.inbox import READ_AHEAD, Inbox

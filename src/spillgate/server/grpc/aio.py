@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from spillgate.admission.request import Permit
+from spillgate.admission.lane import Permit
 from spillgate.runtime.shedder import Shedder
 from spillgate.runtime.waiting import admit
 from spillgate.server.grpc.calls import (

@@ -7,7 +7,8 @@ from typing import Any
 
 import grpc
 
-from spillgate.admission.request import DEFAULT_LANE, Permit, Request, Ticket
+from spillgate.admission.lane import Permit, Ticket
+from spillgate.admission.request import DEFAULT_LANE, Request
 from spillgate.runtime.checks import is_plain_function, require
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.log import Hook

@@ -12,7 +12,8 @@ from typing import Any
 
 import grpc
 
-from spillgate.admission.request import SUBSCRIPTIONS, Permit, Ticket
+from spillgate.admission.lane import Permit, Ticket
+from spillgate.admission.request import SUBSCRIPTIONS
 from spillgate.runtime.checks import require
 from spillgate.runtime.shedder import Shedder
 from spillgate.runtime.timekeeper import Timekeeper

@@ -10,7 +10,8 @@ from typing import Any
 from weakref import WeakSet
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from spillgate.admission.request import SUBSCRIPTIONS, Permit, Ticket
+from spillgate.admission.lane import Permit, Ticket
+from spillgate.admission.request import SUBSCRIPTIONS
 from spillgate.runtime.checks import require
 from spillgate.runtime.context import current, owner
 from spillgate.runtime.serving import Pieces, Serving

@@ -1,4 +1,4 @@
-"""Slots that a strict tier must leave free for the tiers above it.
+"""Slots that a shed tier must leave free for the tiers above it.
 
 Going first in the queue is enough for an upper tier while slots turn over quickly. When the lower tier's
 work is long, it would collect every slot that the upper tier lets go of for a moment. So the upper tier's
@@ -33,9 +33,6 @@ class Headroom:
     def note_release(self, tier: int, held: float) -> None:
         known = self._hold[tier]
         self._hold[tier] = known + (held - known) * SMOOTHING if known else held
-
-    def use_from(self, tier: int) -> float:
-        return sum(self._use[tier:])
 
     def _recent_peak(self, tier: int, now: float) -> float:
         return self._peak[tier] * exp((self._seen[tier] - now) / (MEMORY * max(1.0, *self._hold)))

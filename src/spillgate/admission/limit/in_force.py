@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-from spillgate.admission.ceiling import Ceiling
+from spillgate.admission.limit.ceiling import Ceiling
 
 HARD_CAP = 20_000  # requests in any one lane, whatever has been learned
 
@@ -11,20 +11,18 @@ class Basis(Enum):
     """Why a limit is what it is, and so how much it may do to a waiter."""
 
     FIXED = "fixed"  # the operator's word
-    PROVEN = "proven"  # an experiment showed that more concurrency only adds latency
-    TESTING = "testing"  # an experiment is under way: waiters are kept until its verdict
-    RAMP = "ramp"  # no evidence at all: it may delay a request, but never refuses one
+    PROVEN = "proven"  # there is evidence that more concurrency only adds latency
+    UNPROVEN = "unproven"  # it may delay a request, but never loses one
 
 
 class Limit:
     """`value` and `basis` are those in force: the lane's own, unless a ceiling is lower."""
 
-    __slots__ = ("_own", "_own_basis", "basis", "ceiling", "overdraft", "value")
+    __slots__ = ("_own", "_own_basis", "basis", "ceiling", "value")
 
     def __init__(self, value: int, basis: Basis = Basis.FIXED) -> None:
         self.value = self._own = value
         self.basis = self._own_basis = basis
-        self.overdraft = 0  # further slots for a tier while lower ones hold some: they pay for an experiment
         self.ceiling: Ceiling | None = None
 
     def set(self, value: int | None = None, basis: Basis | None = None) -> None:
@@ -49,4 +47,4 @@ class Limit:
 
     def gives_way(self, in_flight: int) -> bool:
         """Whether a waiter whose time is up is started rather than refused."""
-        return self.basis is Basis.RAMP and in_flight < HARD_CAP
+        return self.basis is Basis.UNPROVEN and in_flight < HARD_CAP

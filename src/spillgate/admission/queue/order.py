@@ -1,33 +1,38 @@
 """The order in which waiters go. Every operation takes constant time."""
 
 from collections import OrderedDict
+from typing import Generic, TypeVar
 
-from spillgate.admission.request import Request, Ticket
+from spillgate.admission.request import Request, Waiter
 from spillgate.terms import Criticality
 
-RANKS_IN_TIER = 4
+W = TypeVar("W", bound=Waiter)
+
+RANKS_IN_TIER = 5
 RESUMED = RANKS_IN_TIER * len(Criticality)
 
 
-def rank(ticket: Ticket) -> int:
-    """Higher goes first: work already begun, then by tier; follow-ups, and then first attempts."""
-    return RESUMED if ticket.resumes is not None else _worth(ticket.request)
+def rank(ticket: Waiter) -> int:
+    """Higher goes first: begun work, then by tier; follow-ups, first attempts, retries, the set aside."""
+    if ticket.begun:
+        return RESUMED
+    return RANKS_IN_TIER * ticket.request.criticality if ticket.set_aside else _worth(ticket.request)
 
 
 def _worth(request: Request) -> int:
-    return RANKS_IN_TIER * request.criticality + 2 * request.follow_up + (request.attempt <= 1)
+    return RANKS_IN_TIER * request.criticality + 2 * request.follow_up + (request.attempt <= 1) + 1
 
 
-class Queue:
+class Queue(Generic[W]):
     """Waiters by rank, and within a rank by arrival."""
 
     __slots__ = ("_ranks", "favoured", "size")
 
     def __init__(self) -> None:
-        self._ranks: dict[int, OrderedDict[Ticket, None]] = {}  # holds no empty rank
+        self._ranks: dict[int, OrderedDict[W, None]] = {}  # holds no empty rank
         self.size = self.favoured = 0
 
-    def add(self, ticket: Ticket) -> None:
+    def add(self, ticket: W) -> None:
         key = rank(ticket)
         if key not in self._ranks:
             self._ranks[key] = OrderedDict()
@@ -35,7 +40,7 @@ class Queue:
         self.size += 1
         self.favoured += ticket.favoured
 
-    def remove(self, ticket: Ticket) -> None:
+    def remove(self, ticket: W) -> None:
         key = rank(ticket)
         peers = self._ranks[key]
         del peers[ticket]
@@ -44,12 +49,12 @@ class Queue:
         self.size -= 1
         self.favoured -= ticket.favoured
 
-    def best(self) -> tuple[Ticket, Ticket]:
+    def best(self) -> tuple[W, W]:
         """The oldest and the newest waiter of the highest rank."""
         peers = self._ranks[max(self._ranks)]
         return next(iter(peers)), next(reversed(peers))
 
-    def worst(self) -> tuple[Ticket, Ticket]:
+    def worst(self) -> tuple[W, W]:
         """The oldest and the newest waiter of the lowest rank."""
         peers = self._ranks[min(self._ranks)]
         return next(iter(peers)), next(reversed(peers))
@@ -67,10 +72,14 @@ class Queue:
         """Whether this newcomer's tenant is so far below its share that it should wait patiently."""
         return False
 
-    def victim_for(self, newcomer: Ticket, newest_first: bool) -> Ticket | None:
+    def holds(self, request: Request) -> int:
+        """The slots and places that this newcomer's tenant has."""
+        return 0
+
+    def victim_for(self, newcomer: W, newest_first: bool) -> W | None:
         """Who makes way in a full queue: of the waiters that are worth less, the last to be served."""
         victim = self.worst()[not newest_first]
         return victim if rank(victim) < rank(newcomer) else None
 
-    def tickets(self) -> list[Ticket]:
+    def tickets(self) -> list[W]:
         return [ticket for peers in self._ranks.values() for ticket in peers]

@@ -1,0 +1,91 @@
+"""What the baseline is while a limit holds, and when to measure it again.
+
+Under a limit the routes' own baselines stand still, since every request then waits a little. Work may get
+cheaper or dearer meanwhile, and a process that started in a flood has never seen it without a queue. So now
+and then the limit is halved, and the slowdown that remains is taken as the new normal.
+
+That only works if all processes that fill the queue dip together. They do so without talking, at multiples
+of a power of two seconds on the wall clock. All see about the same latency, and so choose about the same
+period; where two periods differ, the longer is a multiple of the shorter.
+"""
+
+from math import ceil, exp, log, log2, sqrt
+
+from spillgate.admission.limit.readings import Reading
+from spillgate.admission.limit.timing import Measure
+
+DEPTH = 0.5  # of the limit
+SOONEST, SOON, LATEST = 4, 16, 128  # latencies between dips
+UNSURE = 16  # requests
+DRIFT = 0.1  # how far the baseline may well have moved from one dip to the next
+
+
+class Dips:
+    def __init__(self, reading: Reading) -> None:
+        usual = reading.usual
+        # The slowdown with no queue. Too low a guess costs goodput and too high a one only latency.
+        self.unloaded = (
+            min(1.3, exp(1.5 * usual.spread / sqrt(max(1.0, usual.weight)))) if usual.age > SOON else 1.0
+        )
+        self.loss = usual.loss  # the share of admitted work that is lost with no queue
+        self._weight = self._known = usual.weight
+        self._higher: float | None = None  # the last dip's slowdown, if it was above `unloaded`
+        self._lean = 0.0  # how far recent dips were from it, as a logarithm
+        self._wall = reading.wall
+        trust = min(usual.weight, 2 * usual.age) if reading.surged else 2 * SOONEST
+        self._spacing: float = min(LATEST / 2, max(SOONEST, trust))
+
+    @property
+    def unsure(self) -> bool:
+        """Whether the baseline rests on so few requests that it may be far too low."""
+        return self._known < UNSURE
+
+    def is_due(self, wall: float, latency: float) -> bool:
+        """Whether a shared instant has just passed. Call it at every review."""
+        period = 2.0 ** ceil(log2(self._spacing * latency))
+        before, self._wall = self._wall, wall
+        return wall // period != before // period and wall % period < 2 * latency
+
+    def rescale(self) -> None:
+        """The routes' baselines have been multiplied by `unloaded`."""
+        self.unloaded, self._higher = 1.0, self._higher and self._higher / self.unloaded
+
+    def hurry(self, spacing: float) -> None:
+        self._spacing = min(self._spacing, spacing)
+
+    def suppose(self, slowdown: float, count: int) -> None:
+        """Take a slowdown as normal until a dip says otherwise."""
+        self.unloaded, self._weight, self._known = slowdown, count, self._known + count
+        self.hurry(2 * SOONEST)
+
+    def learn(self, cohort: Measure, spread: float, held: float) -> float:
+        """Take in a dip; `held` was the slowdown before it. Returns how far it confirms the baseline.
+
+        A lower baseline is believed at once. A higher one may come of dipping alone, so it takes two dips.
+        """
+        slowdown = max(cohort.slowdown, min(self.unloaded, held) * DEPTH / 2)  # no cut explains more
+        noise = max(0.03, spread) ** 2 / cohort.count
+        if slowdown < self.unloaded:  # a few samples of a long tail usually read low
+            slowdown = min(self.unloaded, slowdown * exp(min(1.0, spread) * sqrt(noise) / 2))
+        doubt = spread**2 / max(1.0, self._weight) + DRIFT**2
+        gap = log(slowdown / self.unloaded)
+        # Dips that keep erring the same way are no noise.
+        doubt += max(0.0, gap * self._lean) / 2
+        self._lean += (gap - self._lean) / 2
+        surprise = log(slowdown / self.unloaded) / sqrt(noise + doubt)
+        earlier, self._higher = self._higher, slowdown if surprise > 0 else None
+        change = log(
+            min(slowdown, earlier or self.unloaded) / self.unloaded
+            if surprise > 0
+            else slowdown / self.unloaded
+        )
+        trust = 1.0 if abs(change) > 3 * sqrt(noise + doubt) else doubt / (doubt + noise)
+        self.unloaded *= exp(change * trust)
+        self._weight = self._weight * (1 - trust) + cohort.count
+        self._known += cohort.count
+        self.loss += (cohort.loss - self.loss) * cohort.count / (cohort.count + 32)
+        if abs(surprise) > 1.5:
+            self.hurry(SOONEST if surprise < -3 else SOON)
+            return 0.0
+        self._spacing = min(LATEST, 2 * self._spacing)
+        return trust

@@ -1,0 +1,232 @@
+"""Routes that seem to wait for the same thing. It takes the readings for their controller."""
+
+from collections.abc import Callable, Iterable
+from itertools import islice
+from math import inf, sqrt
+
+from spillgate.admission.lane import Lane
+from spillgate.admission.limit.controller import GAIN, Controller, Step
+from spillgate.admission.limit.readings import ALREADY_LATE, Reading, Usual
+from spillgate.admission.limit.route_stats import CHANCE, FEW, OVERDUE, RouteStats
+from spillgate.admission.limit.timing import Baseline, Mark, Measure, Sample, measure
+from spillgate.terms import SERVED
+
+SURGE, RISE = 1.7, 1.15  # times the earlier throughput: lately, and over the long run
+UNSERVED = 0.3  # the share of a surge that must be piling up; with less, throughput has followed it
+FEWEST_HITS = 0.3  # as a share: fewer are only the quick end of a long tail
+FAILING = 0.4  # the share of requests that, if they fail in a surge, show a full pool as lateness would
+LARGEST_COHORT = 128
+RECENT = 8  # service times over which throughput is measured
+
+
+class Group:
+    def __init__(self, lane: Lane, now: float, *, enforcing: bool) -> None:
+        self.lane = lane  # its members are in it only while there is a limit
+        self.members: dict[RouteStats, Mark] = {}  # with their counts from when they turned late
+        self.controller = Controller(enforcing=enforcing)
+        self.next_review = -inf
+        self.late_since = now
+        self.service_time = 0.0  # of its members' requests, in their recent mix
+        self.surged = False
+        self.crowded_out = False  # it keeps to its limit, and is slow all the same
+        self.announced: int | None = None  # the limit, as the log last gave it
+        self.overrun = True  # far more is in flight than its limit allows, or latency is far too high
+        self._last_start = self._last_end = now
+        self._last_on_time = -inf  # when the last request that was served on time had begun
+        self._served = 0
+        self._longest = 0.0
+        self._overtaking = 0.0  # the share of recent requests that were prompt, among overdue ones
+        self._work, self._work_since = 0.0, now  # the baselines of all that was served, added up
+        self._mix: dict[Baseline, float] = {}  # about how many of each kind were served lately
+        self._window = self.controller.window
+        self._cohort: list[Sample] = []
+        self._measured, self._next_measure = Measure(), -inf
+
+    @property
+    def limited(self) -> bool:
+        return self.controller.step.limit is not None
+
+    @property
+    def usual_rate(self) -> float:
+        return sum(mark.throughput for mark in self.members.values())
+
+    def add(self, stats: RouteStats, now: float) -> None:
+        mark, mean = stats.late_since if stats.evidence else stats.mark, stats.baseline.mean
+        if not self.members:
+            self.late_since = self._work_since = min(mark.at, now - mean)
+        self.members[stats] = mark
+        throughput = (stats.served - mark.served) / max(now - mark.at, mean, 1e-6)
+        self._work += throughput * mean * (now - self._work_since)
+        self._mix[stats.baseline] = 0.1 + stats.served - mark.served
+
+    def remove(self, stats: RouteStats) -> None:
+        del self.members[stats]
+        self._mix.pop(stats.baseline, None)
+        self._cohort = [each for each in self._cohort if each.baseline is not stats.baseline]
+
+    def begin(self, sample: Sample) -> bool:
+        """Whether the request is one of the cohort."""
+        (start, end, fewest), size = self._window, len(self._cohort)
+        at = self._last_start = sample.started
+        if at < start or self._window is ALREADY_LATE or not sample.baseline.weight:
+            return False
+        # Where many begin in the window, the cohort is spread over it.
+        chosen = size < fewest or (at < end and size < LARGEST_COHORT * (at - start) / (end - start))
+        if chosen:
+            self._cohort.append(sample)
+        return chosen
+
+    def end(self, stats: RouteStats, sample: Sample, now: float) -> None:
+        if sample.outcome is not None:
+            self._last_end = now
+        if sample.outcome is not SERVED:
+            return
+        baseline, latency = sample.baseline, sample.time(now)
+        self._served += 1
+        self._work += baseline.mean
+        self._mix[baseline] = self._mix.get(baseline, 0.0) + 1
+        overdue = OVERDUE * max(1.0, self.controller.unloaded)
+        if latency < overdue * baseline.latency:
+            self._last_on_time = max(self._last_on_time, sample.started)
+        if self.limited and baseline.shortest < latency < baseline.range * baseline.latency:
+            passed = sample.prompt and _most_are_older(stats, sample.started, overdue)
+            self._overtaking += (passed - self._overtaking) / 4
+
+    def review(self, now: float, wall: float) -> Step:
+        usual = self._usual()
+        self.service_time = usual.service_time
+        self.next_review = now + usual.service_time / (4 + 4 * usual.spread**2)
+        if now - self._work_since > RECENT * usual.service_time:
+            self._work, self._work_since = self._work / 2, (self._work_since + now) / 2
+            self._mix = {baseline: count * 0.9 + 0.001 for baseline, count in self._mix.items()}
+        for stats in self.members if self.limited else ():
+            stats.leave_behind(self._last_on_time, max(1.0, self.controller.unloaded))
+        in_flight = sum(len(stats.running) for stats in self.members)
+        busy = self._work / max(now - self._work_since, 1e-9)
+        reading = Reading(
+            now, wall, usual, self._measure(now), in_flight, busy, self._last_start, self._last_end
+        )
+        if self.limited:
+            self._read_under_limit(reading)
+        else:
+            self._read_lateness(reading)
+        reading.hits_outweigh = self._hits_outweigh(now)
+        step = self.controller.review(reading)
+        if self.limited and not 0.5 < self.controller.unloaded < 2:
+            self._rescale(self.controller.unloaded)
+        if self.controller.window is not self._window:
+            self._new_cohort()
+        return step
+
+    def _rescale(self, factor: float) -> None:
+        """What counts as late, stuck or a cache hit must follow a baseline that has moved this far."""
+        for stats in self.members:
+            stats.rescale(factor)
+        self._work *= factor
+        self.service_time *= factor
+        self.controller.rescale()
+
+    def _usual(self) -> Usual:
+        mix = [(baseline, count) for baseline, count in self._mix.items() if baseline.weight]
+        total = sum(count for _, count in mix)
+        if not total:
+            return Usual(self.service_time or 1.0, 1.0, 1.0, 0.0, 0.0, 0.0)
+        service_time = sum(each.mean * count for each, count in mix) / total
+        return Usual(
+            service_time,
+            spread=sum(each.spread * count for each, count in mix) / total,
+            weight=sum(each.weight * count for each, count in mix) / total,
+            age=max(self.late_since - (stats.born or 0.0) for stats in self.members) / service_time,
+            loss=sum(each.loss * count for each, count in mix) / total,
+            busy=sum(mark.throughput * stats.baseline.mean for stats, mark in self.members.items()),
+        )
+
+    def _hits_outweigh(self, now: float) -> bool:
+        """Whether a limit would refuse more cache hits, which wait for nothing, than it saves of the rest."""
+        marks = [stats.mark for stats in self.members]
+        demand, hits = (
+            sum(mark.demand for mark in marks),
+            sum(each.hit_share * each.mark.demand for each in self.members),
+        )
+        if hits < FEWEST_HITS * demand or not demand:
+            return False
+        throughput = sum(mark.throughput for mark in marks)
+        others = throughput * (1 - hits / demand) if self.limited else throughput - hits
+        return hits > 1.1 * others * demand / max(demand - hits, 1e-9)
+
+    def _read_lateness(self, reading: Reading) -> None:
+        members, now = self.members, reading.now
+        self._overtaking, self.overrun = 0.0, True
+        reading.served = self._served
+        reading.late = sum(stats.evidence for stats in members) > CHANCE
+        reading.leaving = sum(each.leaving * each.evidence for each in members) / (
+            sum(each.evidence for each in members) or 1.0
+        )
+        reading.demand_rose = _exceeds(members, lambda each: RISE * each.late_since.long_run, now)
+        self.surged = reading.surged = _surged(members, now)
+        stopped = [each for each in members if each.missing > 1 or each.failing > FAILING]
+        evident = sum(each.missing + 2 * FEW * (each.failing > FAILING) - 0.5 for each in stopped) > FEW
+        offered = sum(each.offered - each.late_since.offered for each in stopped)
+        unserved = offered - sum(each.served - each.late_since.served for each in stopped)
+        reading.all_late = evident and unserved > UNSERVED * offered and _surged(stopped, now)
+
+    def _read_under_limit(self, reading: Reading) -> None:
+        lane, controller = self.lane, self.controller
+        lane.observe(reading.now)
+        reading.queued, reading.pressed = lane.queue.size, lane.waits.pressed
+        crowded = lane.in_flight > 2 * GAIN * controller.knee + 2
+        self.overrun = (
+            reading.in_flight > 2 * GAIN * controller.knee + 2
+            or reading.cohort.quick_end > 2 * GAIN * controller.unloaded
+        )
+        self.crowded_out = not crowded and reading.cohort.quick_end > GAIN * controller.unloaded
+        # Under a long tail some requests are prompt even behind a queue, so it takes more of them.
+        reading.overtaken = crowded and self._overtaking > (0.4 if reading.usual.spread < 0.8 else 0.7)
+        oldest = [each.baseline.mean for stats in self.members for each in islice(stats.running, FEW)]
+        reading.longest = self._longest = max(oldest, default=0.0)
+
+    def _new_cohort(self) -> None:
+        self._window, self._cohort = self.controller.window, []
+        self._measured, self._next_measure = Measure(), -inf
+        for stats, mark in self.members.items() if self._window is ALREADY_LATE else ():
+            running = islice(stats.running, LARGEST_COHORT)
+            self._cohort += [each for each in running if each.started >= mark.at and each.baseline.weight]
+
+    def _measure(self, now: float) -> Measure:
+        (_, end, fewest), cohort = self._window, self._cohort
+        if now < end or now < self._next_measure:
+            return self._measured
+        self._next_measure = now + self.service_time / 3
+        if len(cohort) >= fewest or self._window is ALREADY_LATE:
+            self._measured = measure(cohort, now, self._longest)
+        elif self.limited and len(cohort) > FEW + 1:  # a limit that is far too low may take long to fill it
+            early = measure(cohort, now, self._longest)
+            self._measured = Measure(quick_end=early.quick_end, left_out=early.left_out)
+        return self._measured
+
+
+def _most_are_older(stats: RouteStats, started: float, service_times: float) -> bool:
+    middle = next(islice(stats.running, len(stats.running) // 2, None), None)
+    overdue = middle is not None and started - middle.started > service_times * middle.baseline.mean
+    return overdue or stats.stuck > len(stats.running) + 1
+
+
+def _surged(routes: Iterable[RouteStats], now: float) -> bool:
+    routes = list(routes)
+    newcomers = sum(each.newcomers for each in routes)
+    return newcomers >= 2 * FEW or _exceeds(
+        routes, lambda each: SURGE * max(each.late_since.throughput, each.carried), now
+    )
+
+
+def _exceeds(routes: Iterable[RouteStats], rate: Callable[[RouteStats], float], now: float) -> bool:
+    """Whether requests have come faster than that since these routes turned late, beyond chance."""
+    offered = expected = 0.0
+    for each in routes:
+        offered += each.offered - each.late_since.offered
+        expected += rate(each) * (now - each.late_since.at)
+    return beyond_chance(offered, expected)
+
+
+def beyond_chance(count: float, expected: float) -> bool:
+    return count > expected + 2 * sqrt(max(0.0, expected)) + 2

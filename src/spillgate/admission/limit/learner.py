@@ -1,0 +1,301 @@
+"""Learns the limits of one named lane, by moving its routes in and out of groups.
+
+A healthy route has a lane of its own, whose ramp may delay a request but never refuses one. Routes that are
+late form a group, and share its lane while its controller sets a limit. They are judged together, since each
+alone may have too few requests to go by, and a route is split off only on evidence that it does not wait.
+"""
+
+from collections.abc import Callable
+from math import inf
+
+from spillgate.admission.events import LimitChanged
+from spillgate.admission.lane import Lane, Permit, Route
+from spillgate.admission.limit.controller import GAIN, State, Step
+from spillgate.admission.limit.group import SURGE, Group, beyond_chance
+from spillgate.admission.limit.in_force import HARD_CAP, Basis, Limit
+from spillgate.admission.limit.route_stats import CHANCE, FEW, LATE, PROOF, RAMP_FLOOR, STUCK, RouteStats
+from spillgate.admission.limit.timing import Mark
+from spillgate.admission.scheduler import Scheduler
+from spillgate.terms import SERVED, Outcome
+
+ABANDONED = Outcome.ABANDONED
+
+QUICK = 0.001  # seconds: quicker routes are not watched for hang-ups, and pass the event loop's queue
+COLD_DELAY = 1.0  # seconds that the ramp may delay a request, while the route is young
+COLD_WAIT = 20.0  # the same in a growing crowd, while nothing at all has been served
+YOUNG = 5  # service times
+
+
+class Learner:
+    def __init__(
+        self,
+        name: str,
+        scheduler: Scheduler,
+        wall: Callable[[float], float],
+        max_wait: float | None,
+        *,
+        enforcing: bool,
+    ) -> None:
+        self._name = name
+        self._scheduler = scheduler
+        self._wall = wall
+        self._max_wait = max_wait
+        self._enforcing = enforcing
+        self._watches: dict[RouteStats, RouteWatch] = {}
+        self._suspects: dict[RouteWatch, None] = {}
+        self._groups: list[Group] = []
+
+    def new_route(self, name: str) -> Route:
+        route = Route(name, self._new_lane())
+        self.adopt(route)
+        return route
+
+    def adopt(self, route: Route) -> None:
+        watch = route.watch = RouteWatch(self, route, self._new_lane())
+        self._watches[watch.stats] = watch
+        self._scheduler.transfer(route, watch.own_lane)
+
+    def follow(self, max_wait: float | None, enforcing: bool, now: float) -> None:
+        for group in list(self._groups) if enforcing != self._enforcing else ():
+            self._dissolve(group, now)
+        self._max_wait, self._enforcing = max_wait, enforcing
+        for lane in [each.own_lane for each in self._watches.values()] + [each.lane for each in self._groups]:
+            lane.waits.max_wait = max_wait
+
+    def review(self, watch: "RouteWatch", now: float) -> None:
+        if self._groups or self._suspects or watch.stats.evidence > CHANCE or not watch.stats.learning:
+            self._regroup(watch, now)
+        if (group := watch.group) is not None and now >= group.next_review:
+            self._steer(group, now)
+        if watch.route.lane.queue.size:
+            self._scheduler.dispatch(watch.route.lane, now)
+
+    def _regroup(self, watch: "RouteWatch", now: float) -> None:
+        group, held = watch.group, [each for each in self._groups if each.limited]
+        if group is not None and group.limited:
+            if len(group.members) > 1 and _stands_apart(watch, group, now):
+                watch.apart_from = group
+                return self._leave(watch, group)
+            held = held[: held.index(group)]  # it may still join an older one
+        if joined := next((each for each in held if _belongs(watch, each, now)), None):
+            if group is not None:
+                self._leave(watch, group)
+            self._join(watch, joined, now)
+        elif group is None:
+            watch.stats.learning = not held  # what a route learns beside a flood may be that flood's queue
+            self._suspect(watch, now)
+        return None
+
+    def _suspect(self, watch: "RouteWatch", now: float) -> None:
+        """Routes with too few requests to prove anything alone add up what they have beyond chance."""
+        if watch.stats.evidence <= CHANCE:
+            self._suspects.pop(watch, None)
+            return
+        self._suspects[watch] = None
+        late = [watch]
+        if watch.stats.evidence < PROOF:
+            late = [
+                each
+                for each in self._suspects
+                if now - each.stats.last_late < STUCK * each.stats.baseline.mean
+            ]
+            if sum(each.stats.evidence - CHANCE for each in late) < PROOF + len(self._watches) / 8:
+                return
+        self._groups.append(group := Group(self._new_lane(), now, enforcing=self._enforcing))
+        for each in late:
+            self._join(each, group, now)
+
+    def _join(self, watch: "RouteWatch", group: Group, now: float) -> None:
+        self._suspects.pop(watch, None)
+        watch.group, watch.stats.learning, watch.last_served = group, False, now
+        group.add(watch.stats, now)
+        if group.limited:
+            self._scheduler.transfer(watch.route, group.lane)
+
+    def _leave(self, watch: "RouteWatch", group: Group) -> None:
+        group.remove(watch.stats)
+        watch.group, watch.stats.learning = None, True
+        self._scheduler.transfer(watch.route, watch.own_lane)
+        if not group.members:
+            self._groups.remove(group)
+
+    def _members(self, group: Group) -> list["RouteWatch"]:
+        return [self._watches[stats] for stats in group.members]
+
+    def _dissolve(self, group: Group, now: float) -> None:
+        for watch in self._members(group):
+            self._leave(watch, group)
+            stats = watch.stats
+            if group.controller.unloaded != 1:
+                stats.rescale(group.controller.unloaded)
+            stats.forget_lateness()
+            stats.ramp = max(stats.ramp, 2 * (watch.own_lane.in_flight + watch.own_lane.queue.size))
+            watch.set_ramp(now)
+            self._scheduler.dispatch(watch.own_lane, now)
+
+    def _steer(self, group: Group, now: float) -> None:
+        before, lane = group.controller.step, group.lane
+        step = group.review(now, self._wall(now))
+        self._report(group, before, step)
+        if step.state is State.OPEN:
+            self._dissolve(group, now)
+        elif step.limit is not None:
+            lane.stuck = sum(stats.stuck for stats in group.members)
+            lane.limit.set(min(HARD_CAP, step.limit + lane.stuck), Basis.PROVEN)
+            lane.service_time = group.service_time * group.controller.unloaded
+            lane.rate = max(group.controller.knee / lane.service_time, group.usual_rate)
+            if before.limit is None:
+                lane.waits.inside_since = group.late_since
+                for watch in self._members(group):
+                    self._scheduler.transfer(watch.route, lane)
+            elif lane.in_flight <= lane.limit.value:
+                lane.waits.inside_since = inf
+            self._scheduler.dispatch(lane, now)
+        elif before.limit is not None:
+            lane.waits.forgive()
+            for watch in self._members(group):
+                watch.set_ramp(now)
+                self._scheduler.transfer(watch.route, watch.own_lane)
+                self._scheduler.dispatch(watch.own_lane, now)
+
+    def _report(self, group: Group, before: Step, step: Step) -> None:
+        if step.mistaken and self._scheduler.recorder is not None:
+            self._scheduler.recorder.lanes[self._name].false["experiment"] += group.lane.refused
+        if step.mistaken or (before.state is State.DIP and step.state is State.HOLD):
+            group.lane.refused = 0
+        # The slot that is lent to a probe is no change of the limit.
+        if (step.state, step.reason) != (before.state, before.reason) or step.state is State.DIP:
+            self._announce(group, step)
+
+    def _announce(self, group: Group, step: Step) -> None:
+        if step.limit != group.announced:
+            routes = [watch.route for watch in self._members(group)]
+            old = group.announced or sum(sum(route.running) for route in routes)
+            self._scheduler.outbox.append(
+                LimitChanged(tuple(each.name for each in routes), old, step.limit, step.reason)
+            )
+            group.announced = step.limit
+
+    def _new_lane(self) -> Lane:
+        lane = Lane(self._name, Limit(RAMP_FLOOR, Basis.UNPROVEN), self._max_wait)
+        lane.delay, lane.crowded_delay = COLD_DELAY, COLD_WAIT
+        return lane
+
+
+class RouteWatch:
+    """Hears of one route's requests, and sets the ramp of its own lane."""
+
+    def __init__(self, learner: Learner, route: Route, own_lane: Lane) -> None:
+        self.route = route
+        self.own_lane = own_lane
+        self.stats = RouteStats()
+        self.group: Group | None = None
+        self.apart_from: Group | None = None
+        self.last_served = 0.0  # kept while it is in a group
+        self.beside: tuple[Group, Mark] | None = (
+            None  # a limit that it is not under, with its counts back then
+        )
+        self.quick = False
+        self._learner = learner
+        self._next_review = -inf
+
+    def offered(self, now: float) -> None:
+        if now >= self._next_review:
+            self.review(now)
+        self.stats.offered += 1
+
+    def begin(self, permit: Permit, now: float) -> None:
+        kind = permit.request.tenant, permit.request.criticality
+        sample = permit.sample = self.stats.begin(now - permit.worked, kind, not permit.worked)
+        if self.group is not None and (self.group.begin(sample) or not self.group.limited):
+            permit.watched |= not self.quick
+
+    def hung_up(self, permit: Permit, now: float) -> None:
+        if permit.sample is not None:
+            self.stats.miss(permit.sample, now)
+
+    def end(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
+        sample, permit.sample, stats = permit.sample, None, self.stats
+        if sample is None:  # it began under a fixed limit
+            return
+        if outcome is ABANDONED:
+            stats.miss(sample, now)
+        elif (permit.answered or now) > permit.request.deadline and not permit.request.detached:
+            stats.miss(sample, permit.request.deadline)
+        stats.end(sample, outcome, now)
+        if self.group is not None:
+            self.group.end(stats, sample, now)
+            self.last_served = now if outcome is SERVED else self.last_served
+        if now >= self._next_review:
+            self.review(now)
+        elif self.own_lane.queue.size:
+            self.set_ramp(now)
+
+    def review(self, now: float) -> None:
+        if now < self._next_review:
+            return
+        baseline = self.stats.baseline
+        self.stats.review(now)
+        self.quick = 0 < baseline.mean < QUICK
+        # Reviewing quick work eight times in each service time would cost more than the work.
+        leisurely = self.quick and self.group is None and not self.route.lane.queue.size
+        self._next_review = now + max(baseline.latency / 8, 4 * QUICK if leisurely else QUICK / 4)
+        self.set_ramp(now)
+        self._learner.review(self, now)
+
+    def set_ramp(self, now: float) -> None:
+        """Until it is known whether a crowd is a flood, the ramp keeps it from piling up in the service."""
+        lane, stats, group = self.own_lane, self.stats, self.group
+        only_slower = group is not None and (not group.surged or group.controller.reference is not None)
+        lane.limit.set(HARD_CAP if only_slower else min(HARD_CAP, int(stats.ramp)))
+        if not stats.baseline.weight:
+            return
+        time = self.route.service_time = lane.service_time = stats.baseline.mean
+        lane.rate = stats.mark.throughput
+        lane.crowded_delay = YOUNG * time if now - (stats.born or 0.0) < YOUNG * time else 0.0
+        overdue = lane.queue.size and stats.is_overdue(now)
+        lane.delay = max(GAIN * time if overdue else 0.0, min(COLD_DELAY, lane.crowded_delay))
+
+
+def _belongs(watch: RouteWatch, group: Group, now: float) -> bool:
+    """Whether a route should come under a limit that already holds."""
+    stats, tier = watch.stats, _top_tier(watch.route.running)
+    if group is watch.apart_from and tier == _top_tier(group.lane.running):
+        return False
+    if stats.evidence >= (PROOF if watch.group is None else PROOF / 2):
+        # A pause of the process makes a quick route late for a moment.
+        lasting = stats.baseline.mean > group.service_time / 4 or (
+            stats.last_late - stats.late_since.at > STUCK * group.service_time and not stats.on_time
+        )
+        # One that answers nothing while the others flow has a trouble of its own.
+        if lasting and (group.overrun or stats.served > stats.late_since.served):
+            return True
+    # A rare route cannot prove anything. One request that waits like the group's will do, if none is prompt.
+    usual, oldest = LATE * stats.baseline.mean, next(iter(stats.running), None)
+    waits = oldest is not None and now - oldest.started > usual + LATE * group.service_time
+    none_prompt = stats.last_on_time < group.late_since - LATE * usual
+    if group.overrun and waits and none_prompt and (usual or len(stats.running) < FEW):
+        return True
+    if group.overrun and stats.evidence > CHANCE and stats.last_on_time < group.late_since:
+        return True
+    # Long requests can fill a pool while only short ones show the wait. So a route whose demand has surged
+    # is held too, if it is less critical or if the limit has not helped without it.
+    if watch.beside is None or watch.beside[0] is not group:
+        watch.beside = group, stats.mark._replace(at=now, offered=stats.offered)
+    then = watch.beside[1]
+    too_slow_to_tell = not 0 < LATE * stats.baseline.latency < (GAIN - 1) * group.service_time
+    surged = beyond_chance(stats.offered - then.offered, SURGE * then.long_run * (now - then.at))
+    return too_slow_to_tell and surged and (group.crowded_out or any(group.lane.running[tier + 1 :]))
+
+
+def _stands_apart(watch: RouteWatch, group: Group, now: float) -> bool:
+    """Whether it is hung, or on time although the group's wait would have made it late."""
+    stats, time = watch.stats, group.service_time * group.controller.unloaded
+    if stats.stuck > PROOF / 2 and now - watch.last_served > STUCK * max(stats.baseline.mean, time):
+        return True
+    quick = LATE * stats.baseline.latency < (GAIN - 1) * time
+    return quick and stats.on_time > PROOF and now - stats.last_late > STUCK / 2 * time
+
+
+def _top_tier(running: list[int]) -> int:
+    return max((tier for tier, count in enumerate(running) if count), default=0)

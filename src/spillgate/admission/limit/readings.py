@@ -1,0 +1,57 @@
+"""All that the controller is told, and what it asks to have measured next."""
+
+from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
+
+from spillgate.admission.limit.timing import Measure
+
+
+class Usual(NamedTuple):
+    """What the routes were like before they turned late."""
+
+    service_time: float
+    spread: float  # of one request's latency; see `Baseline.spread`
+    weight: float  # how many requests the baselines rest on
+    age: float  # for how many service times they were known
+    loss: float
+    busy: float  # throughput times service time: the slots that were in use
+
+
+@dataclass(slots=True)
+class Reading:
+    now: float
+    wall: float  # the same moment, on the clock that all processes share
+    usual: Usual
+    cohort: Measure  # of the requests in the controller's `window`
+    in_flight: int  # without stuck work
+    busy: float  # recent throughput times the baselines: the slots that are doing useful work
+    last_start: float  # when a request last began,
+    last_end: float  # and when one last ended
+    hits_outweigh: bool = False  # a limit would refuse more cache hits than it would save of the rest
+    # Without a limit:
+    late: bool = True  # most recent requests are
+    demand_rose: bool = False  # by more than chance explains, over the long run
+    surged: bool = False  # it has nearly doubled, just now
+    all_late: bool = False  # on the routes that surged, no fresh request keeps its usual pace
+    leaving: float = 0.0  # the share of the latest requests that failed, or whose callers left
+    served: int = 0  # since the routes were found late
+    # Under one:
+    queued: int = 0
+    pressed: bool = False  # the backlog is growing, or requests are being refused
+    overtaken: bool = False  # fresh requests keep their usual pace while most others are long overdue
+    longest: float = 0.0  # the usual service time of the work that has been in its slots longest
+    # Direct evidence: admitted requests that are known to wait in a queue of the service's own.
+    waiting_inside: int = 0
+
+
+class Window(NamedTuple):
+    """The requests to measure: those that begin in this time, and later ones until there are `fewest`."""
+
+    start: float
+    end: float
+    fewest: int
+
+
+NOTHING = Window(inf, inf, 0)
+ALREADY_LATE = Window(-inf, -inf, 1)  # the late requests that are running now

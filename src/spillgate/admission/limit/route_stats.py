@@ -1,0 +1,259 @@
+"""What one route's own requests show: its baseline, whether they are late, and how many may safely run.
+
+A queue delays everybody, so one is suspected only when most recent requests are late. Each request that is
+old enough to tell adds to the evidence or takes from it, by how much likelier its fate is with a queue than
+without (Page's CUSUM test). So a late request says little on a route where a quarter always are.
+"""
+
+from collections import deque
+from collections.abc import Hashable
+from itertools import islice
+from math import exp, expm1, log, sqrt
+
+from spillgate.admission.limit.timing import CLIP, MEMORY, Baseline, Mark, Sample, measure
+from spillgate.terms import SERVED, Outcome
+
+LATE = 2.0  # times the baseline
+LATE_IN_A_QUEUE = 0.8  # the share of requests that are late when there is a queue
+LATE_BY_CHANCE = 0.1, 0.3  # the same when there is none: it is measured, within these
+PROOF = 16.0  # the evidence, as a log likelihood ratio, at which a route counts as late
+CHANCE = PROOF / 4  # what a healthy route often reaches
+FEW = 4  # requests that make a first baseline, or show that a tenant's work is of another length
+OVERDUE = 3  # service times
+STUCK = 10  # service times that a request must have been running for a later one to leave it behind
+RAMP_FLOOR = 10
+MOST_PENDING = 100_000  # samples, which pile up behind a request that has not ended
+MOST_KINDS, MOST_USUAL_KINDS = 16, 256
+
+
+class RouteStats:
+    def __init__(self) -> None:
+        self.baseline = Baseline()
+        self.learning = True  # false while its latency may be a queue's
+        self.born: float | None = None
+        self.running: dict[Sample, None] = {}  # oldest first, without the stuck ones
+        self.stuck = 0
+        self.offered = self.served = 0
+        self.mark = Mark()  # as of the last review
+        self.ramp = float(RAMP_FLOOR)  # twice the most that have been in flight when one was served on time
+        self.evidence = 0.0  # that its requests wait in a queue
+        self.late_since = self.mark  # when the first of the late requests began
+        self.last_late = self.last_on_time = -1e18  # when the last such request began
+        self.on_time = 0  # requests in a row
+        self.failing = self.leaving = 0.0  # shares of the latest requests: errors; any kind of loss
+        self.carried = 0.0  # the demand under which the last prompt request began
+        self.hit_share = 0.0  # of its requests, those too quick to have done the usual work
+        self._late_share = 0.0
+        self._crowd = 0.0  # usually in flight
+        self._last_prompt = -1e18  # when the last prompt request began
+        self._since_prompt = 0  # late requests
+        self._prompt_gap = 2.0  # how many there usually are, with the prompt one
+        self._unjudged: deque[Sample] = deque(maxlen=MOST_PENDING)
+        self._unlearned: deque[Sample] = deque(maxlen=MOST_PENDING)
+        self._kinds: dict[Hashable, Baseline] = {}  # tenants and tiers whose work is far longer
+        self._usual_kinds: set[Hashable] = set()
+
+    @property
+    def missing(self) -> float:
+        """How many prompt requests there should have been since the last one. With long polls, few."""
+        return self._since_prompt / self._prompt_gap
+
+    @property
+    def newcomers(self) -> int:
+        """Running requests of a tenant or tier whose work is far longer, and has only just appeared."""
+        new = [baseline for baseline in self._kinds.values() if baseline.weight < FEW]
+        return sum(each.baseline in new for each in self.running) if new else 0
+
+    def is_overdue(self, now: float) -> bool:
+        """Whether more requests are running than recent arrivals explain: a quarter are past their time."""
+        sample = next(islice(self.running, len(self.running) // 4, None), None)
+        return sample is not None and now - sample.started > sample.baseline.mean
+
+    def begin(self, started: float, kind: Hashable, fresh: bool) -> Sample:
+        """A request that is not `fresh` has run before, so it does not fit the order of the others."""
+        baseline = self._kinds.get(kind, self.baseline) if self._kinds else self.baseline
+        sample = Sample(started, baseline, kind, len(self.running), self.mark)
+        self.running[sample] = None
+        if fresh:
+            self._unjudged.append(sample)
+        return sample
+
+    def miss(self, sample: Sample, at: float) -> None:
+        """Its caller gave up. Anyone can do that at once, so it counts only after a reasonable wait."""
+        if not sample.missed and at - sample.started > sample.baseline.latency:
+            sample.missed = True
+            self.leaving += (1 - self.leaving) / 16
+
+    def end(self, sample: Sample, outcome: Outcome | None, now: float) -> None:
+        latency = sample.latency = now - sample.started if now > sample.started else 0.0
+        sample.outcome, baseline = outcome, sample.baseline
+        if self.running.pop(sample, False) is False:
+            self.stuck -= 1
+        if outcome is not SERVED:
+            return self._end_unserved(sample)
+        self.served += 1
+        if self.leaving and not sample.missed:
+            self.leaving *= 15 / 16
+        if baseline is not self.baseline:
+            return _learn_kind(baseline, latency)
+        if not baseline.weight:
+            self._find_first_baseline(now)
+            return None if baseline.weight else self._skip_hung_start(sample, now)
+        if self.learning and self.evidence < CHANCE and sample.crowd <= self._crowd:
+            baseline.learn_mean(latency)
+        if latency < 1.25 * baseline.latency and 2 * sample.crowd > self.ramp:
+            self.ramp = 2 * sample.crowd
+        if baseline.shortest < latency < baseline.quick:  # `prompt`, without a call on every request
+            self._usual_kinds.add(sample.kind)
+            if self._since_prompt or self._prompt_gap > 2:
+                self._prompt_gap = max(2.0, 0.7 * self._prompt_gap + 0.3 * min(20, self._since_prompt + 1))
+            self.carried = sample.mark.demand
+            self._last_prompt, self._since_prompt = sample.started, 0
+        return None
+
+    def _end_unserved(self, sample: Sample) -> None:
+        if sample.outcome is not None and not sample.missed:
+            self.leaving += (sample.lost - self.leaving) / 16
+
+    def _find_first_baseline(self, now: float) -> None:
+        waiting = self._unjudged
+        while waiting and not (waiting[0].timed and waiting[0].baseline is self.baseline):
+            waiting.popleft()
+        first = list(islice(waiting, FEW))
+        whole, served = measure(first, now), [each.time(now) for each in first if each.outcome is SERVED]
+        others = min((each.time(now) for each in first if each.outcome is not SERVED), default=0.0)
+        if served and whole.complete and not whole.loss:
+            self.baseline.start(whole.slowdown)
+        elif served and (
+            whole.complete or others > max(1.0, (CLIP**2 if served[1:] else STUCK) * max(served))
+        ):
+            self.baseline.start(max(served))  # the others are hung, or crowded out, or other work
+        elif whole.complete and self.leaving > 0.5:
+            self.baseline.start(
+                whole.slowdown / CLIP**2
+            )  # callers give up, and would not wait less than this
+
+    def _skip_hung_start(self, ended: Sample, now: float) -> None:
+        waiting = self._unjudged
+        while waiting and waiting[0].started < ended.started - max(1.0, STUCK * (now - ended.started)):
+            waiting.popleft()
+
+    def leave_behind(self, started: float, slowdown: float) -> None:
+        """A request that began at `started` was served on time. Far older ones are not what it waited for."""
+        running = self.running
+        while running:
+            oldest = next(iter(running))
+            if not 0 < STUCK * slowdown * oldest.baseline.mean < started - oldest.started:
+                break
+            del running[oldest]
+            self.stuck += 1
+
+    def review(self, now: float) -> None:
+        if self.born is None:
+            self.born, self.mark = now, Mark(now)
+        if not self.baseline.weight and (self.served or self.leaving):
+            self._find_first_baseline(now)
+        baseline, last, age = self.baseline, self.mark, now - self.born
+        if not baseline.weight or (elapsed := now - last.at) <= 0:
+            return
+        if len(self.running) >= FEW:
+            self._find_long_kind(now)
+        self._judge(now)
+        self._learn(now)
+        baseline.review(elapsed, last.throughput)
+        if len(self._usual_kinds) > MOST_USUAL_KINDS:
+            self._usual_kinds.clear()
+        self.ramp = max(RAMP_FLOOR, self.ramp * exp(-elapsed / baseline.mean / MEMORY))
+        # Throughput is averaged over five service times, or thirty requests where that is longer.
+        rate, window = (
+            (self.served - last.served) / elapsed,
+            max(5 * baseline.mean, 30 * age / (self.served + 1)),
+        )
+        lately, long_run = (expm1(-elapsed / each) / expm1(-age / each) for each in (window, 40 * window))
+        self.mark = Mark(
+            now,
+            self.offered,
+            self.served,
+            last.throughput + (rate - last.throughput) * lately,
+            last.long_run + (rate - last.long_run) * long_run,
+            last.demand
+            - ((self.offered - last.offered) / elapsed - last.demand) * expm1(-elapsed / window / 2),
+        )
+
+    def _find_long_kind(self, now: float) -> None:
+        """One tenant's or tier's far longer work gets a baseline of its own, or it would look stuck."""
+        oldest = list(islice((each for each in self.running if each.baseline is self.baseline), FEW))
+        if len(oldest) < FEW or now - oldest[-1].started < OVERDUE * self.baseline.mean:
+            return
+        kind = oldest[0].kind
+        overtaken = self._last_prompt > oldest[-1].started and kind not in self._usual_kinds
+        if overtaken and len(self._kinds) < MOST_KINDS and all(each.kind == kind for each in oldest):
+            own = self._kinds[kind] = Baseline()
+            own.mean = STUCK * self.baseline.mean
+            for each in self.running:
+                each.baseline = own if each.kind == kind else each.baseline
+
+    def _judge(self, now: float) -> None:
+        waiting, baseline = self._unjudged, self.baseline
+        share = max(LATE_BY_CHANCE[0], min(self._late_share, LATE_BY_CHANCE[1]))
+        threshold = LATE * baseline.latency * exp(baseline.spread / sqrt(baseline.weight))
+        while waiting:
+            sample = waiting[0]
+            if sample.latency is None and now - sample.started <= threshold:
+                break
+            waiting.popleft()
+            if sample.baseline is not baseline:
+                continue
+            if self.learning:
+                self._unlearned.append(sample)
+            hit = sample.outcome is SERVED and (sample.latency or 0.0) < baseline.shortest
+            self.hit_share += (hit - self.hit_share) / 64
+            if self.failing or sample.outcome is Outcome.FAILED:
+                self.failing += ((sample.outcome is Outcome.FAILED) - self.failing) / 16
+            if late := sample.latency is None or sample.latency > threshold or sample.lost:
+                self.late_since = self.late_since if self.evidence else sample.mark
+                self.evidence = min(self.evidence + log(LATE_IN_A_QUEUE / share), 1.5 * PROOF)
+                self.last_late, self.on_time = sample.started, 0
+                self._since_prompt += sample.started > self._last_prompt
+            elif sample.timed and sample.time(now) >= baseline.shortest:
+                if self.evidence:
+                    self.evidence = max(self.evidence + log((1 - LATE_IN_A_QUEUE) / (1 - share)), 0.0)
+                self.last_on_time, self.on_time = sample.started, self.on_time + 1
+            if self.learning:
+                self._late_share += (late - self._late_share) / MEMORY
+
+    def _learn(self, now: float) -> None:
+        waiting, baseline = self._unlearned, self.baseline
+        while waiting and self.learning:
+            sample = waiting[0]
+            if (latency := sample.latency) is None:
+                latency = now - sample.started
+                if latency < CLIP * CLIP * baseline.latency:
+                    break
+            waiting.popleft()
+            if sample.baseline is baseline:
+                baseline.loss += (sample.lost - baseline.loss) / MEMORY
+                # Those that found the route emptier than usual are the least likely to have waited.
+                self._crowd += (sample.crowd - self._crowd) / (8 + self._crowd)
+                if sample.timed and (sample.crowd <= self._crowd or baseline.weight < FEW):
+                    baseline.learn(latency)
+
+    def rescale(self, factor: float) -> None:
+        if self.baseline.weight:
+            self.baseline.scale(factor)
+            self.hit_share = 0.0
+
+    def forget_lateness(self) -> None:
+        self.evidence = 0.0
+        self._unjudged.clear()
+        self._unlearned.clear()
+
+
+def _learn_kind(baseline: Baseline, latency: float) -> None:
+    """Long work hardly shows a queue, so it is learned whatever the load, but only at first."""
+    if not baseline.weight:
+        baseline.start(latency)
+    elif baseline.weight < MEMORY // 10:
+        baseline.learn(latency)
+        baseline.learn_mean(latency)
+        baseline.review(0.0, 0.0)

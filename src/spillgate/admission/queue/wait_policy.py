@@ -1,0 +1,254 @@
+"""Whether a backlog is a burst to be waited out or an overload to be refused. One policy serves every lane.
+
+Only growth tells them apart. A burst, a stall that has ended and a closed loop all leave a backlog that has
+stopped growing, and it is kept and served in order, however long it is. While a backlog grows, the newest
+go first once the oldest has waited too long, as their callers are the likeliest to be there still. When it is
+past the bound and still growing, or callers keep giving up, its lowest tier is *shed*: newcomers of that tier
+wait only for a slot that is about to free up, and are otherwise refused on arrival.
+
+Shedding stops once there is spare capacity. If the last 30 refused requests would have fitted in slots that
+then stood idle, under a limit of 30, new requests may queue again.
+"""
+
+from math import inf, sqrt
+
+from spillgate.admission.request import Waiter
+from spillgate.terms import Criticality
+
+BOUND = 4.0  # seconds of work in the queue, or two service times, when nothing is known of the callers
+LONGEST_BURST = 1.2  # seconds, or one service time: growth that ends sooner is a burst, whatever its size
+CROWD = 50  # waiters that chance alone can gather in front of a small, healthy service
+FEW = 10  # waiters, beyond one for each slot: as many who give up, or gather after an overload, show another
+LONGEST_WAIT = 300.0  # seconds, or a thousand service times
+DEBT = 2  # refusals that idle slots must make up for, beyond one for each slot
+ECHO = 3  # refusals, for each request that used to arrive
+ECHO_WINDOW = 8  # bounds: how long an echo is listened for, and the longest that a backlog is set aside
+SMOOTHING = 1 / 16
+
+
+class Growth:
+    """Whether a backlog is still growing."""
+
+    __slots__ = (
+        "_events",
+        "_half",
+        "_high",
+        "_high_at",
+        "_low",
+        "_next_half",
+        "_size",
+        "_start",
+        "growing",
+        "since",
+    )
+
+    def __init__(self) -> None:
+        self.restart(0, inf)
+
+    def restart(self, size: int, now: float) -> None:
+        self._start = self._high = self._low = self._size = size
+        self.since = self._high_at = now
+        self._half = self._next_half = now, size  # a moment in the earlier half of the growth
+        self.growing = True
+        self._events = 0  # since it was last at its highest
+
+    def backdate(self, size: int, since: float) -> None:
+        if since < self.since:
+            self._start, self.since = min(self._start, size), since
+
+    @property
+    def gain(self) -> int:
+        return self._high - self._start
+
+    @property
+    def steady(self) -> bool:
+        """Whether it has lately grown a third as fast as on the whole, unlike a burst with a tail."""
+        (then, size), now = self._half, self._high_at
+        return self._high > size and 3 * (self._high - size) * (now - self.since) >= self.gain * (now - then)
+
+    def note(self, size: int, memory: float, now: float) -> None:
+        """It has stopped when it is further short of half its former growth than chance explains."""
+        self._events += size != self._size
+        self._size, self._low = size, min(size, self._low)
+        if now - self.since > 1.5 * (self._next_half[0] - self.since):
+            self._half, self._next_half = self._next_half, (now, self._high)
+        lasted, quiet = self._high_at - self.since, now - self._high_at
+        if size > self._high + (0 if self.growing else 2 * sqrt(self._high - self._start)):
+            if not self.growing and quiet > memory:
+                self.restart(size - 1, now)
+            self.growing, self._high, self._low, self._high_at, self._events = True, size, size, now, 0
+        elif self.growing and quiet > min(lasted / 4, 1.0):
+            expected = self.gain * quiet / max(lasted, 1e-9) / 2
+            chance = sqrt(self._events + 1)
+            self.growing = (
+                self._high + expected - size < 3 * chance and self._high - self._low + 1 > chance / 2
+            )
+
+
+class Echo:
+    """Notices that refusals have multiplied the arrivals, as they do in a closed loop.
+
+    Such callers stop arriving once they all wait, so their backlog can be kept. Refused, they never would.
+    """
+
+    def __init__(self, began: float, arrivals: float, period: float) -> None:
+        self.began = self._since = began
+        self._period = period
+        self._enough = ECHO * arrivals * period + FEW
+        self._refused = 0
+
+    def heard(self, now: float) -> bool:
+        """Call for each refusal."""
+        if now - self._since > self._period:
+            self._since, self._refused = now, 0
+        self._refused += 1
+        return self._refused > self._enough
+
+
+class WaitPolicy:
+    def __init__(self, max_wait: float | None) -> None:
+        self.max_wait = max_wait
+        self.service_time = 0.0  # how long a slot is held; 0 until known
+        self.shed_below = 0  # the tiers under this one are being shed
+        self.overload_began = 0.0
+        self.reviewed = 0.0  # up to when idle slots have been credited
+        self.last_loss = [-inf] * len(Criticality)  # when each tier was last refused for lack of room
+        self._debt = [0.0] * len(Criticality)  # refusals that no idle slot has made up for yet
+        self._patient = [0] * len(Criticality)  # the waiters that make up the backlog, by tier
+        self._growth = Growth()
+        self._last_join = -inf
+        self._echo: Echo | None = None  # while shedding is new
+        self._echoed = False  # refused callers came straight back, and are being queued again
+        self._waiting = self._lost = self._gave_up = 0
+        self.inside_since = inf  # when a backlog began to grow inside the service, before there was a limit
+        self._bearable = 0.0  # how long the backlog's last caller to hang up had waited
+        self._haste = 1 / BOUND  # the mean of one over the wait that recent callers said they could bear
+
+    @property
+    def bound(self) -> float:
+        """The seconds of work past which a growing backlog is refused."""
+        return max(1 / self._haste, 2 * self.service_time) if self.max_wait is None else self.max_wait
+
+    @property
+    def memory(self) -> float:
+        """How long after an overload a new one counts as the same."""
+        return max(1.0, 10 * self.service_time)
+
+    @property
+    def pressed(self) -> bool:
+        """Whether more is coming in than can be served."""
+        return bool(self.shed_below) or (self._waiting > 0 and self._growth.growing)
+
+    def join(self, waiter: Waiter, in_flight: int) -> None:
+        request = waiter.request
+        if request.criticality < self.shed_below:
+            return
+        if not self._waiting:
+            self._growth.restart(in_flight, waiter.since)
+            self._lost, self._gave_up, self._bearable = 0, 0, 0.0
+            self._echoed &= waiter.since - self._last_join < self.memory
+        self._last_join = waiter.since
+        waiter.patient = True
+        self._patient[request.criticality] += 1
+        self._waiting += 1
+        self._haste += (1 / max(BOUND, min(self._stated(waiter), LONGEST_WAIT)) - self._haste) * SMOOTHING
+
+    def leave(self, waiter: Waiter, served: bool) -> None:
+        if waiter.patient:
+            waiter.patient = False
+            self._patient[waiter.request.criticality] -= 1
+            self._waiting -= 1
+            self._lost += not served
+
+    def observe(self, in_flight: int, now: float) -> None:
+        """The backlog includes the work in flight, and waiters who left, since those were never served."""
+        if self._waiting:
+            self._growth.note(in_flight + self._waiting + self._lost, self.bound, now)
+
+    def note_giving_up(self, waiter: Waiter, oldest: Waiter, now: float) -> None:
+        """A hasty caller among patient ones says nothing about the queue, and must not harden it for them."""
+        waited = now - waiter.since
+        if waiter.patient and waited > 0.8 * (now - oldest.since) and waited > self.service_time / 2:
+            self._gave_up += 1
+            self._bearable = waited
+
+    def note_wasted(self) -> None:
+        """A request found the queue full, or waited so long in it that its caller gave up on the work."""
+        self._lost += 1
+        self._gave_up += 1
+
+    def _stated(self, waiter: Waiter) -> float:
+        """The wait that leaves time for the work before its deadline; 0 if that is unknown."""
+        request = waiter.request
+        if request.deadline == inf or not request.trusted:
+            return 0.0
+        return (request.deadline - waiter.since) * 0.9 - 3 * self.service_time
+
+    def newest_first(self, oldest: Waiter, now: float) -> bool:
+        if oldest.request.criticality < self.shed_below or oldest.set_aside:
+            return True
+        if now - self.last_loss[oldest.request.criticality] < self.memory:
+            return True
+        bearable = max(self.service_time, self._bearable / 2, self._stated(oldest))
+        return 0 < bearable < now - oldest.since and self._growth.growing
+
+    def longest_wait(self, waiter: Waiter) -> float:
+        if waiter.request.criticality < self.shed_below or self.max_wait is not None:
+            return self.bound
+        return ECHO_WINDOW * self.bound if waiter.set_aside else max(LONGEST_WAIT, 1000 * self.service_time)
+
+    def overloaded_tier(self, inside: int, limit: int, rate: float, now: float) -> int | None:
+        """The tier to shed now, if any. `inside` are running beyond the limit, and `rate` is the capacity."""
+        growth, waiting = self._growth, self._waiting
+        if not waiting or not growth.growing:
+            return None
+        if inside:
+            growth.backdate(limit, self.inside_since)
+        tier = next(tier for tier, count in enumerate(self._patient) if count)
+        burst = 2 * self.bound if self._echoed else min(self.bound, max(LONGEST_BURST, self.service_time))
+        lasted, backlog = now - growth.since, waiting + inside
+        if self._gave_up > FEW + limit:
+            return tier
+        if growth.since - self.last_loss[tier] < self.memory and waiting > FEW + limit:
+            return tier
+        if lasted < burst or waiting < 3 or not growth.steady:
+            return None
+        rate = rate or limit / lasted
+        beyond_chance = growth.gain > min(CROWD, 4 * sqrt(rate * lasted) + FEW)
+        return tier if beyond_chance and backlog > self.bound * rate else None
+
+    def shed(self, tier: int, limit: int, rate: float, now: float) -> None:
+        """Call once that tier's waiters have left the backlog."""
+        lasted = now - self._growth.since
+        if now - max(self.last_loss) > self.memory and not self._echoed and self._gave_up <= FEW + limit:
+            self._echo = Echo(
+                now, (self._growth.gain / max(lasted, 1e-9)) + rate, max(1.0, self.service_time)
+            )
+        self._debt[tier] = limit + DEBT
+        self.note_loss(tier, limit, now)
+        self.shed_below, self.reviewed, self._gave_up = max(self.shed_below, tier + 1), now, 0
+        self._lost = 0
+        self._growth.restart(self._waiting + limit, self._growth.since)
+
+    def note_loss(self, tier: int, limit: int, now: float) -> None:
+        if now - self.last_loss[tier] > 1 and now - max(self.last_loss) > self.memory:
+            self.overload_began = now
+        self.last_loss[tier] = now
+        if self._debt[tier] < limit + DEBT:
+            self._debt[tier] += 1
+        if self._echo is not None and self._echo.heard(now):
+            self._echo, self._echoed, self.inside_since = None, True, inf
+            self.forgive()
+        elif self._echo is not None and now - self._echo.began > ECHO_WINDOW * self.bound:
+            self._echo = None
+
+    def repay(self, tier: int, slack: float) -> None:
+        """`slack` is how many more requests of the highest shed tier could have been served lately."""
+        self._debt[tier] -= slack
+        while self.shed_below and self._debt[self.shed_below - 1] <= 0:
+            self.shed_below -= 1
+            self._debt[self.shed_below] = 0.0
+
+    def forgive(self) -> None:
+        self.shed_below, self._debt = 0, [0.0] * len(Criticality)
+        self.last_loss = [-inf] * len(Criticality)
