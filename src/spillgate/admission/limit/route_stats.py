@@ -44,6 +44,7 @@ class RouteStats:
         self.carried = 0.0  # the demand under which the last prompt request began
         self.hit_share = 0.0  # of its requests, those too quick to have done the usual work
         self._late_share = 0.0
+        self._excess = 0.0  # how long the last request of the usual kind seems to have waited
         self._crowd = 0.0  # usually in flight
         self._last_prompt = -1e18  # when the last prompt request began
         self._since_prompt = 0  # late requests
@@ -95,7 +96,10 @@ class RouteStats:
         if self.leaving and not sample.missed:
             self.leaving *= 15 / 16
         if baseline is not self.baseline:
-            return _learn_kind(baseline, latency)
+            return _learn_kind(
+                baseline, max(latency - self._excess, min(latency, STUCK * self.baseline.mean))
+            )
+        self._excess = max(0.0, latency - baseline.mean)
         if not baseline.weight:
             self._find_first_baseline(now)
             return None if baseline.weight else self._skip_hung_start(sample, now)
@@ -250,7 +254,7 @@ class RouteStats:
 
 
 def _learn_kind(baseline: Baseline, latency: float) -> None:
-    """Long work hardly shows a queue, so it is learned whatever the load, but only at first."""
+    """Long work is learned whatever the load, less the wait that other work shows, but only at first."""
     if not baseline.weight:
         baseline.start(latency)
     elif baseline.weight < MEMORY // 10:

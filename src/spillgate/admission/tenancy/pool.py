@@ -26,6 +26,7 @@ class Pool:
         self._at_work: dict[int, float] = {}  # since when; always the first of the order
         self._size, self._hold = 1.0, 0.0
         self._least = inf
+        self._wait = 0.0  # of the last request that ended
         self._ends: deque[float] = deque()
 
     def enter(self, now: float) -> int:
@@ -43,7 +44,10 @@ class Pool:
         del self._order[place]
         began = self._at_work.pop(number, None)
         self._advance(now)
-        return 0.0 if began is None else held - (now - began)
+        if began is None:  # it ended before its turn seemed to have come, so it waited about as others do
+            return min(self._wait, held - min(least, held))
+        self._wait = held - (now - began)
+        return self._wait
 
     def _ended_together(self, least: float, now: float) -> int:
         """Requests that end closer together than any can run were at work together."""
