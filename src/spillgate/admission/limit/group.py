@@ -7,7 +7,7 @@ from math import inf, sqrt
 from spillgate.admission.lane import Lane
 from spillgate.admission.limit.controller import GAIN, Controller, Step
 from spillgate.admission.limit.readings import ALREADY_LATE, Reading, Usual
-from spillgate.admission.limit.route_stats import CHANCE, FEW, OVERDUE, RouteStats
+from spillgate.admission.limit.route_stats import CHANCE, FEW, LATE, OVERDUE, RouteStats
 from spillgate.admission.limit.timing import Baseline, Mark, Measure, Sample, measure
 from spillgate.terms import SERVED
 
@@ -89,7 +89,10 @@ class Group:
         if latency < overdue * baseline.latency:
             self._last_on_time = max(self._last_on_time, sample.started)
         if self.limited and baseline.shortest < latency < baseline.range * baseline.latency:
-            passed = sample.prompt and _most_are_older(stats, sample.started, overdue)
+            # While a pile drains, only the promptest say that they did not wait for it.
+            drained = self.lane.in_flight <= 2 * self.lane.limit.value
+            prompt = sample.prompt or (drained and latency < LATE * baseline.mean)
+            passed = prompt and _most_are_older(stats, sample.started, overdue)
             self._overtaking += (passed - self._overtaking) / 4
 
     def review(self, now: float, wall: float) -> Step:
@@ -181,7 +184,8 @@ class Group:
         )
         self.crowded_out = not crowded and reading.cohort.quick_end > GAIN * controller.unloaded
         # Under a long tail some requests are prompt even behind a queue, so it takes more of them.
-        reading.overtaken = crowded and self._overtaking > (0.4 if reading.usual.spread < 0.8 else 0.7)
+        clogged = crowded or reading.in_flight > 2 * GAIN * reading.busy * controller.unloaded + 2
+        reading.overtaken = clogged and self._overtaking > (0.4 if reading.usual.spread < 0.8 else 0.7)
         oldest = [each.baseline.mean for stats in self.members for each in islice(stats.running, FEW)]
         reading.longest = self._longest = max(oldest, default=0.0)
 

@@ -224,7 +224,7 @@ class WaitPolicy:
             self._echo = Echo(
                 now, (self._growth.gain / max(lasted, 1e-9)) + rate, max(1.0, self.service_time)
             )
-        self._debt[tier] = limit + DEBT
+        self._debt[tier] = self._most_debt(limit)
         self.note_loss(tier, limit, now)
         self.shed_below, self.reviewed, self._gave_up = max(self.shed_below, tier + 1), now, 0
         self._lost = 0
@@ -234,13 +234,17 @@ class WaitPolicy:
         if now - self.last_loss[tier] > 1 and now - max(self.last_loss) > self.memory:
             self.overload_began = now
         self.last_loss[tier] = now
-        if self._debt[tier] < limit + DEBT:
+        if self._debt[tier] < self._most_debt(limit):
             self._debt[tier] += 1
         if self._echo is not None and self._echo.heard(now):
             self._echo, self._echoed, self.inside_since = None, True, inf
             self.forgive()
         elif self._echo is not None and now - self._echo.began > ECHO_WINDOW * self.bound:
             self._echo = None
+
+    def _most_debt(self, limit: int) -> float:
+        """A few slots stand idle by chance even in a flood. Quick work can afford to wait for more proof."""
+        return limit + max(DEBT, min(FEW, limit / (2 * self.service_time or inf)))
 
     def repay(self, tier: int, slack: float) -> None:
         """`slack` is how many more requests of the highest shed tier could have been served lately."""
