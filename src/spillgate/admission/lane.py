@@ -172,7 +172,10 @@ class Lane:
             return BRIEF
         if self.name == EVENT_LOOP:
             return self.service_time
-        return min(self.service_time, max(BRIEF, 2 * self.service_time / self.limit.value))
+        turn = self.service_time / self.limit.value
+        # Past the knee an empty slot idles little, so callers of quick work get their refusal quickly.
+        hurried = self.limit.basis is _PROVEN and self.service_time < 5 * BRIEF
+        return min(self.service_time, max(BRIEF, 2 * turn), 2 * BRIEF if hurried else inf)
 
     @property
     def prospects(self) -> int:
