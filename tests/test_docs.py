@@ -164,7 +164,9 @@ def test_an_example_runs_with_its_functions_and_its_app_is_guarded(text, tmp_pat
 def test_no_example_hides_behind_another_kind_of_fence(page):
     fences = re.findall(r"^[ >]*(?:```|~~~).*", page.read_text(), re.MULTILINE)
 
-    assert set(fences[::2]) <= {"```python", "```sh", "```toml", "```json", "```http", "```nginx", "```text"}
+    assert set(fences[::2]) <= {
+        f"```{kind}" for kind in ("python", "sh", "toml", "json", "http", "nginx", "text", "mermaid")
+    }
 
 
 def test_the_settings_example_is_valid(tmp_path):

@@ -127,20 +127,16 @@ async def test_a_refusal_beside_a_free_slot_is_known_to_be_false():
 
 
 @virtual
-async def test_refusals_before_an_experiment_that_raised_the_limit_are_known_to_be_false():
+async def test_refusals_under_a_limit_that_proves_too_low_are_known_to_be_false():
     shedder, total = scraped()
-    running = 0
 
-    async def batched():
-        nonlocal running
+    async def slower_in_the_surge():
         async with shedder.admit():
-            running += 1
-            await asyncio.sleep(0.1 * max(1, running / 5) ** 0.5)
-            running -= 1
+            await asyncio.sleep(0.1 if now() < 4 else 1)
 
     tasks = []
     while now() < 15:
-        tasks.append(asyncio.create_task(batched()))
+        tasks.append(asyncio.create_task(slower_in_the_surge()))
         await asyncio.sleep(0.1 if now() < 4 else 0.002)
     await asyncio.gather(*tasks, return_exceptions=True)
 

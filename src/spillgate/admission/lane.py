@@ -19,6 +19,7 @@ from spillgate.admission.tenancy.quotas import Purse
 from spillgate.terms import Criticality, Outcome, Refusal
 
 BRIEF = 0.04  # seconds that a shed tier's request may wait, where slots turn over faster than that
+UNHEARD_DELAY = 10.0  # seconds that a ramp may hold work whose caller has left
 LEAST_DELAY = 0.25  # seconds that an unproven limit may delay any request
 BURST = 200
 SMOOTHING = 1 / 16
@@ -174,7 +175,7 @@ class Lane:
             return self.service_time
         turn = self.service_time / self.limit.value
         # Past the knee an empty slot idles little, so callers of quick work get their refusal quickly.
-        hurried = self.limit.basis is _PROVEN and self.service_time < 5 * BRIEF
+        hurried = self.limit.basis is _PROVEN and self.service_time < 4 * BRIEF
         return min(self.service_time, max(BRIEF, 2 * turn), 2 * BRIEF if hurried else inf)
 
     @property
@@ -268,6 +269,8 @@ class Lane:
         """When this waiter's time is up. Under an unproven limit it then runs, and is otherwise refused."""
         since, waits = ticket.since, self.waits
         if self.limit.basis is _UNPROVEN and self.in_flight < HARD_CAP:
+            if ticket.gone:  # nobody minds how long it waits, so it need not add to a pile
+                return since + UNHEARD_DELAY
             wait = max(
                 LEAST_DELAY,
                 self.delay,

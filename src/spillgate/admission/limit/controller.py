@@ -96,7 +96,7 @@ class Controller:
     def review(self, reading: Reading) -> Step:
         match self.step.state:
             case State.OPEN | State.WATCH if reading.waiting_inside:
-                knee = reading.in_flight - reading.waiting_inside
+                knee = float(reading.in_flight - reading.waiting_inside)
                 step = self._begin_holding(
                     reading, knee, f"{reading.waiting_inside} requests wait in a queue"
                 )

@@ -2,7 +2,7 @@
 
 Under a limit the routes' own baselines stand still, since every request then waits a little. Work may get
 cheaper or dearer meanwhile, and a process that started in a flood has never seen it without a queue. So now
-and then the limit is halved, and the slowdown that remains is taken as the new normal.
+and then the limit is nearly halved, and the slowdown that remains is taken as the new normal.
 
 That only works if all processes that fill the queue dip together. They do so without talking, at multiples
 of a power of two seconds on the wall clock. All see about the same latency, and so choose about the same
@@ -14,7 +14,7 @@ from math import ceil, exp, log, log2, sqrt
 from spillgate.admission.limit.readings import Reading
 from spillgate.admission.limit.timing import Measure
 
-DEPTH = 0.5  # of the limit
+DEPTH = 0.55  # of the limit
 SOONEST, SOON, LATEST = 4, 16, 128  # latencies between dips
 UNSURE = 16  # requests
 DRIFT = 0.1  # how far the baseline may well have moved from one dip to the next
@@ -65,8 +65,9 @@ class Dips:
         """
         slowdown = max(cohort.slowdown, min(self.unloaded, held) * DEPTH / 2)  # no cut explains more
         noise = max(0.03, spread) ** 2 / cohort.count
-        if slowdown < self.unloaded:  # a few samples of a long tail usually read low
-            slowdown = min(self.unloaded, slowdown * exp(min(1.0, spread) * sqrt(noise) / 2))
+        # A few samples of a long tail usually read low. That may lift only a baseline that rests on few.
+        likely = slowdown * exp(min(1.0, spread) * sqrt(noise) / 2)
+        slowdown = likely if self._known < 2 * UNSURE else max(slowdown, min(self.unloaded, likely))
         doubt = spread**2 / max(1.0, self._weight) + DRIFT**2
         gap = log(slowdown / self.unloaded)
         # Dips that keep erring the same way are no noise.

@@ -244,7 +244,7 @@ class WaitPolicy:
 
     def _most_debt(self, limit: int) -> float:
         """A few slots stand idle by chance even in a flood. Quick work can afford to wait for more proof."""
-        return limit + max(DEBT, min(FEW, limit / (2 * self.service_time or inf)))
+        return max(limit + DEBT, min(FEW + DEBT, limit / (2 * self.service_time or inf)))
 
     def repay(self, tier: int, slack: float) -> None:
         """`slack` is how many more requests of the highest shed tier could have been served lately."""
