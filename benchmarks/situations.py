@@ -168,6 +168,20 @@ def healthy(seed):
     return situation.scenario(situation.duration)
 
 
+def soft_knee(seed):
+    """Demand rises, but stays under the capacity of a batch whose latency grows with its size."""
+    situation = Situation(seed, sizes=(16, 256), kinds=["batch"])
+    random = situation.random
+    slowdown = log_uniform(random, 2, 6)
+    situation.capacity *= situation.bottleneck.slowdown / slowdown
+    situation.bottleneck = Bottleneck(kind="batch", size=situation.size, slowdown=slowdown)
+    situation.keys["timeout"] = situation.time * log_uniform(random, 30, 100)
+    situation.notes.append(f"slowdown {slowdown:.1f}")
+    situation.replicate(random.choice([1, 1, 4]))
+    situation.traffic(random.uniform(0.05, 0.4))
+    return flooded(situation, 300, random.uniform(0.6, 0.95))
+
+
 def flooded(situation, length, load=None):
     """Calm, and then a flood of `length` service times, which is what is measured."""
     load = load or log_uniform(situation.random, 1.1, 4)

@@ -69,7 +69,7 @@ def test_a_thread_re_enters_for_free_while_another_is_refused():
 
 
 def test_a_thread_that_waits_too_long_is_refused():
-    shedder = Shedder(limit=1, clock=count(step=10).__next__)
+    shedder = Shedder(limit=1, clock=count(step=1000).__next__)
 
     with shedder.admit(), ThreadPoolExecutor(1) as pool:
         error = pool.submit(shedder.admit()(list)).exception()
