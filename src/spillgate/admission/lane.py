@@ -22,6 +22,8 @@ BRIEF = 0.04  # seconds that a shed tier's request may wait, where slots turn ov
 UNHEARD_DELAY = 10.0  # seconds that a ramp may hold work whose caller has left
 LEAST_DELAY = 0.25  # seconds that an unproven limit may delay any request
 BURST = 200
+LOAN = 10  # slots beyond twice a learned limit, for tenants below their share
+BORROWED = 3  # how many slots such a tenant may hold and still borrow, beyond a quarter of the limit
 SMOOTHING = 1 / 16
 
 _UNPROVEN, _PROVEN = Basis.UNPROVEN, Basis.PROVEN
@@ -210,11 +212,12 @@ class Lane:
     def lends_to(self, request: Request) -> bool:
         """Whether a tenant that is below its share may pass a learned limit, as a higher tier may."""
         limit = self.limit
-        room = limit.basis is _PROVEN and limit.ceiling is None and self.in_flight < 2 * limit.value + 2
         return (
-            room
+            limit.basis is _PROVEN
+            and limit.ceiling is None
+            and self.in_flight < 2 * limit.value + LOAN
             and request.criticality + 1 >= self.waits.shed_below
-            and self.queue.holds(request) <= limit.value // 4
+            and self.queue.holds(request) <= limit.value // 4 + BORROWED
         )
 
     def draw(self, request: Request, chance: Callable[[], float], now: float) -> bool | None:
@@ -289,7 +292,9 @@ class Lane:
 
     def next_up(self, now: float) -> Ticket:
         oldest, newest = self.queue.best()
-        if oldest.resumes is not None or oldest.favoured or self.limit.basis is _UNPROVEN:
+        if oldest.resumes is not None or oldest.favoured:
+            return oldest
+        if self.limit.basis is _UNPROVEN and not self.waits.deserted:
             return oldest
         return newest if self.waits.newest_first(oldest, now) else oldest
 

@@ -13,7 +13,7 @@ one queue. A held limit follows one law, as TCP Vegas does: the gain, times thro
 
 from dataclasses import dataclass
 from enum import Enum
-from math import exp, log, sqrt
+from math import exp, inf, log, sqrt
 from typing import NamedTuple
 
 from spillgate.admission.limit.dips import DEPTH, SOON, SOONEST, Dips
@@ -73,6 +73,7 @@ class Held:
     extra: int = 0  # slots that make room for the next of them
     unhelped: int = 0  # cohorts in a row that a deep cut left as slow as before
     last_slowdown: float = 0.0
+    routes: int = 0  # at the last of them
 
 
 class Controller:
@@ -139,17 +140,13 @@ class Controller:
         """A slower dependency gives a backlog that levels off. A bottleneck gives one that keeps growing."""
         now, cohort, first = reading.now, reading.cohort, self.reference
         error = exp(reading.usual.spread * sqrt(3 / max(1, cohort.count)))
-        since = self._entered if first is None else first.at
         # In a stall nothing ends, and no limit would help. With long polls, fresh requests are not slow.
-        if cohort.quick_end > 2 and now - reading.last_end < (now - since) / 3:
-            if reading.served > 3 and reading.leaving > LEAVING and self._mistakes < MOST_MISTAKES:
-                return self._begin_holding(
-                    reading,
-                    max(reading.busy, reading.usual.busy / 2),
-                    "requests are late, and callers give up",
-                )
+        if cohort.quick_end > 2 and reading.served > 1:
+            if reading.leaving > LEAVING and self._mistakes < MOST_MISTAKES:
+                knee = max(reading.busy, reading.usual.busy / 2)
+                return self._begin_holding(reading, knee, "requests are late, and callers give up")
             factor = max(GROWN, error) * (1 if reading.demand_rose and not self._mistakes else STEADY_DEMAND)
-            slower = first is not None and cohort.quick_end > factor * first.quick_end
+            slower = first and reading.last_end > first.at and cohort.quick_end > factor * first.quick_end
             if first and slower and reading.in_flight > GROWN * first.backlog + sqrt(first.backlog):
                 return self._begin_holding(reading, reading.busy, "the backlog keeps growing")
         level = first is not None and now - first.at > LEVEL * self._latency(reading)
@@ -221,9 +218,8 @@ class Controller:
         now, held, latency = reading.now, self._held, self._latency(reading)
         self._keep_a_trickle(reading)
         due = held.dips.is_due(reading.wall, latency) and self._enforcing
-        if (
-            not held.drained
-        ):  # no request shows the latency under the limit yet, but throughput shows the knee
+        if not held.drained:
+            # No request shows the latency under the limit yet, but throughput shows the knee.
             if now > self._entered + latency:
                 knee = max(reading.busy, min(reading.usual.busy, self.knee))
                 held.limit = held.confirmed = GAIN * knee + SPARE
@@ -244,9 +240,14 @@ class Controller:
         self._measure(reading, latency / 2, latency, _enough(reading.usual.spread, 8, 32))
 
     def _keep_a_trickle(self, reading: Reading) -> None:
-        """Only fresh work can show that the service is back. It comes ever less often, up to a bound."""
+        """Only fresh work can show that the service is back. It comes ever less often, up to a bound.
+
+        There is no bound while a pile is slowly being served, or many processes' probes would keep it up.
+        """
         held, latency = self._held, reading.usual.service_time * min(self._slowdown, 2 * GAIN * self.unloaded)
         longest = max(3 * (1 + reading.usual.spread**2) * latency, 1.0)
+        if reading.last_served > self._entered and not held.drained:
+            longest = inf
         if reading.now - reading.last_start > min((1 + held.probes) * latency, longest):
             held.extra = (
                 max(0, reading.in_flight - round(held.limit)) + 1 + held.drained * int(held.limit / 2)
@@ -287,16 +288,15 @@ class Controller:
         """A dependency may have slowed down, and the law would then cut for ever.
 
         Latency that stays level through a deep cut is taken as nearly normal, until a shared dip can tell.
-        Latency that keeps growing is not: then others are filling the queue.
+        Not if it keeps growing, or more routes keep turning late: then others are filling the queue.
         """
         held, dips = self._held, self._held.dips
         excess = slowdown / GAIN / dips.unloaded
         cut = excess > 2 or dips.unsure or (held.limit < 1.5 and excess > exp(2 * error))
         level = excess > 1 and (not held.unhelped or abs(log(slowdown / held.last_slowdown)) < error + 0.2)
-        held.unhelped, held.last_slowdown = (
-            held.unhelped + 1 if cut and level else int(cut and excess > 1),
-            slowdown,
-        )
+        level &= reading.routes <= 1.1 * held.routes
+        held.unhelped = held.unhelped + 1 if cut and level else int(cut and excess > 1)
+        held.last_slowdown, held.routes = slowdown, reading.routes
         if held.unhelped < 2:
             if slowdown * exp(3 * error) < dips.unloaded / GAIN:  # under load, it can only have been too high
                 dips.suppose(slowdown * exp(error), reading.cohort.count)

@@ -33,8 +33,9 @@ class Group:
         self.overrun = True  # far more is in flight than its limit allows, or latency is far too high
         self._last_start = self._last_end = now
         self._last_on_time = -inf  # when the last request that was served on time had begun
-        self._served = 0
+        self._served, self._last_served = 0, -inf
         self._longest = 0.0
+        self._pile = 0  # in flight when the limit began
         self._overtaking = 0.0  # the share of recent requests that were prompt, among overdue ones
         self._work, self._work_since = 0.0, now  # the baselines of all that was served, added up
         self._mix: dict[Baseline, float] = {}  # about how many of each kind were served lately
@@ -82,7 +83,7 @@ class Group:
         if sample.outcome is not SERVED:
             return
         baseline, latency = sample.baseline, sample.time(now)
-        self._served += 1
+        self._served, self._last_served = self._served + 1, now
         self._work += baseline.mean
         self._mix[baseline] = self._mix.get(baseline, 0.0) + 1
         overdue = OVERDUE * max(1.0, self.controller.unloaded)
@@ -107,7 +108,15 @@ class Group:
         in_flight = sum(len(stats.running) for stats in self.members)
         busy = self._work / max(now - self._work_since, 1e-9)
         reading = Reading(
-            now, wall, usual, self._measure(now), in_flight, busy, self._last_start, self._last_end
+            now,
+            wall,
+            usual,
+            self._measure(now),
+            in_flight,
+            busy,
+            self._last_start,
+            self._last_end,
+            self._last_served,
         )
         if self.limited:
             self._read_under_limit(reading)
@@ -159,7 +168,7 @@ class Group:
 
     def _read_lateness(self, reading: Reading) -> None:
         members, now = self.members, reading.now
-        self._overtaking, self.overrun = 0.0, True
+        self._overtaking, self.overrun, self._pile = 0.0, True, reading.in_flight
         reading.served = self._served
         reading.late = sum(stats.evidence for stats in members) > CHANCE
         reading.leaving = sum(each.leaving * each.evidence for each in members) / (
@@ -176,7 +185,11 @@ class Group:
     def _read_under_limit(self, reading: Reading) -> None:
         lane, controller = self.lane, self.controller
         lane.observe(reading.now)
-        reading.queued, reading.pressed = lane.queue.size, lane.waits.pressed
+        reading.routes, reading.queued, reading.pressed = (
+            len(self.members),
+            lane.queue.size,
+            lane.waits.pressed,
+        )
         crowded = lane.in_flight > 2 * GAIN * controller.knee + 2
         self.overrun = (
             reading.in_flight > 2 * GAIN * controller.knee + 2
@@ -184,7 +197,11 @@ class Group:
         )
         self.crowded_out = not crowded and reading.cohort.quick_end > GAIN * controller.unloaded
         # Under a long tail some requests are prompt even behind a queue, so it takes more of them.
-        clogged = crowded or reading.in_flight > 2 * GAIN * reading.busy * controller.unloaded + 2
+        clogged = reading.in_flight > 2 * GAIN * reading.busy * controller.unloaded + 2
+        if lane.in_flight < self._pile / 2:  # it was a queue, and what is left of it is its longest work
+            clogged &= lane.in_flight <= lane.limit.value + 1
+        else:
+            clogged |= crowded
         reading.overtaken = clogged and self._overtaking > (0.4 if reading.usual.spread < 0.8 else 0.7)
         oldest = [each.baseline.mean for stats in self.members for each in islice(stats.running, FEW)]
         reading.longest = self._longest = max(oldest, default=0.0)

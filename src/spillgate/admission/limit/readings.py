@@ -28,6 +28,7 @@ class Reading:
     busy: float  # recent throughput times the baselines: the slots that are doing useful work
     last_start: float  # when a request last began,
     last_end: float  # and when one last ended
+    last_served: float = -inf  # and when one was last served
     hits_outweigh: bool = False  # a limit would refuse more cache hits than it would save of the rest
     # Without a limit:
     late: bool = True  # most recent requests are
@@ -37,6 +38,7 @@ class Reading:
     leaving: float = 0.0  # the share of the latest requests that failed, or whose callers left
     served: int = 0  # since the routes were found late
     # Under one:
+    routes: int = 1  # that share it
     queued: int = 0
     pressed: bool = False  # the backlog is growing, or requests are being refused
     overtaken: bool = False  # fresh requests keep their usual pace while most others are long overdue

@@ -22,6 +22,7 @@ FEW = 10  # waiters, beyond one for each slot: as many who give up, or gather af
 LONGEST_WAIT = 300.0  # seconds, or a thousand service times
 DEBT = 2  # refusals that idle slots must make up for, beyond one for each slot
 ECHO = 3  # refusals, for each request that used to arrive
+LOUD_ECHO = 10  # the same from the second time on: more than callers' retries come to
 ECHO_WINDOW = 8  # bounds: how long an echo is listened for, and the longest that a backlog is set aside
 SMOOTHING = 1 / 16
 
@@ -91,10 +92,11 @@ class Echo:
     Such callers stop arriving once they all wait, so their backlog can be kept. Refused, they never would.
     """
 
-    def __init__(self, began: float, arrivals: float, period: float) -> None:
+    def __init__(self, began: float, rate: float, period: float) -> None:
+        """It is heard when refusals come faster than `rate`, over a `period`."""
         self.began = self._since = began
         self._period = period
-        self._enough = ECHO * arrivals * period + FEW
+        self._enough = rate * period + FEW
         self._refused = 0
 
     def heard(self, now: float) -> bool:
@@ -138,6 +140,11 @@ class WaitPolicy:
     def pressed(self) -> bool:
         """Whether more is coming in than can be served."""
         return bool(self.shed_below) or (self._waiting > 0 and self._growth.growing)
+
+    @property
+    def deserted(self) -> bool:
+        """Whether the callers in this backlog keep giving up."""
+        return self._gave_up > FEW
 
     def join(self, waiter: Waiter, in_flight: int) -> None:
         request = waiter.request
@@ -220,9 +227,10 @@ class WaitPolicy:
     def shed(self, tier: int, limit: int, rate: float, now: float) -> None:
         """Call once that tier's waiters have left the backlog."""
         lasted = now - self._growth.since
-        if now - max(self.last_loss) > self.memory and not self._echoed and self._gave_up <= FEW + limit:
+        if now - max(self.last_loss) > self.memory and self._gave_up <= FEW + limit:
+            arrivals = self._growth.gain / max(lasted, 1e-9) + rate
             self._echo = Echo(
-                now, (self._growth.gain / max(lasted, 1e-9)) + rate, max(1.0, self.service_time)
+                now, (LOUD_ECHO if self._echoed else ECHO) * arrivals, max(1.0, self.service_time)
             )
         self._debt[tier] = self._most_debt(limit)
         self.note_loss(tier, limit, now)

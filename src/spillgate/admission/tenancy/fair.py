@@ -146,7 +146,9 @@ class FairQueue(Queue[W]):
         if self._lead < 0:
             self._loudest, self._lead = request.tenant, 0
         modest = request.tenant != self._loudest and self._lead >= QUIET
-        return (self.ledger.is_behind(account, now) or modest) and waiting < limit + QUIET
+        if self.ledger.is_behind(account, now):
+            return waiting < limit + QUIET
+        return modest and waiting < 2 * QUIET
 
     def holds(self, request: Request) -> int:
         return self.account_of(request, self.now).holds
