@@ -120,7 +120,7 @@ class WaitPolicy:
         self._growth = Growth()
         self._last_join = -inf
         self._echo: Echo | None = None  # while shedding is new
-        self._echoed = False  # refused callers came straight back, and are being queued again
+        self._echoes = 0  # times that refused callers came straight back, and were queued again
         self._waiting = self._lost = self._gave_up = 0
         self.inside_since = inf  # when a backlog began to grow inside the service, before there was a limit
         self._bearable = 0.0  # how long the backlog's last caller to hang up had waited
@@ -153,7 +153,7 @@ class WaitPolicy:
         if not self._waiting:
             self._growth.restart(in_flight, waiter.since)
             self._lost, self._gave_up, self._bearable = 0, 0, 0.0
-            self._echoed &= waiter.since - self._last_join < self.memory
+            self._echoes *= waiter.since - self._last_join < self.memory
         self._last_join = waiter.since
         waiter.patient = True
         self._patient[request.criticality] += 1
@@ -212,7 +212,9 @@ class WaitPolicy:
         if inside:
             growth.backdate(limit, self.inside_since)
         tier = next(tier for tier, count in enumerate(self._patient) if count)
-        burst = 2 * self.bound if self._echoed else min(self.bound, max(LONGEST_BURST, self.service_time))
+        burst = min(self.bound, max(LONGEST_BURST, self.service_time))
+        if self._echoes:  # a closed loop's backlog moves between processes, so it may grow here for long
+            burst = (2 if self._echoes == 1 else 2 * ECHO_WINDOW) * self.bound
         lasted, backlog = now - growth.since, waiting + inside
         if self._gave_up > FEW + limit:
             return tier
@@ -230,7 +232,7 @@ class WaitPolicy:
         if now - max(self.last_loss) > self.memory and self._gave_up <= FEW + limit:
             arrivals = self._growth.gain / max(lasted, 1e-9) + rate
             self._echo = Echo(
-                now, (LOUD_ECHO if self._echoed else ECHO) * arrivals, max(1.0, self.service_time)
+                now, (LOUD_ECHO if self._echoes else ECHO) * arrivals, max(1.0, self.service_time)
             )
         self._debt[tier] = self._most_debt(limit)
         self.note_loss(tier, limit, now)
@@ -245,7 +247,7 @@ class WaitPolicy:
         if self._debt[tier] < self._most_debt(limit):
             self._debt[tier] += 1
         if self._echo is not None and self._echo.heard(now):
-            self._echo, self._echoed, self.inside_since = None, True, inf
+            self._echo, self._echoes, self.inside_since = None, self._echoes + 1, inf
             self.forgive()
         elif self._echo is not None and now - self._echo.began > ECHO_WINDOW * self.bound:
             self._echo = None
