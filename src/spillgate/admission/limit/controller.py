@@ -24,6 +24,7 @@ SPARE = 0.5  # slots on top, which pull the shares of several processes towards 
 MOST_LOSS = 0.15  # of admitted work, beyond the usual: the loss at which the gain has fallen to 1
 PRECISION = 0.12  # the standard error at which a cohort moves the limit half of the way
 GROWN = 1.5  # how much the backlog and the latency must both grow, to show a bottleneck
+SMALL = 8  # requests in flight: so few are no backlog
 STEADY_DEMAND = 1.6  # how much further the latency must, if demand has not risen
 LEVEL = 12  # latencies in which they do not, after which the service is only slower
 LEAVING = 0.3  # the share of late requests whose callers give up, when waiting for more signs is pointless
@@ -147,7 +148,11 @@ class Controller:
                 return self._begin_holding(reading, knee, "requests are late, and callers give up")
             factor = max(GROWN, error) * (1 if reading.demand_rose and not self._mistakes else STEADY_DEMAND)
             slower = first and reading.last_end > first.at and cohort.quick_end > factor * first.quick_end
-            if first and slower and reading.in_flight > GROWN * first.backlog + sqrt(first.backlog):
+            if (
+                first
+                and slower
+                and reading.in_flight > max(SMALL, GROWN * first.backlog + sqrt(first.backlog))
+            ):
                 return self._begin_holding(reading, reading.busy, "the backlog keeps growing")
         level = first is not None and now - first.at > LEVEL * self._latency(reading)
         if level and cohort.complete and cohort.served:
@@ -318,10 +323,9 @@ class Controller:
             if cohort.complete and cohort.count:
                 confirms = held.dips.learn(cohort, reading.usual.spread, self._slowdown)
                 held.confirmed *= (held.limit / held.confirmed) ** confirms
-                if held.unhelped:
-                    self._doubt_the_baseline(
-                        reading, max(cohort.slowdown, 1e-3), reading.usual.spread / sqrt(cohort.count)
-                    )
+                if held.unhelped or cohort.slowdown > 2 * GAIN * before:
+                    error = reading.usual.spread / sqrt(cohort.count)
+                    self._doubt_the_baseline(reading, max(cohort.slowdown, 1e-3), error)
             if mistaken := held.dips.unloaded > GAIN * before:
                 held.limit = max(held.limit, held.confirmed)
             self._hold_next_cohort(reading)

@@ -16,7 +16,6 @@ from spillgate.admission.limit.timing import Measure
 
 DEPTH = 0.55  # of the limit
 SOONEST, SOON, LATEST = 4, 16, 128  # latencies between dips
-FIRST = 16
 UNSURE = 16  # requests
 DRIFT = 0.1  # how far the baseline may well have moved from one dip to the next
 
@@ -34,7 +33,7 @@ class Dips:
         self._lean = 0.0  # how far recent dips were from it, as a logarithm
         self._wall = reading.wall
         trust = min(usual.weight, 2 * usual.age) if reading.surged else 2 * SOONEST
-        self._spacing: float = min(FIRST, max(SOONEST, trust))
+        self._spacing: float = min(SOON, max(SOONEST, trust))
 
     @property
     def unsure(self) -> bool:
