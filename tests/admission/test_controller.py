@@ -39,7 +39,9 @@ def test_a_backlog_that_levels_off_is_a_slower_service():
 
 
 def test_a_backlog_that_keeps_growing_is_a_bottleneck():
-    growing = [reading(now, in_flight=10 * now, slowdown=now, demand_rose=True) for now in (3, 4, 5, 9)]
+    growing = [
+        reading(now, in_flight=10 * now, slowdown=now, demand_rose=True, served=now) for now in (3, 4, 5, 9)
+    ]
 
     assert states(*growing) == [State.WATCH, State.WATCH, State.WATCH, State.HOLD]
 

@@ -34,13 +34,15 @@ async def test_work_waiting_for_a_full_thread_pool_stays_bounded():
     app = service(slots=40, seconds=0.2)
     await offer(app, 140, 4)
 
-    await offer(app, 800, 4)
-    calls = await offer(app, 800, 2)
+    calls = await offer(app, 800, 4)
+    before = sum(call.status == 200 for call in calls)
+    calls += await offer(app, 800, 2)
     in_flight, queued = load(app)
+    served = sum(call.status == 200 for call in calls) - before
     await asyncio.sleep(5)
 
     assert 40 <= in_flight <= 100 and queued <= 20
-    assert sum(call.status == 200 for call in calls) >= 0.9 * 200 * 2
+    assert served >= 0.9 * 200 * 2
 
 
 @virtual

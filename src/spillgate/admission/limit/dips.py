@@ -85,7 +85,8 @@ class Dips:
         self._weight = self._weight * (1 - trust) + cohort.count
         self._known += cohort.count
         self.loss += (cohort.loss - self.loss) * cohort.count / (cohort.count + 32)
-        if abs(surprise) > 1.5:
+        # A dip cannot show more than its depth, so a baseline that is far too high comes down in small steps.
+        if abs(surprise) > 1.5 or max(gap, self._lean) < -1.2 * DRIFT:
             self.hurry(SOONEST if surprise < -3 else SOON)
             return 0.0
         self._spacing = min(LATEST, 2 * self._spacing)
