@@ -16,7 +16,7 @@ from enum import Enum
 from math import exp, inf, log, sqrt
 from typing import NamedTuple
 
-from spillgate.admission.limit.dips import DEPTH, SOON, SOONEST, Dips
+from spillgate.admission.limit.dips import SOON, SOONEST, Dips
 from spillgate.admission.limit.readings import ALREADY_LATE, NOTHING, Reading, Window
 
 GAIN = 1.5  # the limit over the knee, and so the latency over the baseline
@@ -233,7 +233,9 @@ class Controller:
                 self._hold_next_cohort(reading)
         elif due and held.measured and (now - held.last_busy < latency or self._is_slow()):
             held.extra, held.drained, held.measured, self.window = 0, False, not held.dips.unsure, NOTHING
-            return Step(State.DIP, max(1, int(held.limit * DEPTH + 0.4)), "measuring the baseline again")
+            return Step(
+                State.DIP, max(1, int(held.limit * held.dips.depth + 0.4)), "measuring the baseline again"
+            )
         elif reading.cohort.complete:
             mistaken, held.measured = self._follow_the_law(reading), True
             self._hold_next_cohort(reading)

@@ -14,8 +14,9 @@ from math import ceil, exp, log, log2, sqrt
 from spillgate.admission.limit.readings import Reading
 from spillgate.admission.limit.timing import Measure
 
-DEPTH = 0.55  # of the limit
+DEPTH, DEEP = 0.55, 0.3  # of the limit: usually, and when the baseline may be far too high
 SOONEST, SOON, LATEST = 4, 16, 128  # latencies between dips
+YOUNG = 32  # service times: a baseline known for no longer may have been learned in the flood
 UNSURE = 16  # requests
 DRIFT = 0.1  # how far the baseline may well have moved from one dip to the next
 
@@ -27,6 +28,7 @@ class Dips:
         self.unloaded = (
             min(1.3, exp(1.5 * usual.spread / sqrt(max(1.0, usual.weight)))) if usual.age > SOON else 1.0
         )
+        self.depth = DEPTH if usual.age > YOUNG else DEEP
         self.loss = usual.loss  # the share of admitted work that is lost with no queue
         self._weight = self._known = usual.weight
         self._higher: float | None = None  # the last dip's slowdown, if it was above `unloaded`
@@ -63,7 +65,7 @@ class Dips:
 
         A lower baseline is believed at once. A higher one may come of dipping alone, so it takes two dips.
         """
-        slowdown = max(cohort.slowdown, min(self.unloaded, held) * DEPTH / 2)  # no cut explains more
+        slowdown = max(cohort.slowdown, min(self.unloaded, held) * self.depth / 2)  # no cut explains more
         noise = max(0.03, spread) ** 2 / cohort.count
         # A few samples of a long tail usually read low. That may lift only a baseline that rests on few.
         likely = slowdown * exp(min(1.0, spread) * sqrt(noise) / 2)
@@ -85,8 +87,10 @@ class Dips:
         self._weight = self._weight * (1 - trust) + cohort.count
         self._known += cohort.count
         self.loss += (cohort.loss - self.loss) * cohort.count / (cohort.count + 32)
-        # A dip cannot show more than its depth, so a baseline that is far too high comes down in small steps.
-        if abs(surprise) > 1.5 or max(gap, self._lean) < -1.2 * DRIFT:
+        # A dip shows no more than its depth. If dips keep reading low, the baseline may be lower still.
+        too_high = max(gap, self._lean) < -1.2 * DRIFT
+        self.depth = DEEP if too_high else DEPTH
+        if abs(surprise) > 1.5 or too_high:
             self.hurry(SOONEST if surprise < -3 else SOON)
             return 0.0
         self._spacing = min(LATEST, 2 * self._spacing)
