@@ -192,8 +192,13 @@ class Lane:
 
     @property
     def backlog(self) -> float:
-        """Seconds of work in hand."""
-        return self.service_time * (self.in_flight + self.queue.size) / self.limit.value
+        """Seconds of work in hand, for the retry hint.
+
+        What piled up before shedding began is left out. A hint multiplies this, and would then keep callers
+        away long after the pile had gone.
+        """
+        waiting = self.waits.waiting if self.waits.shed_below else self.queue.size
+        return self.service_time * (min(self.in_flight, self.limit.value) + waiting) / self.limit.value
 
     def shuts_out(self, request: Request, now: float) -> bool:
         """A quick test, for a full lane, that spares most of a flood the work of a whole decision."""

@@ -121,7 +121,7 @@ class WaitPolicy:
         self._last_join = -inf
         self._echo: Echo | None = None  # while shedding is new
         self._echoes = 0  # times that refused callers came straight back, and were queued again
-        self._waiting = self._lost = self._gave_up = 0
+        self.waiting = self._lost = self._gave_up = 0
         self.inside_since = inf  # when a backlog began to grow inside the service, before there was a limit
         self._bearable = 0.0  # how long the backlog's last caller to hang up had waited
         self._haste = 1 / BOUND  # the mean of one over the wait that recent callers said they could bear
@@ -139,7 +139,7 @@ class WaitPolicy:
     @property
     def pressed(self) -> bool:
         """Whether more is coming in than can be served."""
-        return bool(self.shed_below) or (self._waiting > 0 and self._growth.growing)
+        return bool(self.shed_below) or (self.waiting > 0 and self._growth.growing)
 
     @property
     def deserted(self) -> bool:
@@ -150,27 +150,27 @@ class WaitPolicy:
         request = waiter.request
         if request.criticality < self.shed_below:
             return
-        if not self._waiting:
+        if not self.waiting:
             self._growth.restart(in_flight, waiter.since)
             self._lost, self._gave_up, self._bearable = 0, 0, 0.0
             self._echoes *= waiter.since - self._last_join < self.memory
         self._last_join = waiter.since
         waiter.patient = True
         self._patient[request.criticality] += 1
-        self._waiting += 1
+        self.waiting += 1
         self._haste += (1 / max(BOUND, min(self._stated(waiter), LONGEST_WAIT)) - self._haste) * SMOOTHING
 
     def leave(self, waiter: Waiter, served: bool) -> None:
         if waiter.patient:
             waiter.patient = False
             self._patient[waiter.request.criticality] -= 1
-            self._waiting -= 1
+            self.waiting -= 1
             self._lost += not served
 
     def observe(self, in_flight: int, now: float) -> None:
         """The backlog includes the work in flight, and waiters who left, since those were never served."""
-        if self._waiting:
-            self._growth.note(in_flight + self._waiting + self._lost, self.bound, now)
+        if self.waiting:
+            self._growth.note(in_flight + self.waiting + self._lost, self.bound, now)
 
     def note_giving_up(self, waiter: Waiter, oldest: Waiter, now: float) -> None:
         """A hasty caller among patient ones says nothing about the queue, and must not harden it for them."""
@@ -206,7 +206,7 @@ class WaitPolicy:
 
     def overloaded_tier(self, inside: int, limit: int, rate: float, now: float) -> int | None:
         """The tier to shed now, if any. `inside` are running beyond the limit, and `rate` is the capacity."""
-        growth, waiting = self._growth, self._waiting
+        growth, waiting = self._growth, self.waiting
         if not waiting or not growth.growing:
             return None
         if inside:
@@ -238,7 +238,7 @@ class WaitPolicy:
         self.note_loss(tier, limit, now)
         self.shed_below, self.reviewed, self._gave_up = max(self.shed_below, tier + 1), now, 0
         self._lost = 0
-        self._growth.restart(self._waiting + limit, self._growth.since)
+        self._growth.restart(self.waiting + limit, self._growth.since)
 
     def note_loss(self, tier: int, limit: int, now: float) -> None:
         if now - self.last_loss[tier] > 1 and now - max(self.last_loss) > self.memory:
