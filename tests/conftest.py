@@ -10,6 +10,11 @@ settings.register_profile("long", settings.get_profile("seeded"), derandomize=Fa
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The soak mostly waits, so the other worker can run the rest meanwhile."""
+    items.sort(key=lambda item: item.path.name != "test_soak.py")
+
+
 @pytest.fixture(autouse=True)
 def plain_environment(monkeypatch):
     monkeypatch.delenv("SPILLGATE_MODE", raising=False)
