@@ -33,6 +33,7 @@ class Dips:
         self._weight = self._known = usual.weight
         self._higher: float | None = None  # the last dip's slowdown, if it was above `unloaded`
         self._lean = 0.0  # how far recent dips were from it, as a logarithm
+        self._raised = 0.0  # how far it is above its lowest, as a logarithm; lone dips may have pushed it up
         self._wall = reading.wall
         trust = min(usual.weight, 2 * usual.age) if reading.surged else 2 * SOONEST
         self._spacing: float = min(SOON, max(SOONEST, trust))
@@ -57,6 +58,8 @@ class Dips:
 
     def suppose(self, slowdown: float, count: int) -> None:
         """Take a slowdown as normal until a dip says otherwise."""
+        self._raised = max(0.0, self._raised + log(slowdown / self.unloaded))
+        self.depth = DEEP if self._raised > log(2) else self.depth
         self.unloaded, self._weight, self._known = slowdown, count, self._known + count
         self.hurry(2 * SOONEST)
 
@@ -84,12 +87,13 @@ class Dips:
         )
         trust = 1.0 if abs(change) > 3 * sqrt(noise + doubt) else doubt / (doubt + noise)
         self.unloaded *= exp(change * trust)
+        self._raised = max(0.0, self._raised + change * trust)
         self._weight = self._weight * (1 - trust) + cohort.count
         self._known += cohort.count
         self.loss += (cohort.loss - self.loss) * cohort.count / (cohort.count + 32)
         # A dip shows no more than its depth. If dips keep reading low, the baseline may be lower still.
         too_high = max(gap, self._lean) < -1.2 * DRIFT
-        self.depth = DEEP if too_high else DEPTH
+        self.depth = DEEP if too_high or self._raised > log(2) else DEPTH
         if abs(surprise) > 1.5 or too_high:
             self.hurry(SOONEST if surprise < -3 else SOON)
             return 0.0

@@ -5,7 +5,9 @@ from itertools import islice
 from math import inf, sqrt
 
 from spillgate.admission.lane import Lane
-from spillgate.admission.limit.controller import GAIN, Controller, Step
+from spillgate.admission.limit.controller import Controller, Step
+from spillgate.admission.limit.dips import UNSURE
+from spillgate.admission.limit.held import GAIN
 from spillgate.admission.limit.readings import ALREADY_LATE, Reading, Usual
 from spillgate.admission.limit.route_stats import CHANCE, FEW, LATE, OVERDUE, RouteStats
 from spillgate.admission.limit.timing import Baseline, Mark, Measure, Sample, measure
@@ -35,7 +37,8 @@ class Group:
         self._last_on_time = -inf  # when the last request that was served on time had begun
         self._served, self._last_served = 0, -inf
         self._longest = 0.0
-        self._pile = 0  # in flight when the limit began
+        self._pile = 0  # in flight when the limit began,
+        self._pile_top: list[Sample] = []  # and the last to begin before it
         self._overtaking = 0.0  # the share of recent requests that were prompt, among overdue ones
         self._work, self._work_since = 0.0, now  # the baselines of all that was served, added up
         self._mix: dict[Baseline, float] = {}  # about how many of each kind were served lately
@@ -123,7 +126,15 @@ class Group:
         else:
             self._read_lateness(reading)
         reading.hits_outweigh = self._hits_outweigh(now)
-        step = self.controller.review(reading)
+        limited, step = self.limited, self.controller.review(reading)
+        if self.limited and not limited:
+            self._pile = in_flight
+            self._pile_top = [
+                each
+                for stats, mark in self.members.items()
+                for each in stats.latest
+                if each.started >= mark.at and each.baseline.weight
+            ]
         if self.limited and not 0.5 < self.controller.unloaded < 2:
             self._rescale(self.controller.unloaded)
         if self.controller.window is not self._window:
@@ -168,7 +179,7 @@ class Group:
 
     def _read_lateness(self, reading: Reading) -> None:
         members, now = self.members, reading.now
-        self._overtaking, self.overrun, self._pile = 0.0, True, reading.in_flight
+        self._overtaking, self.overrun = 0.0, True
         reading.served = self._served
         reading.late = sum(stats.evidence for stats in members) > CHANCE
         reading.leaving = sum(each.leaving * each.evidence for each in members) / (
@@ -190,12 +201,12 @@ class Group:
             lane.queue.size,
             lane.waits.pressed,
         )
-        crowded = lane.in_flight > 2 * GAIN * controller.knee + 2
+        crowded = lane.in_flight > 2 * GAIN * controller.held.knee + 2
         self.overrun = (
-            reading.in_flight > 2 * GAIN * controller.knee + 2
+            reading.in_flight > 2 * GAIN * controller.held.knee + 2
             or reading.cohort.quick_end > 2 * GAIN * controller.unloaded
         )
-        self.crowded_out = not crowded and reading.cohort.quick_end > GAIN * controller.unloaded
+        self.crowded_out = not crowded and reading.cohort.quick_end > GAIN**2 * controller.unloaded
         # Under a long tail some requests are prompt even behind a queue, so it takes more of them.
         clogged = reading.in_flight > 2 * GAIN * reading.busy * controller.unloaded + 2
         if lane.in_flight < self._pile / 2:  # it was a queue, and what is left of it is its longest work
@@ -203,6 +214,9 @@ class Group:
         else:
             clogged |= crowded
         reading.overtaken = clogged and self._overtaking > (0.4 if reading.usual.spread < 0.8 else 0.7)
+        if reading.cohort.complete and self._pile_top and reading.usual.weight < UNSURE:
+            top = measure(self._pile_top, reading.now)
+            reading.pile = inf if top.loss > 0.2 else top.slowdown
         oldest = [each.baseline.mean for stats in self.members for each in islice(stats.running, FEW)]
         reading.longest = self._longest = max(oldest, default=0.0)
 

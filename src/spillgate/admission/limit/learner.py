@@ -10,8 +10,9 @@ from math import inf
 
 from spillgate.admission.events import LimitChanged
 from spillgate.admission.lane import Lane, Permit, Route
-from spillgate.admission.limit.controller import GAIN, State, Step
+from spillgate.admission.limit.controller import State, Step
 from spillgate.admission.limit.group import SURGE, Group, beyond_chance
+from spillgate.admission.limit.held import GAIN
 from spillgate.admission.limit.in_force import HARD_CAP, Basis, Limit
 from spillgate.admission.limit.route_stats import CHANCE, FEW, LATE, PROOF, RAMP_FLOOR, STUCK, RouteStats
 from spillgate.admission.limit.timing import Mark
@@ -143,7 +144,8 @@ class Learner:
             lane.stuck = sum(stats.stuck for stats in group.members)
             lane.limit.set(min(HARD_CAP, step.limit + lane.stuck), Basis.PROVEN)
             lane.service_time = group.service_time * group.controller.unloaded
-            lane.rate = max(group.controller.knee / lane.service_time, group.usual_rate)
+            lane.rate = max(group.controller.held.knee / lane.service_time, group.usual_rate)
+            lane.waits.tentative = group.controller.held.tentative
             if before.limit is None:
                 lane.waits.inside_since = group.late_since
                 for watch in self._members(group):
@@ -246,7 +248,7 @@ class RouteWatch:
     def set_ramp(self, now: float) -> None:
         """Until it is known whether a crowd is a flood, the ramp keeps it from piling up in the service."""
         lane, stats, group = self.own_lane, self.stats, self.group
-        only_slower = group is not None and (not group.surged or group.controller.reference is not None)
+        only_slower = group is not None and (not group.surged or group.controller.late_work_ends)
         lane.limit.set(HARD_CAP if only_slower else min(HARD_CAP, int(stats.ramp)))
         if not stats.baseline.weight:
             return
@@ -267,8 +269,10 @@ def _belongs(watch: RouteWatch, group: Group, now: float) -> bool:
         lasting = stats.baseline.mean > group.service_time / 4 or (
             stats.last_late - stats.late_since.at > STUCK * group.service_time and not stats.on_time
         )
-        # One that answers nothing while the others flow has a trouble of its own.
-        if lasting and (group.overrun or stats.served > stats.late_since.served):
+        # One that answers nothing while the others flow has a trouble of its own. So has one that is later
+        # than the group's short wait can explain.
+        explained = stats.baseline.latency < group.service_time * group.controller.unloaded
+        if lasting and (group.overrun or (explained and stats.served > stats.late_since.served)):
             return True
     # A rare route cannot prove anything. One request that waits like the group's will do, if none is prompt.
     usual, oldest = LATE * stats.baseline.mean, next(iter(stats.running), None)

@@ -41,6 +41,7 @@ class Reading:
     routes: int = 1  # that share it
     queued: int = 0
     pressed: bool = False  # the backlog is growing, or requests are being refused
+    pile: float = inf  # on an unsure baseline: the slowdown just before the limit, unless callers left then
     overtaken: bool = False  # fresh requests keep their usual pace while most others are long overdue
     longest: float = 0.0  # the usual service time of the work that has been in its slots longest
     # Direct evidence: admitted requests that are known to wait in a queue of the service's own.
@@ -57,3 +58,8 @@ class Window(NamedTuple):
 
 NOTHING = Window(inf, inf, 0)
 ALREADY_LATE = Window(-inf, -inf, 1)  # the late requests that are running now
+
+
+def enough(spread: float, least: int, most: int) -> int:
+    """How many requests give a standard error of a quarter."""
+    return min(most, max(least, round((4 * spread) ** 2)))

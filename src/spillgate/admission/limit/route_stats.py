@@ -21,6 +21,7 @@ CHANCE = PROOF / 4  # what a healthy route often reaches
 FEW = 4  # requests that make a first baseline, or show that a tenant's work is of another length
 OVERDUE = 3  # service times
 STUCK = 10  # service times that a request must have been running for a later one to leave it behind
+LATEST = 24  # requests that are kept, to show how slow a pile was
 RAMP_FLOOR = 10
 MOST_PENDING = 100_000  # samples, which pile up behind a request that has not ended
 MOST_KINDS, MOST_USUAL_KINDS = 16, 256
@@ -32,6 +33,7 @@ class RouteStats:
         self.learning = True  # false while its latency may be a queue's
         self.born: float | None = None
         self.running: dict[Sample, None] = {}  # oldest first, without the stuck ones
+        self.latest: deque[Sample] = deque(maxlen=LATEST)  # to begin, whether or not they have ended
         self.stuck = 0
         self.offered = self.served = 0
         self.mark = Mark()  # as of the last review
@@ -48,7 +50,7 @@ class RouteStats:
         self._crowd = 0.0  # usually in flight
         self._last_prompt = -1e18  # when the last prompt request began
         self._since_prompt = 0  # late requests
-        self._prompt_gap = 2.0  # how many there usually are, with the prompt one
+        self._prompt_gap = 1.0  # how many there usually are, with the prompt one
         self._unjudged: deque[Sample] = deque(maxlen=MOST_PENDING)
         self._unlearned: deque[Sample] = deque(maxlen=MOST_PENDING)
         self._kinds: dict[Hashable, Baseline] = {}  # tenants and tiers whose work is far longer
@@ -56,8 +58,11 @@ class RouteStats:
 
     @property
     def missing(self) -> float:
-        """How many prompt requests there should have been since the last one. With long polls, few."""
-        return self._since_prompt / self._prompt_gap
+        """How many prompt requests there should have been since the last one. With long polls, few.
+
+        On a route of two speeds, long runs of slow requests come by chance, so the gap counts threefold.
+        """
+        return self._since_prompt / max(2.0, 3 * self._prompt_gap - 2)
 
     @property
     def newcomers(self) -> int:
@@ -76,6 +81,7 @@ class RouteStats:
         sample = Sample(started, baseline, kind, len(self.running), self.mark)
         self.running[sample] = None
         if fresh:
+            self.latest.append(sample)
             self._unjudged.append(sample)
         return sample
 
@@ -109,8 +115,7 @@ class RouteStats:
             self.ramp = 2 * sample.crowd
         if baseline.shortest < latency < baseline.quick:  # `prompt`, without a call on every request
             self._usual_kinds.add(sample.kind)
-            if self._since_prompt or self._prompt_gap > 2:
-                self._prompt_gap = max(2.0, 0.7 * self._prompt_gap + 0.3 * min(20, self._since_prompt + 1))
+            self._prompt_gap += (min(20, self._since_prompt + 1) - self._prompt_gap) / 6
             self.carried = sample.mark.demand
             self._last_prompt, self._since_prompt = sample.started, 0
         return None
@@ -132,10 +137,10 @@ class RouteStats:
             whole.complete or others > max(1.0, (CLIP**2 if served[1:] else STUCK) * max(served))
         ):
             self.baseline.start(max(served))  # the others are hung, or crowded out, or other work
-        elif whole.complete and self.leaving > 0.5:
-            self.baseline.start(
-                whole.slowdown / CLIP**2
-            )  # callers give up, and would not wait less than this
+            self._prompt_gap = len(first) / len(served)
+        elif whole.complete and whole.count and self.leaving > 0.5:
+            # Callers give up, and would not wait less than this.
+            self.baseline.start(whole.slowdown / CLIP**2)
 
     def _skip_hung_start(self, ended: Sample, now: float) -> None:
         waiting = self._unjudged

@@ -84,9 +84,9 @@ class Baseline:
 
     def scale(self, factor: float) -> None:
         """The work has been found to take this many times as long as it did."""
-        weight, mean = self.weight, self.mean
+        mean = self.mean
         self.start(self.latency * factor)
-        self.weight = min(weight, MEMORY // 10)
+        self.weight = MEMORY // 10
         self._raw_mean = mean * factor
         self.review(0.0, 0.0)
 

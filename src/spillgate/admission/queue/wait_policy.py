@@ -112,6 +112,7 @@ class WaitPolicy:
         self.max_wait = max_wait
         self.service_time = 0.0  # how long a slot is held; 0 until known
         self.shed_below = 0  # the tiers under this one are being shed
+        self.tentative = False  # the limit may well be wrong, so only callers who give up start shedding
         self.overload_began = 0.0
         self.reviewed = 0.0  # up to when idle slots have been credited
         self.last_loss = [-inf] * len(Criticality)  # when each tier was last refused for lack of room
@@ -220,7 +221,7 @@ class WaitPolicy:
             return tier
         if growth.since - self.last_loss[tier] < self.memory and waiting > FEW + limit:
             return tier
-        if lasted < burst or waiting < 3 or not growth.steady:
+        if self.tentative or lasted < burst or waiting < 3 or not growth.steady:
             return None
         rate = rate or limit / lasted
         beyond_chance = growth.gain > min(CROWD, 4 * sqrt(rate * lasted) + FEW)

@@ -1,0 +1,184 @@
+"""The value of a limit, from when it is set until it is let go.
+
+It follows one law, as TCP Vegas does: the gain, times throughput, times the baseline. The rest of this module
+is for when the baseline is wrong, and the law alone would cut for ever.
+"""
+
+from math import exp, inf, log, sqrt
+
+from spillgate.admission.limit.dips import SOON, SOONEST, YOUNG, Dips
+from spillgate.admission.limit.readings import Reading, Window, enough
+
+GAIN = 1.5  # the limit over the knee, and so the latency over the baseline
+SPARE = 0.5  # slots on top, which pull the shares of several processes towards each other
+MOST_LOSS = 0.15  # of admitted work, beyond the usual: the loss at which the gain has fallen to 1
+PRECISION = 0.12  # the standard error at which a cohort moves the limit half of the way
+SQUEEZED = 0.6  # of the last confirmed limit: a cut this deep should have lowered the latency
+DEEP_CUT, RELIEF = 3, 2.2  # cutting a real queue's pile to a third lowers latency by more than this factor
+
+
+class HeldLimit:
+    def __init__(self, reading: Reading, knee: float) -> None:
+        self.limit = GAIN * knee + SPARE
+        self.dips = Dips(reading)
+        self.slowdown = GAIN  # of the latest cohorts
+        self._began = reading.now
+        self.last_busy = reading.now  # when the limit was last nearly reached
+        self.last_pressed = reading.now  # when the backlog was last growing, or empty
+        self.drained = False  # the work that was in flight beyond the limit has ended
+        self.tentative = self.dips.unsure  # it rests on a few requests, and no cohort has borne it out yet
+        self.measured = not self.tentative  # false while an unsure baseline has had no cohort since a dip
+        self.doubling = False  # a young baseline has proved too low, and the knee is being sought anew
+        self.extra = 0  # slots that make room for the next probe
+        self._pile = reading.in_flight
+        self._confirmed = self.limit  # the limit when the baseline was last confirmed
+        self._loss = reading.usual.loss  # of admitted work, lately
+        self._last_full = reading.now
+        self._probes = 0  # requests let in, one after another, while the lane stood full
+        self._unhelped = 0  # cohorts in a row that a deep cut left as slow as before
+        self._last_slowdown, self._last_routes = 0.0, 0  # at the last of them
+
+    @property
+    def knee(self) -> float:
+        """The slots that do useful work."""
+        return max(self.limit - SPARE, SPARE) / GAIN
+
+    @property
+    def is_slow(self) -> bool:
+        return self.slowdown > 1.3 * self.dips.unloaded
+
+    def latency(self, reading: Reading) -> float:
+        return reading.usual.service_time * self.slowdown
+
+    def rescale(self) -> None:
+        """The routes' baselines have been multiplied by `dips.unloaded`, so slowdowns start from 1 again."""
+        self.slowdown /= self.dips.unloaded
+        self._last_slowdown /= self.dips.unloaded
+        self.dips.rescale()
+
+    def observe(self, reading: Reading) -> None:
+        if not reading.cohort.complete:
+            self.slowdown = max(self.slowdown, reading.cohort.slowdown)
+        if reading.pressed or reading.in_flight + reading.queued > 0.8 * self.limit + 1:
+            self.last_busy = reading.now
+        if reading.queued or reading.in_flight >= round(self.limit):
+            self._last_full = reading.now
+        if reading.pressed or not reading.queued:
+            self.last_pressed = reading.now
+
+    def was_needless(self, reading: Reading) -> bool:
+        """Whether requests are as slow under the limit as they were in the pile, on an unsure baseline."""
+        cohort, cut = reading.cohort, self._pile / max(self.limit, 1.0)
+        return (
+            cohort.complete
+            and cut > DEEP_CUT
+            and cohort.slowdown > max(2.0, reading.pile / min(RELIEF, sqrt(cut)))
+        )
+
+    def drain(self, reading: Reading) -> None:
+        """No request shows the latency under the limit yet, but throughput shows the knee."""
+        if reading.now > self._began + self.latency(reading):
+            knee = max(reading.busy, min(reading.usual.busy, self.knee))
+            self.limit = self._confirmed = GAIN * knee + SPARE
+        self.drained = reading.in_flight <= self.limit + 1
+
+    def next_cohort(self, reading: Reading) -> Window:
+        now, latency = reading.now, self.latency(reading)
+        fewest = enough(reading.usual.spread, 8, 12 if self.tentative or self.doubling else 32)
+        if self.doubling:
+            return Window(now, now + latency / 2, fewest)
+        return Window(now + latency / 2, now + latency / 2 + latency, fewest)
+
+    def keep_a_trickle(self, reading: Reading) -> None:
+        """Only fresh work can show that the service is back. It comes ever less often, up to a bound.
+
+        There is no bound while a pile is slowly being served, or many processes' probes would keep it up.
+        """
+        latency = reading.usual.service_time * min(self.slowdown, 2 * GAIN * self.dips.unloaded)
+        longest = max(3 * (1 + reading.usual.spread**2) * latency, 1.0)
+        if reading.last_served > self._began and not self.drained:
+            longest = inf
+        if reading.now - reading.last_start > min((1 + self._probes) * latency, longest):
+            beyond = max(0, reading.in_flight - round(self.limit))
+            self.extra = beyond + 1 + self.drained * int(self.limit / 2)
+        elif self.drained and reading.in_flight < self.limit:
+            self.extra = self._probes = 0
+        elif self.extra:
+            self.extra, self._probes = 0, self._probes + 1
+
+    def learn(self, reading: Reading, window: Window) -> bool:
+        """Take in a cohort that ran under the limit. Returns whether the limit has proved too low."""
+        cohort, dips, self.measured = reading.cohort, self.dips, True
+        self._loss += (cohort.loss - self._loss) * min(0.5, max(cohort.count, 4) / 64)
+        if not cohort.count:
+            return False
+        slowdown, error = max(cohort.slowdown, 1e-3), reading.usual.spread / sqrt(cohort.count)
+        binds = self._last_full >= window.start
+        if self.tentative and not self.doubling and slowdown > 2:
+            dips.suppose(slowdown, cohort.count)
+            self.doubling = True
+        if self.doubling and binds and slowdown < GAIN * dips.unloaded * exp(error / 2):
+            self.limit = self._confirmed = 2 * self.limit
+            self.slowdown = slowdown
+            return True
+        self.doubling = self.tentative = False
+        trust = self._follow_the_law(reading, slowdown, error, binds)
+        raised = self._doubt_the_baseline(reading, slowdown, error)
+        self.slowdown *= (slowdown / self.slowdown) ** max(trust, 0.3)
+        if not 0.5 < self.limit / self._confirmed < 2:
+            dips.hurry(SOONEST if self.slowdown > 2 * dips.unloaded else SOON)
+        return raised
+
+    def learn_from_dip(self, reading: Reading) -> bool:
+        """The same, for a cohort that ran in a dip."""
+        cohort, before = reading.cohort, self.dips.unloaded
+        confirms = self.dips.learn(cohort, reading.usual.spread, self.slowdown)
+        self._confirmed *= (self.limit / self._confirmed) ** confirms
+        if self._unhelped or cohort.slowdown > 2 * GAIN * before:
+            error = reading.usual.spread / sqrt(cohort.count)
+            self._doubt_the_baseline(reading, max(cohort.slowdown, 1e-3), error)
+        if raised := self.dips.unloaded > GAIN * before:
+            self.limit, self.doubling = max(self.limit, self._confirmed), reading.usual.age < YOUNG
+        return raised
+
+    def _follow_the_law(self, reading: Reading, slowdown: float, error: float, binds: bool) -> float:
+        """By Little's law, throughput times the baseline is the limit over the slowdown.
+
+        A noisy cohort moves the limit only part of the way. Returns that share.
+        """
+        unloaded = self.dips.unloaded
+        gain = GAIN - (GAIN - 1) * min(1.0, max(0.0, self._loss - self.dips.loss) / MOST_LOSS)
+        factor = gain * unloaded / slowdown
+        trust = 1.0 if abs(log(factor)) > 3 * error else PRECISION**2 / (PRECISION**2 + error**2)
+        # Where long requests hold most slots, a cohort of short ones ends before a raise shows its effect.
+        ratio = min(1.0, reading.usual.service_time / (reading.longest or 1e-9))
+        most = 1 + ratio / 2 + 1.5 * ratio**2
+        step = max(0.5, min(most, factor + SPARE * (gain - 1) / (GAIN - 1) / self.limit))
+        step **= trust if step < 1 or slowdown > unloaded else sqrt(trust)
+        if step < 1 or binds:
+            useful = reading.busy * unloaded * (1 + gain) / 2 if factor > 0.5 else 0.0
+            self.limit = max(1.0, min(self.limit, max(useful, reading.in_flight / 2)), self.limit * step)
+        return trust
+
+    def _doubt_the_baseline(self, reading: Reading, slowdown: float, error: float) -> bool:
+        """A dependency may have slowed down. Returns whether the baseline was raised.
+
+        Latency that stays level through a deep cut is taken as nearly normal, until a shared dip can tell.
+        Not if it keeps growing, or more routes keep turning late: then others are filling the queue.
+        """
+        dips = self.dips
+        excess = slowdown / GAIN / dips.unloaded
+        cut = excess > 2 or dips.unsure or (self.limit < 1.5 and excess > exp(2 * error))
+        level = excess > 1 and (not self._unhelped or abs(log(slowdown / self._last_slowdown)) < error + 0.2)
+        level &= reading.routes <= 1.1 * self._last_routes
+        self._unhelped = self._unhelped + 1 if cut and level else int(cut and excess > 1)
+        self._last_slowdown, self._last_routes = slowdown, reading.routes
+        if self._unhelped < 2:
+            if slowdown * exp(3 * error) < dips.unloaded / GAIN:  # under load, it can only have been too high
+                dips.suppose(slowdown * exp(error), reading.cohort.count)
+            return False
+        lower = min(slowdown, self.slowdown)
+        dips.suppose(lower / 1.2, reading.cohort.count)
+        self.limit = max(self.limit, SQUEEZED * self._confirmed, reading.usual.busy * lower)
+        self._unhelped, self.doubling = 0, reading.usual.age < YOUNG
+        return True
