@@ -18,9 +18,9 @@ from spillgate.lab.sim.search import best_cap
 from spillgate.lab.sim.workload import draw
 
 
-def harm(seed):
+def harm(seed, build=situations.healthy):
     """How many more of the requests are lost than with no shedder. None if the situation is not healthy."""
-    workload = draw(situations.healthy(seed), seed)
+    workload = draw(build(seed), seed)
     bare = run(workload, inf).summary().served
     return bare - run(workload).summary().served if bare >= 0.95 else None
 
@@ -124,6 +124,12 @@ class Bench:
         yield row(f"of {len(harms)}, lost within 0.5 points of bare", np.mean(harms <= 0.005), 0.95)
         yield row("most lost beyond bare", harms.max(), 0.05, most=True)
 
+    def soft_knee(self):
+        harms = self.each(partial(harm, build=situations.soft_knee), 100)
+        harms = np.array([each for each in harms if each is not None])
+        yield row(f"of {len(harms)}, lost within 0.5 points of bare", np.mean(harms <= 0.005))
+        yield row("most lost beyond bare", harms.max())
+
     def replicas(self):
         ours, bare, latency, drift = self.each(partial(against_best, situations.replicas), 60)
         yield from spread("goodput", ours, bare, (0.97, 0.9, 0.8))
@@ -180,7 +186,7 @@ class Bench:
 
 
 PARTS = (
-    *("healthy", "replicas", "lost_capacity", "mixed", "protected"),
+    *("healthy", "soft_knee", "replicas", "lost_capacity", "mixed", "protected"),
     *("onset", "deadlines", "cold", "aftermath", "trade"),
 )
 

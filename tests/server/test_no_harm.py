@@ -1,11 +1,15 @@
 """Odd but ordinary things that happen to a service, through the middleware."""
 
 import asyncio
+from contextlib import nullcontext
 from random import Random
 
+import httpx
 import pytest
 
+from spillgate import Backoff
 from spillgate.admission import gate
+from spillgate.client.httpx import AsyncClient
 from tests.support.asgi import Call, full, guarded, load, reply, start
 from tests.support.virtual import burn, now, settle, virtual
 
@@ -179,3 +183,72 @@ async def test_background_work_does_not_make_a_deadline_look_hopeless():
     app = guarded(work, limit=None, trust=True)
 
     assert set(await statuses(await offer(app, 5, 60, headers={"Spillgate-Timeout-Ms": "1000"}))) == {200}
+
+
+def unlimited(seconds, status=lambda: 200):
+    """A guarded service with no bottleneck. `seconds` gives each request's latency."""
+
+    async def app(scope, receive, send):
+        answer = status()
+        await asyncio.sleep(seconds() if answer == 200 else 0.002)
+        await reply(send, status=answer)
+
+    return guarded(app, limit=None)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@virtual
+async def test_a_new_route_whose_first_answers_are_quick_is_not_held_to_their_pace(seed):
+    random = Random(seed)
+    app = unlimited(lambda: (0.3 if random.random() < 0.3 else 8) * random.uniform(0.7, 1.3))
+
+    assert set(await statuses(await offer(app, 10, 60))) == {200}
+
+
+@virtual
+async def test_a_start_while_a_dependency_is_down_leaves_no_limit_behind():
+    began = now()
+    app = unlimited(lambda: 0.5, status=lambda: 500 if now() < began + 10 else 200)
+
+    assert set(await statuses(await offer(app, 40, 30))) == {200, 500}
+
+
+@virtual
+async def test_a_dependency_that_slows_down_gradually_is_no_bottleneck():
+    began, random = now(), Random(0)
+    app = unlimited(lambda: min(2, max(0.2, (now() - began - 10) / 5)) * random.uniform(0.6, 1.4))
+
+    assert set(await statuses(await offer(app, 40, 45))) == {200}
+
+
+@virtual
+async def test_a_route_whose_demand_rises_stays_out_of_an_unrelated_limit():
+    pool, random = asyncio.Semaphore(4), Random(0)
+
+    async def service(scope, receive, send):
+        async with pool if scope["path"] == "/report" else nullcontext():
+            await asyncio.sleep(random.uniform(0.7, 1.3))
+        await reply(send)
+
+    async def steps(path, *rates):
+        return [call for rate, seconds in rates for call in await offer(app, rate, seconds, path=path)]
+
+    app = guarded(service, limit=None)
+    reports, others = await asyncio.gather(
+        steps("/report", (2, 30), (12, 50)), steps("/other", (10, 50), (30, 30))
+    )
+
+    assert 503 in await statuses(reports) and set(await statuses(others)) == {200}
+
+
+@virtual
+async def test_a_fan_out_from_our_client_takes_no_longer_than_its_work():
+    async def service(scope, receive, send):
+        await asyncio.sleep(1.5)
+        await reply(send)
+
+    transport, began = httpx.ASGITransport(guarded(service, limit=4)), now()
+    async with AsyncClient(transport=transport, backoff=Backoff(clock=now), timeout=30) as client:
+        answers = await asyncio.gather(*(client.get("http://service/") for _ in range(24)))
+
+    assert {each.status_code for each in answers} == {200} and now() - began == pytest.approx(9, abs=0.1)

@@ -243,6 +243,8 @@ class Scheduler:
             lasted = 0.0
             if reason is OVERLOAD or tier < waits.shed_below:
                 waits.note_loss(tier, lane.limit.value, now)
+                if reason is OVERLOAD:
+                    waits.listen_for_echo(now)
                 lane.refused += 1
                 lasted = now - waits.overload_began
             refusal = Refusal(reason, retry_hint(tier, lane.backlog, lasted, self._chance()))

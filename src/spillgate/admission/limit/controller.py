@@ -154,7 +154,7 @@ class Controller:
                 self.window = held.next_cohort(reading)
         elif due and in_use and held.measured and not held.doubling:
             held.extra, held.drained, held.measured, self.window = 0, False, not held.dips.unsure, NOTHING
-            depth = held.dips.depth if reading.pressed else DEPTH
+            depth = held.dips.depth if reading.pressed or reading.queued else DEPTH
             return Step(State.DIP, max(1, int(held.limit * depth + 0.4)), "measuring the baseline again")
         elif reading.cohort.complete:
             mistaken = held.learn(reading, self.window)

@@ -12,12 +12,10 @@ period; where two periods differ, the longer is a multiple of the shorter.
 from math import ceil, exp, log, log2, sqrt
 
 from spillgate.admission.limit.readings import Reading
-from spillgate.admission.limit.timing import Measure
+from spillgate.admission.limit.timing import UNSURE, Measure
 
 DEPTH, DEEP = 0.55, 0.3  # of the limit: usually, and when the baseline may be far too high
 SOONEST, SOON, LATEST = 4, 16, 128  # latencies between dips
-YOUNG = 32  # service times: a baseline known for no longer may have been learned in the flood
-UNSURE = 16  # requests
 DRIFT = 0.1  # how far the baseline may well have moved from one dip to the next
 
 
@@ -28,7 +26,7 @@ class Dips:
         self.unloaded = (
             min(1.3, exp(1.5 * usual.spread / sqrt(max(1.0, usual.weight)))) if usual.age > SOON else 1.0
         )
-        self.depth = DEPTH if usual.age > YOUNG else DEEP
+        self.depth = DEPTH if usual.age > SOON else DEEP
         self.loss = usual.loss  # the share of admitted work that is lost with no queue
         self._weight = self._known = usual.weight
         self._higher: float | None = None  # the last dip's slowdown, if it was above `unloaded`

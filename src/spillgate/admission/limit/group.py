@@ -6,11 +6,10 @@ from math import inf, sqrt
 
 from spillgate.admission.lane import Lane
 from spillgate.admission.limit.controller import Controller, Step
-from spillgate.admission.limit.dips import UNSURE
 from spillgate.admission.limit.held import GAIN
 from spillgate.admission.limit.readings import ALREADY_LATE, Reading, Usual
 from spillgate.admission.limit.route_stats import CHANCE, FEW, LATE, OVERDUE, RouteStats
-from spillgate.admission.limit.timing import Baseline, Mark, Measure, Sample, measure
+from spillgate.admission.limit.timing import UNSURE, Baseline, Mark, Measure, Sample, measure
 from spillgate.terms import SERVED
 
 SURGE, RISE = 1.7, 1.15  # times the earlier throughput: lately, and over the long run

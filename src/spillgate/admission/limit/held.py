@@ -6,7 +6,7 @@ is for when the baseline is wrong, and the law alone would cut for ever.
 
 from math import exp, inf, log, sqrt
 
-from spillgate.admission.limit.dips import SOON, SOONEST, YOUNG, Dips
+from spillgate.admission.limit.dips import SOON, SOONEST, Dips
 from spillgate.admission.limit.readings import Reading, Window, enough
 
 GAIN = 1.5  # the limit over the knee, and so the latency over the baseline
@@ -67,13 +67,9 @@ class HeldLimit:
             self.last_pressed = reading.now
 
     def was_needless(self, reading: Reading) -> bool:
-        """Whether requests are as slow under the limit as they were in the pile, on an unsure baseline."""
-        cohort, cut = reading.cohort, self._pile / max(self.limit, 1.0)
-        return (
-            cohort.complete
-            and cut > DEEP_CUT
-            and cohort.slowdown > max(2.0, reading.pile / min(RELIEF, sqrt(cut)))
-        )
+        """Whether a deep cut has left requests as slow as they were in the pile."""
+        cut = self._pile / max(self.limit, 1.0)
+        return reading.cohort.complete and cut > DEEP_CUT and _is_unrelieved(reading, min(RELIEF, sqrt(cut)))
 
     def drain(self, reading: Reading) -> None:
         """No request shows the latency under the limit yet, but throughput shows the knee."""
@@ -114,7 +110,7 @@ class HeldLimit:
             return False
         slowdown, error = max(cohort.slowdown, 1e-3), reading.usual.spread / sqrt(cohort.count)
         binds = self._last_full >= window.start
-        if self.tentative and not self.doubling and slowdown > 2:
+        if not self.doubling and _is_unrelieved(reading, RELIEF):
             dips.suppose(slowdown, cohort.count)
             self.doubling = True
         if self.doubling and binds and slowdown < GAIN * dips.unloaded * exp(error / 2):
@@ -138,7 +134,7 @@ class HeldLimit:
             error = reading.usual.spread / sqrt(cohort.count)
             self._doubt_the_baseline(reading, max(cohort.slowdown, 1e-3), error)
         if raised := self.dips.unloaded > GAIN * before:
-            self.limit, self.doubling = max(self.limit, self._confirmed), reading.usual.age < YOUNG
+            self.limit = max(self.limit, self._confirmed)
         return raised
 
     def _follow_the_law(self, reading: Reading, slowdown: float, error: float, binds: bool) -> float:
@@ -180,5 +176,10 @@ class HeldLimit:
         lower = min(slowdown, self.slowdown)
         dips.suppose(lower / 1.2, reading.cohort.count)
         self.limit = max(self.limit, SQUEEZED * self._confirmed, reading.usual.busy * lower)
-        self._unhelped, self.doubling = 0, reading.usual.age < YOUNG
+        self._unhelped = 0
         return True
+
+
+def _is_unrelieved(reading: Reading, relief: float) -> bool:
+    """Whether requests are late even under the limit, so that the first baseline must have been too low."""
+    return reading.cohort.slowdown > max(2.0, reading.pile / relief)

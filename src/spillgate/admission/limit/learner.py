@@ -269,6 +269,8 @@ def _belongs(watch: RouteWatch, group: Group, now: float) -> bool:
         lasting = stats.baseline.mean > group.service_time / 4 or (
             stats.last_late - stats.late_since.at > STUCK * group.service_time and not stats.on_time
         )
+        # Long, lesser work may be filling the pool for which it has needed a limit of its own.
+        lasting |= watch.group is not None and watch.group.limited and tier > _top_tier(group.lane.running)
         # One that answers nothing while the others flow has a trouble of its own. So has one that is later
         # than the group's short wait can explain.
         explained = stats.baseline.latency < group.service_time * group.controller.unloaded

@@ -18,6 +18,7 @@ from spillgate.terms import SERVED, Outcome
 
 CLIP = 2.0  # times the mean root: the most that one request's root counts for
 MEMORY = 200  # requests that a baseline remembers, or 30 service times' worth if that is more
+UNSURE = 16  # requests: a baseline that rests on fewer may be far too low
 RANGE = 6  # times longer or shorter than usual that work of one kind takes, and more if it is widely spread
 RELAX = 1.0002  # for each service time: how a baseline's root may rise past the lowest that it surely was
 
@@ -76,6 +77,8 @@ class Baseline:
         self.range = RANGE * exp(spread)
         self.shortest = max(self.latency / self.range, self.mean / RANGE / 2)
         self.quick = 10 * self.latency / self.range if CLIP**2 * self.latency > self.mean else 2 * self.mean
+        if self.weight < UNSURE:  # its spread may come of slower work that it has not learned yet
+            self.quick = max(self.quick, 1.25 * self.latency)
         self._memory = max(MEMORY, int(30 * throughput * self.mean))
         surely_below = (
             self.root * (1 + max(0.05, 1.5 * spread / sqrt(self.weight))) if self.weight > 30 else inf

@@ -16,6 +16,7 @@ from spillgate.admission.request import Waiter
 from spillgate.terms import Criticality
 
 BOUND = 4.0  # seconds of work in the queue, or two service times, when nothing is known of the callers
+TENTATIVE = 4  # times that, under a limit that nothing has borne out yet
 LONGEST_BURST = 1.2  # seconds, or one service time: growth that ends sooner is a burst, whatever its size
 CROWD = 50  # waiters that chance alone can gather in front of a small, healthy service
 FEW = 10  # waiters, beyond one for each slot: as many who give up, or gather after an overload, show another
@@ -112,7 +113,7 @@ class WaitPolicy:
         self.max_wait = max_wait
         self.service_time = 0.0  # how long a slot is held; 0 until known
         self.shed_below = 0  # the tiers under this one are being shed
-        self.tentative = False  # the limit may well be wrong, so only callers who give up start shedding
+        self.tentative = False  # the limit, and so the rate, may well be too low
         self.overload_began = 0.0
         self.reviewed = 0.0  # up to when idle slots have been credited
         self.last_loss = [-inf] * len(Criticality)  # when each tier was last refused for lack of room
@@ -221,11 +222,12 @@ class WaitPolicy:
             return tier
         if growth.since - self.last_loss[tier] < self.memory and waiting > FEW + limit:
             return tier
-        if self.tentative or lasted < burst or waiting < 3 or not growth.steady:
+        if lasted < burst or waiting < 3 or not growth.steady:
             return None
         rate = rate or limit / lasted
         beyond_chance = growth.gain > min(CROWD, 4 * sqrt(rate * lasted) + FEW)
-        return tier if beyond_chance and backlog > self.bound * rate else None
+        bound = self.bound * (TENTATIVE if self.tentative else 1)
+        return tier if beyond_chance and backlog > bound * rate else None
 
     def shed(self, tier: int, limit: int, rate: float, now: float) -> None:
         """Call once that tier's waiters have left the backlog."""
@@ -247,6 +249,9 @@ class WaitPolicy:
         self.last_loss[tier] = now
         if self._debt[tier] < self._most_debt(limit):
             self._debt[tier] += 1
+
+    def listen_for_echo(self, now: float) -> None:
+        """Call for each newcomer that is refused."""
         if self._echo is not None and self._echo.heard(now):
             self._echo, self._echoes, self.inside_since = None, self._echoes + 1, inf
             self.forgive()
