@@ -26,7 +26,9 @@ class Dips:
         self.unloaded = (
             min(1.3, exp(1.5 * usual.spread / sqrt(max(1.0, usual.weight)))) if usual.age > SOON else 1.0
         )
-        self.depth = DEPTH if usual.age > SOON else DEEP
+        # A process that started in the flood saw no surge, and learned its baseline behind the queue.
+        joined = usual.age < 2 * SOON and not reading.surged
+        self.depth = DEEP if joined or usual.weight < UNSURE else DEPTH
         self.loss = usual.loss  # the share of admitted work that is lost with no queue
         self._weight = self._known = usual.weight
         self._higher: float | None = None  # the last dip's slowdown, if it was above `unloaded`

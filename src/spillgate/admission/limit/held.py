@@ -8,6 +8,7 @@ from math import exp, inf, log, sqrt
 
 from spillgate.admission.limit.dips import SOON, SOONEST, Dips
 from spillgate.admission.limit.readings import Reading, Window, enough
+from spillgate.admission.limit.timing import UNSURE
 
 GAIN = 1.5  # the limit over the knee, and so the latency over the baseline
 SPARE = 0.5  # slots on top, which pull the shares of several processes towards each other
@@ -31,6 +32,7 @@ class HeldLimit:
         self.doubling = False  # a young baseline has proved too low, and the knee is being sought anew
         self.extra = 0  # slots that make room for the next probe
         self._pile = reading.in_flight
+        self._timed = 0  # requests in its cohorts
         self._confirmed = self.limit  # the limit when the baseline was last confirmed
         self._loss = reading.usual.loss  # of admitted work, lately
         self._last_full = reading.now
@@ -69,7 +71,11 @@ class HeldLimit:
     def was_needless(self, reading: Reading) -> bool:
         """Whether a deep cut has left requests as slow as they were in the pile."""
         cut = self._pile / max(self.limit, 1.0)
-        return reading.cohort.complete and cut > DEEP_CUT and _is_unrelieved(reading, min(RELIEF, sqrt(cut)))
+        return (
+            reading.cohort.complete
+            and cut > DEEP_CUT
+            and self._is_unrelieved(reading, min(RELIEF, sqrt(cut)))
+        )
 
     def drain(self, reading: Reading) -> None:
         """No request shows the latency under the limit yet, but throughput shows the knee."""
@@ -110,7 +116,7 @@ class HeldLimit:
             return False
         slowdown, error = max(cohort.slowdown, 1e-3), reading.usual.spread / sqrt(cohort.count)
         binds = self._last_full >= window.start
-        if not self.doubling and _is_unrelieved(reading, RELIEF):
+        if not self.doubling and self._is_unrelieved(reading, RELIEF):
             dips.suppose(slowdown, cohort.count)
             self.doubling = True
         if self.doubling and binds and slowdown < GAIN * dips.unloaded * exp(error / 2):
@@ -118,6 +124,7 @@ class HeldLimit:
             self.slowdown = slowdown
             return True
         self.doubling = self.tentative = False
+        self._timed += cohort.count
         trust = self._follow_the_law(reading, slowdown, error, binds)
         raised = self._doubt_the_baseline(reading, slowdown, error)
         self.slowdown *= (slowdown / self.slowdown) ** max(trust, 0.3)
@@ -136,6 +143,10 @@ class HeldLimit:
         if raised := self.dips.unloaded > GAIN * before:
             self.limit = max(self.limit, self._confirmed)
         return raised
+
+    def _is_unrelieved(self, reading: Reading, relief: float) -> bool:
+        """Whether requests are late even under the limit, so that the first baseline must be too low."""
+        return self._timed < 2 * UNSURE and reading.cohort.slowdown > max(2.0, reading.pile / relief)
 
     def _follow_the_law(self, reading: Reading, slowdown: float, error: float, binds: bool) -> float:
         """By Little's law, throughput times the baseline is the limit over the slowdown.
@@ -178,8 +189,3 @@ class HeldLimit:
         self.limit = max(self.limit, SQUEEZED * self._confirmed, reading.usual.busy * lower)
         self._unhelped = 0
         return True
-
-
-def _is_unrelieved(reading: Reading, relief: float) -> bool:
-    """Whether requests are late even under the limit, so that the first baseline must have been too low."""
-    return reading.cohort.slowdown > max(2.0, reading.pile / relief)
