@@ -157,7 +157,8 @@ class Group:
         return Usual(
             service_time,
             spread=sum(each.spread * count for each, count in mix) / total,
-            weight=sum(each.weight * count for each, count in mix) / total,
+            weight=1
+            / sum((count / total) ** 2 / each.weight for each, count in mix),  # their errors average out
             age=max(self.late_since - (stats.born or 0.0) for stats in self.members) / service_time,
             loss=sum(each.loss * count for each, count in mix) / total,
             busy=sum(mark.throughput * stats.baseline.mean for stats, mark in self.members.items()),
