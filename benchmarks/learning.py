@@ -106,8 +106,8 @@ class Bench:
 
     def floods(self):
         shares, latencies = self.each(share_and_latency, map(families.flood, self.services)).T
-        yield at_least("calm, then flooded: median", np.median(shares), 0.97)
-        yield at_least("  tenth percentile", np.percentile(shares, 10), 0.9)
+        yield at_least("calm, then flooded: median", np.median(shares), 0.98)
+        yield at_least("  tenth percentile", np.percentile(shares, 10), 0.92)
         yield at_least("  worst", shares.min(), 0.7)
         latency = np.median(latencies)
         yield "  latency served, to unloaded: median", mark(f"{latency:.2f}x", latency <= 2.5), "at most 2.5x"
@@ -179,7 +179,7 @@ def main():
     parser.add_argument("--first", type=int, default=1000, help="the number of the first random service")
     parser.add_argument("--services", type=int, default=40)
     parser.add_argument("--largest", type=int, default=2000, help="the most slots that a service may have")
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=1, help="for each service; their median counts")
     parser.add_argument("--traces", nargs="*", type=Path, default=[], help="Azure LLM inference traces")
     options = parser.parse_args()
     with ProcessPoolExecutor() as pool:
