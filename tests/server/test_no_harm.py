@@ -252,3 +252,24 @@ async def test_a_fan_out_from_our_client_takes_no_longer_than_its_work():
         answers = await asyncio.gather(*(client.get("http://service/") for _ in range(24)))
 
     assert {each.status_code for each in answers} == {200} and now() - began == pytest.approx(9, abs=0.1)
+
+
+@virtual
+async def test_a_trivial_route_that_a_flood_slows_a_little_stays_out_of_its_limit():
+    pool, flood_at = asyncio.Semaphore(10), now() + 5
+
+    async def service(scope, receive, send):
+        if scope["path"] == "/trivial":
+            await asyncio.sleep(0.0002 if now() < flood_at else 0.0006)
+        else:
+            async with pool:
+                await asyncio.sleep(0.05)
+        await reply(send)
+
+    async def flood():
+        return await offer(app, 120, 5) + await offer(app, 800, 5)
+
+    app = guarded(service, limit=None)
+    flooded, trivial = await asyncio.gather(flood(), offer(app, 50, 10, path="/trivial"))
+
+    assert 503 in await statuses(flooded) and set(await statuses(trivial)) == {200}

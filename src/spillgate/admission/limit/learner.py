@@ -264,6 +264,9 @@ def _belongs(watch: RouteWatch, group: Group, now: float) -> bool:
     stats, tier = watch.stats, _top_tier(watch.route.running)
     if group is watch.apart_from and tier == _top_tier(group.lane.running):
         return False
+    # A busy process slows even trivial work. But what ends in a tenth of the group's time met no queue.
+    if stats.baseline.weight and stats.present_latency(now) < group.service_time / 10:
+        return False
     if stats.evidence >= (PROOF if watch.group is None else PROOF / 2):
         # A pause of the process makes a quick route late for a moment.
         lasting = stats.baseline.mean > group.service_time / 4 or (

@@ -70,6 +70,11 @@ class RouteStats:
         new = [baseline for baseline in self._kinds.values() if baseline.weight < FEW]
         return sum(each.baseline in new for each in self.running) if new else 0
 
+    def present_latency(self, now: float) -> float:
+        """That of its last request, or the age of its oldest if that is more."""
+        oldest = next(iter(self.running), None)
+        return max(self.baseline.mean + self._excess, 0.0 if oldest is None else now - oldest.started)
+
     def is_overdue(self, now: float) -> bool:
         """Whether more requests are running than recent arrivals explain: a quarter are past their time."""
         sample = next(islice(self.running, len(self.running) // 4, None), None)
