@@ -157,8 +157,8 @@ class Group:
         return Usual(
             service_time,
             spread=sum(each.spread * count for each, count in mix) / total,
-            weight=1
-            / sum((count / total) ** 2 / each.weight for each, count in mix),  # their errors average out
+            # The errors of several baselines average out.
+            weight=1 / sum((count / total) ** 2 / each.weight for each, count in mix),
             age=max(self.late_since - (stats.born or 0.0) for stats in self.members) / service_time,
             loss=sum(each.loss * count for each, count in mix) / total,
             busy=sum(mark.throughput * stats.baseline.mean for stats, mark in self.members.items()),
@@ -196,11 +196,8 @@ class Group:
     def _read_under_limit(self, reading: Reading) -> None:
         lane, controller = self.lane, self.controller
         lane.observe(reading.now)
-        reading.routes, reading.queued, reading.pressed = (
-            len(self.members),
-            lane.queue.size,
-            lane.waits.pressed,
-        )
+        reading.routes = len(self.members)
+        reading.queued, reading.pressed = lane.queue.size, lane.waits.pressed
         crowded = lane.in_flight > 2 * GAIN * controller.held.knee + 2
         self.overrun = (
             reading.in_flight > 2 * GAIN * controller.held.knee + 2

@@ -21,7 +21,7 @@ CHANCE = PROOF / 4  # what a healthy route often reaches
 FEW = 4  # requests that make a first baseline, or show that a tenant's work is of another length
 OVERDUE = 3  # service times
 STUCK = 10  # service times that a request must have been running for a later one to leave it behind
-LATEST = 24  # requests that are kept, to show how slow a pile was
+PILE_TOP = 24  # requests that are kept, to show how slow a pile was
 RAMP_FLOOR = 10
 MOST_PENDING = 100_000  # samples, which pile up behind a request that has not ended
 MOST_KINDS, MOST_USUAL_KINDS = 16, 256
@@ -33,7 +33,7 @@ class RouteStats:
         self.learning = True  # false while its latency may be a queue's
         self.born: float | None = None
         self.running: dict[Sample, None] = {}  # oldest first, without the stuck ones
-        self.latest: deque[Sample] = deque(maxlen=LATEST)  # to begin, whether or not they have ended
+        self.latest: deque[Sample] = deque(maxlen=PILE_TOP)  # to begin, whether or not they have ended
         self.stuck = 0
         self.offered = self.served = 0
         self.mark = Mark()  # as of the last review

@@ -155,7 +155,8 @@ class WaitPolicy:
         if not self.waiting:
             self._growth.restart(in_flight, waiter.since)
             self._lost, self._gave_up, self._bearable = 0, 0, 0.0
-            self._echoes *= waiter.since - self._last_join < self.memory
+            if waiter.since - self._last_join >= self.memory:
+                self._echoes = 0
         self._last_join = waiter.since
         waiter.patient = True
         self._patient[request.criticality] += 1
