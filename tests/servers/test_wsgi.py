@@ -4,6 +4,8 @@ import os
 import signal
 import socket
 import sys
+import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from wsgiref.util import setup_testing_defaults
@@ -14,6 +16,7 @@ import pytest
 
 from spillgate import Shedder
 from spillgate.lab.process import free_port, serve
+from spillgate.server.gunicorn import Threads
 from spillgate.server.wsgi import ShedMiddleware
 from spillgate.testing import refusing
 from tests.support.programs import program
@@ -153,6 +156,35 @@ def test_our_worker_runs_the_app_on_its_threads_alone_and_not_for_a_caller_that_
 
     assert (texts, len(threads)) == ({"slept 0.01"}, 17)
     assert len(set(threads)) <= 2
+
+
+def test_a_caller_that_left_while_it_waited_for_one_of_our_workers_threads_is_not_served():
+    with gunicorn("guarded()", *OURS, limit="5") as server:
+        with ask(server, "/sleep/1.0") as first:
+            eventually(lambda: get(server.url + "/healthz").json())
+            ask(server, "/sleep/0.0").close()
+            first.recv(1)
+        get(server.url + "/sleep/0.0")
+
+        assert len(get(server.url + "/healthz").json()) == 2
+
+
+def test_a_newcomer_does_not_take_the_thread_that_another_request_waits_for():
+    threads, order = Threads(1), []
+    held = threads.get()
+
+    def take(name):
+        thread = threads.get()
+        order.append(name)
+        threads.put(thread)
+
+    waiter = threading.Thread(target=take, args=["waiter"])
+    waiter.start()
+    eventually(lambda: "_free.get" in traceback.extract_stack(sys._current_frames()[waiter.ident])[-1].line)
+    threads.put(held)
+    take("newcomer")
+
+    assert order == ["waiter", "newcomer"]
 
 
 def test_neither_an_event_stream_nor_a_download_keeps_our_workers_one_thread(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ only `--threads` threads, so it keeps no more database connections than before.
 """
 
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -29,8 +30,6 @@ PROBE_THREADS = 4
 INNER_APPS = ("wsgi_app", "app", "application", "__wrapped__")  # what wrappers call the app that they wrap
 DEEPEST = 20
 
-Threads = SimpleQueue[ThreadPoolExecutor]  # the free ones, each as a pool of one
-
 
 class Worker(ThreadWorker):
     """An app that has no `ShedMiddleware` around all of it is given one."""
@@ -51,7 +50,7 @@ class Worker(ThreadWorker):
         most = max(1, self.cfg.worker_connections // 2)  # each waiter holds one, and health checks need some
         for middleware in instances:
             middleware.shedder.tuning.bound_queue(most)
-        kinds = _threads(self.cfg.threads), _threads(PROBE_THREADS)
+        kinds = Threads(self.cfg.threads), Threads(PROBE_THREADS)
 
         # gunicorn counts refusals too, so a flood would restart the worker, which then forgets its limit.
         most_run, self.max_requests, run = self.max_requests, sys.maxsize, count(1)
@@ -75,11 +74,28 @@ def _is_guarded(app: object) -> bool:
     return False
 
 
-def _threads(size: int) -> Threads:
-    threads: Threads = SimpleQueue()
-    for _ in range(size):
-        threads.put(_new_thread())
-    return threads
+class Threads:
+    """The app's free threads, each as a pool of one. They are handed out in the order of asking.
+
+    A plain queue lets a newcomer pass those that wait. The learned limit would then take the waiters for
+    long polls, since fresh requests overtake them, and let go.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._free: SimpleQueue[ThreadPoolExecutor] = SimpleQueue()
+        self.put = self._free.put  # it takes no lock of ours, as the garbage collector may call it
+        self._joining = threading.Lock()
+        self._last_in_line = threading.Lock()  # held until that caller has its thread
+        for _ in range(size):
+            self.put(_new_thread())
+
+    def get(self) -> ThreadPoolExecutor:
+        mine = threading.Lock()
+        with mine:
+            with self._joining:
+                ahead, self._last_in_line = self._last_in_line, mine
+            with ahead:
+                return self._free.get()
 
 
 def _new_thread() -> ThreadPoolExecutor:

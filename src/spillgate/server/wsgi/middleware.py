@@ -3,14 +3,13 @@
 import select
 import socket
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from http import HTTPStatus
 from math import inf
 from typing import Any
 from weakref import WeakSet
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from spillgate.admission.lane import Permit, Ticket
+from spillgate.admission.lane import BRIEF, Permit, Ticket
 from spillgate.admission.request import SUBSCRIPTIONS
 from spillgate.runtime.checks import require
 from spillgate.runtime.context import current, owner
@@ -84,25 +83,32 @@ class ShedMiddleware:
         now, claims = driver.clock(), read_claims(scope["headers"])
         request, vouched = self._intake.requests(environ, kind.request, kind.tier_is_ruled, claims, now)
         answer = driver.offer(request, now)
-        if isinstance(answer, Ticket):
-            answer = self._wait(answer, environ)
-        if not isinstance(answer, Permit):
-            environ[NOT_RUN] = True
-            refusal = self._writer.write(answer, claims.attempt_id if claims else None)
-            return _answer(environ, start_response, *refusal)
-        serving = Serving(driver, answer, vouched)
+        attempt_id, queued = claims.attempt_id if claims else None, isinstance(answer, Ticket)
+        decided = driver.block(answer) if isinstance(answer, Ticket) else answer
+        if not isinstance(decided, Permit):
+            return self._refuse(environ, start_response, decided, attempt_id)
+        permit, serving = decided, Serving(driver, decided, vouched)
+
+        def serve(start: StartResponse) -> Iterable[bytes]:
+            waited = (
+                queued or driver.clock() - now > BRIEF
+            )  # for a slot, or then for one of the app's threads
+            if waited and _has_left(environ) and driver.left_before_start(permit):
+                return self._refuse(environ, start, Refusal(Reason.STALE), attempt_id)
+            return self._serve(environ, serving, permit, start)
+
         try:
-            body: Iterable[bytes] = run(partial(self._serve, environ, serving, answer), start_response)
+            body: Iterable[bytes] = run(serve, start_response)
         except BaseException:
             serving.finish()
             raise
         return body
 
-    def _wait(self, ticket: Ticket, environ: WSGIEnvironment) -> Permit | Refusal:
-        answer = self._driver.block(ticket)
-        if isinstance(answer, Permit) and _has_left(environ) and self._driver.left_before_start(answer):
-            return Refusal(Reason.STALE)
-        return answer
+    def _refuse(
+        self, environ: WSGIEnvironment, start: StartResponse, refusal: Refusal, attempt_id: bytes | None
+    ) -> Iterable[bytes]:
+        environ[NOT_RUN] = True
+        return _answer(environ, start, *self._writer.write(refusal, attempt_id))
 
     def _serve(
         self, environ: WSGIEnvironment, serving: Serving, permit: Permit, start_response: StartResponse
