@@ -63,11 +63,17 @@ class Dips:
         self.unloaded, self._weight, self._known = slowdown, count, self._known + count
         self.hurry(2 * SOONEST)
 
-    def learn(self, cohort: Measure, spread: float, held: float) -> float:
+    def learn(self, cohort: Measure, spread: float, held: float, squeezed: bool) -> float:
         """Take in a dip; `held` was the slowdown before it. Returns how far it confirms the baseline.
 
         A lower baseline is believed at once. A higher one may come of dipping alone, so it takes two dips.
+        Only the rarest instants are shared by all. A dip between them that brought little relief is ignored,
+        unless the limit is being `squeezed`, as it would be under a baseline that is far too low.
         """
+        unrelieved = cohort.slowdown > max(sqrt(held * self.unloaded), self.unloaded * (1 + 2 * DRIFT))
+        if unrelieved and not squeezed and self._spacing < LATEST and self._known >= 2 * UNSURE:
+            self._spacing = min(LATEST, 2 * self._spacing)
+            return 0.0
         slowdown = max(cohort.slowdown, min(self.unloaded, held) * self.depth / 2)  # no cut explains more
         noise = max(0.03, spread) ** 2 / cohort.count
         # A few samples of a long tail usually read low. That may lift only a baseline that rests on few.

@@ -135,7 +135,8 @@ class HeldLimit:
     def learn_from_dip(self, reading: Reading) -> bool:
         """The same, for a cohort that ran in a dip."""
         cohort, before = reading.cohort, self.dips.unloaded
-        confirms = self.dips.learn(cohort, reading.usual.spread, self.slowdown)
+        squeezed = self.limit < SQUEEZED * self._confirmed
+        confirms = self.dips.learn(cohort, reading.usual.spread, self.slowdown, squeezed)
         self._confirmed *= (self.limit / self._confirmed) ** confirms
         if self._unhelped or cohort.slowdown > 2 * GAIN * before:
             error = reading.usual.spread / sqrt(cohort.count)
