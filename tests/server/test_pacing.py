@@ -1,6 +1,9 @@
 """The event loop as a hidden queue: handlers that use the CPU and never await."""
 
 import asyncio
+from random import Random
+
+import pytest
 
 from tests.support.asgi import Call, guarded, load, reply
 from tests.support.virtual import burn, now, virtual
@@ -134,3 +137,35 @@ async def test_a_quick_route_is_served_beside_one_that_floods_the_loop():
 
     assert len(latencies(flood, 503)) > len(flood) / 2
     assert len(latencies(quick, 200)) >= 0.99 * len(quick)
+
+
+async def accept(app, steps, seed):
+    """New connections as uvloop accepts them: one on each turn of the loop, and read two turns later."""
+    random, calls, due = Random(seed), [], 0.0
+
+    async def connection(due):
+        await asyncio.sleep(0)
+        burn(0.0002)
+        calls.append((due, call := Call(app)))
+        await call
+
+    async with asyncio.TaskGroup() as connections:
+        for rate, until in steps:
+            while (due := due + random.expovariate(rate)) < until:
+                await asyncio.sleep(max(0, due - now()))
+                connections.create_task(connection(due))
+    return calls
+
+
+@pytest.mark.parametrize("seed", range(4))
+@virtual
+async def test_a_flood_of_new_connections_is_seen_although_the_cpu_is_used_after_an_await(seed):
+    async def query_and_render(scope, receive, send):
+        await asyncio.sleep(0.02)
+        await busy(scope, receive, send)
+
+    calls = await accept(guarded(query_and_render, limit=None), [(130, 4), (750, 12)], seed)
+
+    late = [(due, call) for due, call in calls if due > 10]
+    assert sum(latency < 2 for latency in latencies(late, 200)) > 0.65 * 2 / COST
+    assert max(latencies(late, 503)) < 1

@@ -61,7 +61,8 @@ class Gate:
             return self._scheduler.grant(request, route, now)
         if self.draining and not (request.inner or again):
             return self._scheduler.refuse(request, route.lane, Reason.DRAINING, now)
-        if route.watch is not None and not again:
+        park = park and not self.parking.lets_pass(route, now)
+        if route.watch is not None and not park:
             route.watch.offered(now)
         reason = None
         if request.deadline != inf or request.age or self.pressure:
@@ -72,7 +73,7 @@ class Gate:
             return self._shadow.admit(request, route, reason, now)
         if reason is not None:
             return self._scheduler.refuse(request, route.lane, reason, now)
-        if park and not self.parking.lets_pass(route, now):
+        if park:
             return self.parking.park(request, route.lane, now)
         return self._scheduler.place(request, route, now)
 

@@ -46,6 +46,11 @@ class Pacing:
         self._quiet_turns = 0
         self._batch = 1
 
+    @property
+    def trickling(self) -> bool:
+        """Whether this drain has shown a backlog of connections, which only an idle loop can accept."""
+        return self._trickle > 1
+
     def must_park(self, now: float, parked: int) -> bool:
         """Call for each arrival."""
         self._arrivals += 1

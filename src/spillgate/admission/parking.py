@@ -7,6 +7,7 @@ from math import inf
 
 from spillgate.admission.lane import BRIEF, Lane, Route, Ticket
 from spillgate.admission.limit.in_force import Basis, Limit
+from spillgate.admission.pacing import LONGEST_DRAIN
 from spillgate.admission.request import EVENT_LOOP, Request
 from spillgate.admission.scheduler import OVERLOAD, Scheduler
 from spillgate.terms import Refusal
@@ -33,6 +34,16 @@ class Parking:
             return scheduler.refuse(request, bound_for, OVERLOAD, now)
         scheduler.review_backlog(lane, now)
         return scheduler.enqueue(request, self._route, now, request.follow_up or lane.owes(request, now))
+
+    def pause_backlogs(self, now: float) -> None:
+        """A lane's backlog would keep the loop busy, and so hide the callers that it has not accepted yet."""
+        self._scheduler.paused_until = self._scheduler.held_back_until = now + LONGEST_DRAIN
+
+    def resume_backlogs(self, now: float) -> None:
+        scheduler = self._scheduler
+        lanes, scheduler.paused, scheduler.paused_until = scheduler.paused, {}, -inf
+        for lane in lanes:
+            scheduler.dispatch(lane, now)
 
     def clear(self, count: int, cost: float, drain: float, roomy: bool, now: float) -> int:
         """Clear up to `count` parked requests to be offered again, and return how many that was.

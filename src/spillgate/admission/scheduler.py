@@ -4,7 +4,8 @@ What must stay true:
 
 - A lane's `in_flight` is the number of unreleased permits whose route is in that lane.
 - A ticket leaves its queue exactly once, with one answer or none if it was withdrawn.
-- No waiter is left in a queue while there is room for it. A freed slot is handed over at once.
+- No waiter is left in a queue while there is room for it. A freed slot is handed over at once,
+  unless the event loop must first catch up.
 """
 
 from collections.abc import Callable
@@ -33,6 +34,8 @@ class Scheduler:
         self.route_of: Callable[[str, str], Route]
         self.outbox: list[Ticket | Event] = []  # answered tickets and events, for the driver to deliver
         self.held_back_until = -inf  # parked requests were let go just before this
+        self.paused_until = -inf  # backlogs wait, so that the event loop can catch up,
+        self.paused: dict[Lane, None] = {}  # in these lanes
         self.books: Books | None = None  # until a tenant is named
         self.queued_bytes = 0
         self._chance = chance
@@ -183,6 +186,9 @@ class Scheduler:
                 if lane.in_flight >= lane.limit.value:
                     return
             elif lane.free_slots(ticket.request.criticality, now) <= 0:
+                return
+            elif now < self.paused_until and not ticket.brief:
+                self.paused[lane] = None
                 return
             if not self.expire(ticket, now):
                 self.start(ticket, now)

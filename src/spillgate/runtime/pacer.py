@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from spillgate.admission.gate import Gate
 from spillgate.admission.lane import BRIEF, Ticket
@@ -14,7 +15,7 @@ class Pacer:
         self,
         gate: Gate,
         clock: Callable[[], float],
-        call: Callable[..., int],
+        call: Callable[..., Any],
         loop: asyncio.AbstractEventLoop,
     ) -> None:
         """`call` is the driver's: it runs a step of the gate under the lock, and wakes the waiters."""
@@ -26,6 +27,7 @@ class Pacer:
         self._pacing = Pacing()
         self._to_wake: deque[Ticket] = deque()
         self._batch_began = self._last_turn = 0.0
+        self._pausing = False
 
     def must_park(self, now: float) -> bool:
         if not self._pacing.watching:
@@ -52,7 +54,12 @@ class Pacer:
         if (recorder := gate.recorder) is not None:
             recorder.longest_turn = max(recorder.longest_turn, now - self._last_turn)
         self._last_turn = now
-        if count := pacing.turn(now, self._lane.queue.size, gate.tally.refusing(now)):
+        count = pacing.turn(now, self._lane.queue.size, gate.tally.refusing(now))
+        pausing = not count and self._lane.queue.size > 0 and pacing.trickling
+        if pausing != self._pausing:
+            self._pausing = pausing
+            self._call(gate.parking.pause_backlogs if pausing else gate.parking.resume_backlogs)
+        if count:
             # The loop runs callbacks in order, so only the requests woken here run between these two.
             self._loop.call_soon(self._before_batch)
             started = self._call(gate.parking.clear, count, pacing.cost, pacing.cycle, pacing.roomy)

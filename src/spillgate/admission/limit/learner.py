@@ -237,7 +237,7 @@ class RouteWatch:
         if now < self._next_review:
             return
         baseline = self.stats.baseline
-        self.stats.review(now)
+        self.stats.review(now, self.own_lane.queue.size)
         self.quick = 0 < baseline.mean < QUICK
         # Reviewing quick work eight times in each service time would cost more than the work.
         leisurely = self.quick and self.group is None and not self.route.lane.queue.size

@@ -162,7 +162,8 @@ class RouteStats:
             del running[oldest]
             self.stuck += 1
 
-    def review(self, now: float) -> None:
+    def review(self, now: float, waiting: int) -> None:
+        """`waiting` are held at the ramp. They are demand that has yet to meet the service."""
         if self.born is None:
             self.born, self.mark = now, Mark(now)
         if not self.baseline.weight and (self.served or self.leaving):
@@ -184,14 +185,14 @@ class RouteStats:
             max(5 * baseline.mean, 30 * age / (self.served + 1)),
         )
         lately, long_run = (expm1(-elapsed / each) / expm1(-age / each) for each in (window, 40 * window))
+        offered = max(last.offered, self.offered - waiting)
         self.mark = Mark(
             now,
-            self.offered,
+            offered,
             self.served,
             last.throughput + (rate - last.throughput) * lately,
             last.long_run + (rate - last.long_run) * long_run,
-            last.demand
-            - ((self.offered - last.offered) / elapsed - last.demand) * expm1(-elapsed / window / 2),
+            last.demand - ((offered - last.offered) / elapsed - last.demand) * expm1(-elapsed / window / 2),
         )
 
     def _find_long_kind(self, now: float) -> None:
