@@ -9,10 +9,10 @@ from spillgate.lab.process import HOST, free_port
 
 
 class RedisServer:
-    def __init__(self, program="redis-server"):
+    def __init__(self, program="redis-server", *options):
         self.port = free_port()
         self.url = f"redis://{HOST}:{self.port}"
-        self._program = program
+        self._program, self._options = program, options
         self._process = None
 
     def __enter__(self):
@@ -23,7 +23,7 @@ class RedisServer:
         self.kill()
 
     def start(self):
-        command = [self._program, "--bind", HOST, "--port", str(self.port), "--save", ""]
+        command = [self._program, "--bind", HOST, "--port", str(self.port), "--save", "", *self._options]
         self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
         while self._process.poll() is None:
             try:

@@ -1,10 +1,12 @@
-# Scales on demand over capacity. It needs prometheus-adapter, with this rule in the adapter's config:
+# Scales on demand over capacity. It needs prometheus-adapter, with this among the adapter's externalRules:
 #
-#   - seriesQuery: spillgate_demand{namespace!="", pod!=""}
-#     resources: {template: <<.Resource>>}
-#     metricsQuery: sum by (<<.GroupBy>>) (spillgate_demand{<<.LabelMatchers>>}) / sum by (<<.GroupBy>>) (spillgate_processes{<<.LabelMatchers>>})
+#   - seriesQuery: spillgate_demand{job!=""}
+#     resources: {namespaced: false}
+#     name: {as: spillgate_pods_demanded}
+#     metricsQuery: sum(spillgate_demand{<<.LabelMatchers>>}) / (sum(spillgate_capacity_known{<<.LabelMatchers>>}) > 0) * count(spillgate_processes{<<.LabelMatchers>>} > 0) or vector(0)
 #
-# Demand is 0 in a pod that does not know its capacity yet. The HPA takes the higher of its metrics, so CPU covers that.
+# That gives the pods' worth of demand. A pod that has never been overloaded does not know its capacity, and is
+# taken to be like those that do. While none does it is 0, and the HPA takes the higher of its metrics: CPU.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
@@ -14,9 +16,11 @@ spec:
   minReplicas: 2
   maxReplicas: 20
   metrics:
-    - type: Pods
-      pods:
-        metric: {name: spillgate_demand}
+    - type: External
+      external:
+        metric:
+          name: spillgate_pods_demanded
+          selector: {matchLabels: {job: my-service}}
         target: {type: AverageValue, averageValue: 700m}
     - type: Resource
       resource:

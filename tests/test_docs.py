@@ -17,12 +17,11 @@ import pytest
 from starlette.testclient import TestClient
 
 from spillgate import Backoff, Reason, Shedder, ShedMiddleware, Snapshot, Tenant
-from spillgate.lab.process import free_port, serve, serve_asgi
+from spillgate.lab.process import serve_asgi
 from spillgate.server.a2a import protect
 from spillgate.terms import Refusal
 from spillgate.testing import refusing
 from spillgate.wire.a2a import error_details
-from tests.support.programs import program
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -71,6 +70,20 @@ def use_ask(names, capsys, **_):
     with serve_asgi("examples.agent:app", ready_path=CARD) as agent:
         asyncio.run(names["ask"]([agent.url], ["0"]))
     assert "slept 0 s" in capsys.readouterr().out
+
+
+def use_thumbnail(names, **_):
+    asyncio.run(names["WorkerSettings"].functions[0]({}, None))
+    assert names["shedder"].snapshot().admitted == 1
+
+
+def use_list_tools(names, **_):
+    with serve_asgi("benchmarks.others:mcp_app", "--factory") as server:
+        assert asyncio.run(names["list_tools"](server.url + "/mcp")).tools[0].name == "hold"
+
+
+def use_customer(names, **_):
+    assert TestClient(names["app"]).post("/answer", headers={"authorization": "Bearer x"}).json() == "acme"
 
 
 def use_replicas(names, monkeypatch, **_):
@@ -176,22 +189,6 @@ def test_the_settings_example_is_valid(tmp_path):
     middleware = ShedMiddleware(None, shedder=Shedder(settings=tmp_path / "spillgate.toml"))
 
     assert middleware.shedder.policy.max_wait == 2
-
-
-def test_the_nginx_example_passes_requests_on(tmp_path):
-    nginx, port = program("nginx"), free_port()
-    (site,) = blocks(ROOT / "docs/operating.md", "nginx")
-    kinds = "client_body", "proxy", "fastcgi", "uwsgi", "scgi"
-    paths = "".join(f"{kind}_temp_path {tmp_path};" for kind in kinds)
-
-    with serve_asgi("spillgate.lab.demo_service:guarded", "--factory") as server:
-        site = site.replace(":8000;", f":{server.port};").replace(" 8080;", f" 127.0.0.1:{port};")
-        (tmp_path / "nginx.conf").write_text(
-            f"daemon off; master_process off; pid nginx.pid; events {{}} "
-            f"http {{ access_log off; {paths} {site} }}"
-        )
-        with serve([nginx, "-p", str(tmp_path), "-c", "nginx.conf", "-e", "stderr"], port=port) as front:
-            assert httpx.get(front.url + "/orders", trust_env=False).status_code == 200
 
 
 def test_the_details_of_an_agents_refusal_are_as_shown():

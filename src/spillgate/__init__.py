@@ -2,7 +2,7 @@
 
 from spillgate.runtime.backoff import Backoff
 from spillgate.runtime.block import context
-from spillgate.runtime.context import RequestContext, charge, current
+from spillgate.runtime.context import RequestContext, charge, current, identify, reserve
 from spillgate.runtime.shedder import Shedder
 from spillgate.runtime.snapshot import Snapshot
 from spillgate.runtime.tenants import Quota, Tenant
@@ -25,4 +25,6 @@ __all__ = [
     "charge",
     "context",
     "current",
+    "identify",
+    "reserve",
 ]

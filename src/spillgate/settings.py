@@ -4,11 +4,13 @@ The model knows the shape and the types. What values are allowed is for the opti
 """
 
 import json
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from spillgate.extras import needs
+from spillgate.files.reading import read_bytes
 from spillgate.runtime.options import Mode, Options
 from spillgate.runtime.tenants import Quota, Tenant
 
@@ -89,6 +91,15 @@ class Settings(Model):
 
 def read_file(path: Path) -> dict[str, Any]:
     return read_toml(path, Settings, MAX_BYTES).given()
+
+
+def says_off(path: Path) -> bool:
+    """Whether it has the line `mode = "off"` before any table. The rest need not even be TOML."""
+    with suppress(ValueError):
+        text = read_bytes(path, MAX_BYTES).decode("utf-8-sig", errors="replace")
+        top = re.split(r"(?m)^\s*\[", text, maxsplit=1)[0]
+        return re.search(r"""(?im)^[ \t]*mode[ \t]*=[ \t]*(["']?)off\1[ \t]*(#.*|\r)?$""", top) is not None
+    return False
 
 
 def read_variables(variables: dict[str, str]) -> dict[str, Any]:

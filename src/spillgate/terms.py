@@ -66,12 +66,12 @@ class Refusal:
 
 
 class Refused(Exception):
-    """Raised in place of work that was refused. None of the work began.
+    """Raised in place of work that was refused. None of that work began.
 
     `local` says that a call was not even sent.
     """
 
-    midway = False  # it came from `admit()`, so the code that led up to that may have done some work
+    midway = False  # Spillgate raised it inside other code, which may have done some work before
 
     def __init__(self, reason: Reason, retry_after: float | None = None, *, local: bool = False) -> None:
         super().__init__(reason, retry_after)
@@ -104,8 +104,13 @@ class Reply:
     reason: Reason = Reason.OVERLOAD  # of a refusal
     status: int | None = None  # HTTP's; None when there was no answer
     personal: bool = False  # a limit on this caller, which says nothing about others
+    guarded: bool = False  # the refusal is Spillgate's
+    unreachable: bool = False  # there was no connection, so the whole host is down
+    retried_below: bool = False  # the library has retried it already, so only another endpoint is worth a try
 
     @property
     def turned_away(self) -> bool:
         """Whether the destination would not, or could not, take the work."""
-        return self.heard is Heard.REFUSED or self.reason is Reason.EXPIRED or self.untouched
+        return (
+            self.heard is Heard.REFUSED or self.reason is Reason.EXPIRED or self.untouched or self.unreachable
+        )

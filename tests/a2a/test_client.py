@@ -4,7 +4,7 @@ import asyncio
 
 import httpx
 import pytest
-from a2a.client import A2AClientError, ClientConfig
+from a2a.client import A2AClientError, AgentCardResolutionError, ClientConfig
 from a2a.helpers import new_text_message
 from a2a.types import CancelTaskRequest, GetTaskRequest, Role, SendMessageRequest, TaskState
 
@@ -112,3 +112,23 @@ async def test_a_task_is_not_called_unknown_while_an_agent_could_not_be_asked():
 
     with refusing(second.shedder), pytest.raises(A2AClientError, match="429"):
         await send(client, "1", task_id=task)
+
+
+@virtual
+async def test_an_agent_that_was_down_at_first_is_used_once_it_is_back():
+    first, second = two_agents()
+    task, down = await second.start("ask"), True
+
+    async def net(request):
+        if down and request.url.host == "agent1":
+            raise httpx.ConnectError("restarting")
+        agent = second if request.url.host == "agent1" else first
+        return await httpx.ASGITransport(agent.app).handle_async_request(request)
+
+    options = {"transport": httpx.MockTransport(net), "backoff": Backoff(attempts=1, clock=now)}
+    async with await connect(["http://agent0", "http://agent1"], **options) as client:
+        with pytest.raises(AgentCardResolutionError):  # and not "no such task"
+            await client.get_task(GetTaskRequest(id=task))
+        down = False
+
+        assert (await client.get_task(GetTaskRequest(id=task))).id == task

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+from contextlib import suppress
 
 import grpc
 import pytest
@@ -10,14 +11,17 @@ from a2a.compat.v0_3 import a2a_v0_3_pb2 as old
 from a2a.compat.v0_3 import a2a_v0_3_pb2_grpc as old_grpc
 from a2a.compat.v0_3.grpc_handler import CompatGrpcHandler
 from a2a.plugins import ServerPlugin, sequential
+from a2a.server.context import ServerCallContext
 from a2a.server.request_handlers import GrpcHandler
 from a2a.types import SendMessageRequest, a2a_pb2_grpc
 from a2a.utils.grpc_status import status_from_call
 from google.protobuf.json_format import ParseDict
 from google.rpc.error_details_pb2 import RetryInfo
 from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
+from starlette.routing import Route
 
-from spillgate import Shedder, ShedMiddleware
+from spillgate import Refused, Shedder, ShedMiddleware
 from spillgate.server.a2a import protect
 from spillgate.testing import refusing
 from tests.support.agents import Agent, message, unguarded
@@ -136,3 +140,21 @@ async def test_half_a_set_up_fails_loudly():
     assert b"pass the app to protect()" in (await agent.send("1")).body
     with pytest.raises(ValueError, match="already"):
         protect(agent.app, handler)
+
+
+@virtual
+async def test_an_ordinary_route_that_calls_the_handler_keeps_its_own_answer():
+    agent = Agent()
+
+    async def order(request):
+        with suppress(Refused):
+            await agent.handler.on_message_send(
+                ParseDict({"message": message("0")}, SendMessageRequest()), ServerCallContext()
+            )
+        return Response(status_code=201)
+
+    agent.app.routes.insert(0, Route("/orders", order, methods=["POST"]))
+    with refusing():
+        call = await agent.post("/orders", {})
+
+    assert (call.status, "spillgate-refused" in call.headers) == (201, False)

@@ -32,7 +32,7 @@ def test_the_module_runs_as_the_command():
 def test_without_the_extra_the_command_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "typer", None)
 
-    with pytest.raises(SystemExit, match=r"spillgate\[cli\]"):
+    with pytest.raises(SystemExit, match=r"\.\[cli\]"):
         main()
 
 

@@ -13,6 +13,7 @@ from spillgate import Backoff, Shedder, ShedMiddleware
 from spillgate.client import ThreadPoolExecutor
 from spillgate.client.httpx import AsyncClient, Client
 from spillgate.client.requests import Session
+from spillgate.wire.jobs import digest_of, luck_of
 from tests.support.asgi import Call
 from tests.support.clients import TRANSPORT_ERRORS, in_turn
 from tests.support.stub import answer
@@ -131,3 +132,33 @@ def test_a_session_keeps_its_adapters_settings_and_survives_a_copy(serve):
         twin.get(server.url)
 
     assert (len(server.seen), twin.backoff.caller.rules.attempts) == (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("host", "told"),
+    [
+        ("orders", True),
+        ("10.1.2.3:8000", True),
+        ("orders.shop.svc.cluster.local", True),
+        ("listed.example.com", True),
+        ("api.example.com", False),
+        ("8.8.8.8", False),
+    ],
+)
+def test_a_jobs_name_stays_inside_and_a_stranger_that_sheds_gets_only_a_digest(host, told):
+    seen = []
+
+    def refuse(request):
+        seen.append(request.headers.get("spillgate-job"))
+        return httpx.Response(503, headers={"spillgate-refused": "overload"})
+
+    backoff = Backoff(attempts=1, endpoints=["http://listed.example.com"])
+    with (
+        Client(transport=httpx.MockTransport(refuse), backoff=backoff) as client,
+        spillgate.context(job="order-7"),
+    ):
+        client.get(f"http://{host}/")
+        client.get(f"http://{host}/")
+
+    assert seen == (["order-7"] * 2 if told else [None, digest_of("order-7")])
+    assert luck_of(seen[1], 1e9) == luck_of("order-7", 1e9)

@@ -103,6 +103,8 @@ def test_the_order_of_day_and_month_is_never_guessed(read):
         (HEADER + "00:59.5,10\n", "line 2: '00:59.5' has no hour"),
         (HEADER + "1700000000000,10\n", "0.001 for milliseconds"),
         (CLEAN + "Total,60\n", "line 5: 'Total' is not a date"),
+        ('{"at": 1, "path": "/a"}\n{"at": 2, "path": "/b"}\n', "it looks like JSON or JSON Lines"),
+        ('10.0.0.1 - - [01/Jan/2027:10:00:00 +0000] "GET / HTTP/1.1" 200 5 "-" "x"\n', "access log"),
     ],
 )
 def test_a_mistake_is_named_with_its_line(read, text, message):

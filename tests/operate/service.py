@@ -3,7 +3,7 @@
 import asyncio
 import os
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, WebSocket
 
 from spillgate import Backoff, Refused
 
@@ -26,3 +26,20 @@ async def sleep(seconds: float):
 @backoff.guard("upstream", fallback=lambda refused: None)
 async def call():
     raise Refused("overload", 3600)
+
+
+@app.api_route("/pid", methods=["GET", "POST"])
+async def pid():
+    await asyncio.sleep(0.02)
+    return os.getpid()
+
+
+@app.get("/host")
+async def host(request: Request):
+    return request.headers["host"]
+
+
+@app.websocket("/echo")
+async def echo(socket: WebSocket):
+    await socket.accept()
+    await socket.send_text(await socket.receive_text())

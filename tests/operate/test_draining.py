@@ -4,6 +4,9 @@ from contextlib import asynccontextmanager
 import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
+from starlette.applications import Starlette
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.routing import Mount
 
 from spillgate import Refused, Shedder, ShedMiddleware
 from tests.support.agents import Agent
@@ -35,12 +38,16 @@ async def test_new_work_and_readiness_fail_while_admitted_work_and_liveness_go_o
     assert await drained and admitted.status == 200 and now() < 3.1
 
 
+@pytest.mark.parametrize("how", ["plain", "drained first", "mounted"])
 @virtual
-async def test_a_draining_agent_answers_polls_and_its_shutdown_waits_for_tasks():
+async def test_a_draining_agent_answers_polls_and_its_shutdown_waits_for_tasks(how):
     agent, events, sent = Agent(limit=5), asyncio.Queue(), asyncio.Queue()
     events.put_nowait({"type": "lifespan.startup"})
-    lifespan = asyncio.create_task(agent.app({"type": "lifespan"}, events.get, sent.put))
+    app = Starlette(routes=[Mount("/a", GZipMiddleware(agent.app))]) if how == "mounted" else agent.app
+    lifespan = asyncio.create_task(app({"type": "lifespan"}, events.get, sent.put))
     task = await agent.start("10")
+    if how == "drained first":
+        agent.shedder.drain()
 
     events.put_nowait({"type": "lifespan.shutdown"})
     await settle()

@@ -11,6 +11,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from prometheus_client import CollectorRegistry
 from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.parser import text_string_to_metric_families
 
 from spillgate import Backoff, Reason, Refused, Shedder, Tenant
 from spillgate.observe import otel, prometheus
@@ -258,7 +259,7 @@ def test_opentelemetry_has_the_same_counts_and_a_sample_of_the_latencies(monkeyp
     (scope,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
     points = {metric.name: metric.data.data_points for metric in scope.metrics}
     (offered,) = points["spillgate.requests.offered"]
-    assert (offered.value, offered.attributes["spillgate.criticality"]) == (1000, "critical")
+    assert (offered.value, offered.attributes["criticality"]) == (1000, "critical")
     assert 90 <= points["spillgate.served.duration"][0].count <= 110
 
 
@@ -286,3 +287,28 @@ async def test_the_summary_names_the_routes_and_tenants_most_refused(caplog):
 
     (summary,) = [record.message for record in caplog.records if "continues" in record.message]
     assert "most refused tenants: 'line\\nbreak'" in summary
+
+
+def test_opentelemetry_gives_prometheus_the_names_and_labels_that_the_alerts_use():
+    script = """
+import prometheus_client, spillgate
+from opentelemetry.exporter.prometheus import PrometheusMetricReader
+from opentelemetry.sdk.metrics import MeterProvider
+from spillgate.observe import otel
+
+otel.export(shedder := spillgate.Shedder(), meter_provider=MeterProvider([PrometheusMetricReader()]))
+shedder.admit()(print)()
+print(prometheus_client.generate_latest().decode())
+"""
+    text = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    labels = {
+        each.name: each.labels for family in text_string_to_metric_families(text) for each in family.samples
+    }
+
+    assert {"mode", "criticality", "reason"} <= labels["spillgate_requests_refused_total"].keys()
+    assert {
+        "spillgate_demand",
+        "spillgate_capacity_known",
+        "spillgate_processes",
+        "spillgate_in_flight",
+    } <= labels.keys()

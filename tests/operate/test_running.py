@@ -72,13 +72,14 @@ def test_the_workers_counters_equal_the_testers_and_a_dead_ones_gauges_go():
         assert total(server, "requests_offered_total") == len(run.records) + 1
 
 
-def test_sigterm_fails_readiness_and_lets_admitted_work_finish():
-    with running() as server, hold_a_slot(server, 3) as caller:
+def test_sigterm_fails_readiness_while_work_is_still_served_and_lets_admitted_work_finish():
+    with running("--drain-delay", "3") as server, hold_a_slot(server, 4) as caller:
         eventually(lambda: total(server, "in_flight") == 1)
 
         os.kill(server.pid, signal.SIGTERM)
 
         eventually(lambda: httpx.get(server.url + "/readyz", verify=False).status_code == 503)
+        assert httpx.get(server.url + "/sleep/0", verify=False).status_code == 200
         assert caller.recv(100).startswith(b"HTTP/1.1 200")
         eventually(lambda: "Finished server process" in server.output())
 

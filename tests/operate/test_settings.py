@@ -197,6 +197,27 @@ async def test_every_change_under_load_leaves_the_books_right():
         pass
 
 
+@pytest.mark.parametrize(
+    ("text", "mode"),
+    [
+        ('mode = "off"\n[http]\nstatus = 429', "off"),
+        ("limt = 3\r\nMode = 'OFF'  # now\r\n", "off"),
+        ('mode = "off"\n[lanes', "off"),
+        ('# mode = "off"\nlimt = 3', "enforce"),
+        ('[lanes]\nmode = "off"', "enforce"),
+    ],
+)
+def test_the_off_switch_works_whatever_else_is_wrong_with_the_file(file, text, mode):
+    file.write_text("limit = 1")
+    shedder = Shedder(settings=file)
+
+    file.write_text(text)
+    for _ in range(2):
+        shedder.tuning.poll()
+
+    assert (shedder.mode, shedder.policy.limit) == (mode, 1)
+
+
 def test_a_servers_bound_on_the_queue_leaves_the_file_free_to_lower_it(file):
     file.write_text("max_queue = 900")
     shedder = Shedder(settings=file)

@@ -38,7 +38,7 @@ async def test_a_hang_up_cancels_the_handler_and_nothing_is_sent():
 async def test_a_trusted_deadline_cancels_the_handler_without_promising_that_no_work_began():
     call = await Call(guarded(slow, cancel=True, trust=True), headers=ONE_SECOND)
 
-    assert (call.status, call.answered_at) == (408, 1)
+    assert (call.status, call.answered_at) == (504, 1)
     assert "spillgate-refused" not in call.headers
 
 

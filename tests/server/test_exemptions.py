@@ -1,6 +1,8 @@
 """Health checks and preflights are never refused, and nothing else passes for one."""
 
 import pytest
+from fastapi import FastAPI
+from starlette.middleware.gzip import GZipMiddleware
 
 from spillgate import Shedder, ShedMiddleware
 from spillgate.testing import refusing
@@ -94,3 +96,13 @@ async def test_add_middleware_finds_routes_that_were_added_after_it():
         statuses = [(await Call(app, path)).status for path in ("/late/healthz", "/api/v1/orders/7")]
 
     assert statuses == [200, 503]
+
+
+@virtual
+async def test_health_is_exempt_behind_a_root_path_a_wrapper_and_an_unknown_router():
+    mounting, rooted = FastAPI(), FastAPI(root_path="/shop")
+    mounting.mount("/v1", GZipMiddleware(fastapi_app()))
+    rooted.get("/health")(print)
+    cases = (mounting, "/v1/api/v1/healthz"), (rooted, "/shop/health"), (None, "/api/v1/health/ready")
+
+    assert [await is_exempt(guarded(stand_in_for(app)), path) for app, path in cases] == [True] * 3

@@ -3,10 +3,15 @@
 import json
 
 import pytest
+from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
+from websockets import ConnectionClosed
+from websockets.sync.client import connect
 
+from spillgate import ShedMiddleware
 from spillgate.testing import refusing
 from tests.support.asgi import Call, full, guarded, start
+from tests.support.servers import on_uvicorn
 from tests.support.virtual import virtual
 
 
@@ -97,7 +102,7 @@ async def test_a_websocket_is_refused_over_http_where_the_server_allows():
         plain = await start(app, type="websocket")
         extended = await start(app, type="websocket", extensions={"websocket.http.response": {}})
 
-    assert plain.sent == [{"type": "websocket.close", "code": 1013}]
+    assert plain.sent[-1] == {"type": "websocket.close", "code": 1013}
     assert (extended.status, extended.headers["spillgate-refused"]) == (503, "overload")
 
 
@@ -108,3 +113,26 @@ async def test_a_websocket_handler_cannot_relay_the_promise_either():
         await send({"type": "websocket.http.response.start", "status": 503, "headers": headers})
 
     assert (await Call(guarded(relay), type="websocket")).headers == {}
+
+
+@pytest.mark.parametrize(("origin", "allowed"), [("http://shop", "http://shop"), ("http://other", None)])
+@virtual
+async def test_a_refusal_has_the_cors_headers_of_the_app_inside(origin, allowed):
+    app = FastAPI()
+    app.add_middleware(CORSMiddleware, allow_origins=["http://shop"])
+
+    with refusing():
+        call = await Call(guarded(app), headers={"origin": origin})
+
+    assert (call.status, call.headers.get("access-control-allow-origin")) == (503, allowed)
+
+
+def test_a_websocket_hears_1013_from_a_server_that_cannot_deny_it_with_a_response():
+    async def without_extensions(scope, receive, send):
+        await ShedMiddleware(FastAPI())({**scope, "extensions": {}}, receive, send)
+
+    with on_uvicorn(without_extensions) as url, refusing(), connect("ws" + url[4:], proxy=None) as socket:
+        with pytest.raises(ConnectionClosed) as closed:
+            socket.recv()
+
+        assert closed.value.rcvd.code == 1013

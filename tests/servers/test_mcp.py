@@ -1,7 +1,10 @@
 """The official MCP client against a full server."""
 
 import asyncio
+import json
+import threading
 
+import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,7 +16,9 @@ from spillgate import Shedder
 from spillgate.server.mcp import ShedMiddleware
 from spillgate.testing import refusing
 from spillgate.wire.mcp import read_envelope
+from tests.support.asgi import Call, Service, start
 from tests.support.servers import on_uvicorn
+from tests.support.virtual import now, settle, virtual
 from tests.support.waiting import eventually
 
 
@@ -80,3 +85,90 @@ def test_only_housekeeping_passes(body, passes):
 @given(st.binary())
 def test_junk_is_work_of_no_known_kind(body):
     assert not read_envelope(b"x" + body).method
+
+
+def rpc(app, message, session="s1"):
+    body = json.dumps({"jsonrpc": "2.0", **message}).encode()
+    return Call(app, "/mcp", "POST", {"mcp-session-id": session}, body)
+
+
+@pytest.mark.parametrize(("session", "runs"), [("s1", False), ("another", True)])
+@virtual
+async def test_a_cancel_takes_effect_on_a_queued_call_of_its_own_session(session, runs):
+    app = ShedMiddleware(service := Service(), shedder=Shedder(limit=1, clock=now))
+    holder = await start(app, "/hold")
+    queued = rpc(app, {"id": 7, "method": "tools/call", "params": {"name": "delete"}})
+    await settle()
+
+    await rpc(app, {"method": "notifications/cancelled", "params": {"requestId": 7}}, session)
+    service.finish.set()
+    await asyncio.gather(holder, queued)
+
+    assert (service.started.count("/mcp") - 1, "error" in json.loads(queued.body)) == (runs, not runs)
+
+
+def test_a_stateful_tool_keeps_its_slot_after_its_caller_has_gone():
+    server, shedder, finish = MCPServer("test"), Shedder(), threading.Event()
+
+    @server.tool()
+    async def slow() -> str:
+        await asyncio.to_thread(finish.wait)
+        return "done"
+
+    with (
+        on_uvicorn(ShedMiddleware(server.streamable_http_app(), shedder=shedder)) as url,
+        httpx.Client() as client,
+    ):
+        hello = {
+            "protocolVersion": "2025-06-18",
+            "capabilities": {},
+            "clientInfo": {"name": "a", "version": "1"},
+        }
+        client.headers["accept"] = "application/json, text/event-stream"
+
+        def request(**message):
+            return client.build_request("POST", url + "/mcp", json={"jsonrpc": "2.0", **message})
+
+        greeting = client.send(request(id=1, method="initialize", params=hello))
+        client.headers["mcp-session-id"] = greeting.headers["mcp-session-id"]
+        client.send(request(method="notifications/initialized"))
+        try:
+            client.send(request(id=2, method="tools/call", params={"name": "slow"}), stream=True).close()
+            for number in range(3, 9):
+                client.send(request(id=number, method="ping"))
+            held = shedder.snapshot().in_flight
+        finally:
+            finish.set()
+
+        assert held == 1 and eventually(lambda: not shedder.snapshot().in_flight)
+
+
+def test_a_refusal_does_not_send_the_client_back_to_the_old_protocol(served):
+    async def version():
+        async with Client(served[0]) as client:
+            return client.protocol_version
+
+    calm = asyncio.run(version())
+    with refusing():
+        assert asyncio.run(version()) == calm
+
+
+@pytest.mark.parametrize(
+    ("start_of_body", "end", "status", "reads"),
+    [
+        (b'{"id": 7, "method": "tools/call", "params": {"name": "x", "text": "', b'"}}', 503, 1),
+        (b'{"id": 7, "result": {"text": "', b'"}}', 200, 9),
+        (b'{"id": 7, "result": {"text": "', b'"}, "method": "tools/call"}', 503, 9),
+    ],
+    ids=["a call", "an answer", "a call that poses as one"],
+)
+@virtual
+async def test_a_long_body_is_read_before_admission_only_if_it_needs_none(start_of_body, end, status, reads):
+    with refusing():
+        call = Call(ShedMiddleware(Service()), "/mcp", "POST", body=start_of_body + b"a" * 65536, more=True)
+        for _ in range(7):
+            call.upload(b"a" * 65536, more=True)
+        call.upload(end)
+        await call
+
+    assert (call.status, call.reads, json.loads(call.body)["id"]) == (status, reads, 7)

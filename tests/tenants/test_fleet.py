@@ -15,8 +15,10 @@ import spillgate
 from benchmarks.redis_server import RedisServer
 from spillgate import Quota, Refused, Shedder, Tenant
 from spillgate.admission.tenancy.bucket import DEMAND_MEMORY, EXCHANGE, Statement
+from spillgate.lab.process import free_port
 from tests.support.clients import Clock
 from tests.support.programs import program
+from tests.support.waiting import eventually
 
 HOURLY = {"*": Tenant(quotas={"tokens": Quota(rate=0.01, burst=100)})}
 
@@ -31,6 +33,8 @@ class Model:
     def exchange(self, reports, elapsed):
         if not self.up:
             raise ConnectionError
+        if not reports:
+            return [], 4
         ((_, _, (rate, burst), used, asked),) = reports
         elapsed, self.at = self.clock.now - self.at, self.clock.now
         earned = burst if self.balance is None else self.balance + rate * elapsed
@@ -234,3 +238,41 @@ def test_a_forked_worker_reports_on_a_thread_of_its_own(server):
         os.waitpid(child, 0)
 
     assert len(client.keys("*:tokens:*")) == 2
+
+
+def test_use_during_an_outage_is_charged_afterwards(server):
+    one, two = by_hand(server.url, HOURLY), by_hand(server.url, HOURLY)
+    server.kill()
+    spend(one, 30)
+    one.driver.link.exchange()
+    spend(one, 90)
+    one.driver.link.exchange()
+    server.start()
+
+    spend(two)
+    for shedder in (one, two):
+        shedder.driver.link.exchange()
+
+    balance = redis.Redis(port=server.port).get("spillgate:1:default:tokens:a").split()[0]
+    assert float(balance) == pytest.approx(100 - 121, abs=1) and not spend(two)
+
+
+def test_after_a_failover_it_connects_anew(server):
+    shedder, client = by_hand(server.url, HOURLY), redis.Redis(port=server.port)
+    spend(shedder)
+    shedder.driver.link.exchange()
+
+    client.replicaof("127.0.0.1", 9)
+    spend(shedder, 50)
+    shedder.driver.link.exchange()
+
+    assert eventually(lambda: len(client.client_list(_type="normal")) == 1)
+
+
+def test_a_cluster_stops_start_up(tmp_path):
+    options = "--cluster-enabled", "yes", "--cluster-port", str(free_port()), "--dir", str(tmp_path)
+    with (
+        RedisServer(program("redis-server"), *options) as cluster,
+        pytest.raises(ValueError, match="Cluster"),
+    ):
+        Shedder(fleet=cluster.url)

@@ -1,3 +1,6 @@
+import asyncio
+import json
+
 import pytest
 from starlette.applications import Starlette
 from starlette.authentication import AuthCredentials, AuthenticationBackend, SimpleUser
@@ -6,9 +9,10 @@ from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 
 import spillgate
-from spillgate import Shedder, ShedMiddleware, Tenant
+from spillgate import Quota, Shedder, ShedMiddleware, Tenant
+from spillgate.observe.status import StatusPage
 from tests.support.agents import Agent
-from tests.support.asgi import Call
+from tests.support.asgi import Call, Service
 from tests.support.virtual import now, virtual
 
 PLANS = {
@@ -93,3 +97,29 @@ async def test_an_agent_knows_its_authenticated_user_and_ignores_the_protocols_t
         200,
         200,
     )
+
+
+@pytest.mark.parametrize(
+    ("tenant", "headers"),
+    [
+        ("header:Authorization", {"authorization": "Bearer hush-hush-hush"}),
+        ("header:X-Api-Key", {"x-api-key": "hush-hush-hush"}),
+        (
+            lambda scope: dict(scope["headers"])[b"authorization"].decode(),
+            {"authorization": "Bearer hush-hush-hush"},
+        ),
+    ],
+)
+@virtual
+async def test_a_credential_finds_its_plan_but_reaches_no_log_or_page(tenant, headers, caplog):
+    (credential,) = headers.values()
+    shedder = Shedder(
+        tenants={credential: Tenant(quotas={"requests": Quota(rate=1e-6, burst=0.5)})}, clock=now
+    )
+    app, page = ShedMiddleware(Service(), shedder=shedder, tenant=tenant), StatusPage(shedder)
+
+    statuses = [(await Call(app, headers=headers)).status for _ in range(2)]
+    await asyncio.sleep(10)
+    shown = json.dumps(page.data()) + caplog.text
+
+    assert statuses == [200, 429] and "hush" not in shown and shown.count("key~") >= 2

@@ -5,8 +5,10 @@ The driver also calls `expire` for each ticket, at `next_look`.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from math import inf
 
+from spillgate.admission import loans
 from spillgate.admission.directory import Directory
 from spillgate.admission.events import LimitChanged
 from spillgate.admission.lane import Lane, Permit, Route, Ticket
@@ -18,6 +20,7 @@ from spillgate.admission.request import IDLE_LANES, STALLED, SUBSCRIPTIONS, Requ
 from spillgate.admission.scheduler import OVERLOAD, Scheduler
 from spillgate.admission.shadow import Shadow
 from spillgate.admission.tenancy.books import Books
+from spillgate.admission.tenancy.prices import next_look_at_price
 from spillgate.terms import SERVED, Outcome, Reason, Refusal
 
 # The pressure, from 0 to 1, at which each tier is refused, from SHEDDABLE up.
@@ -37,14 +40,22 @@ class Gate:
         self.tally = self._scheduler.tally
         self.outbox = self._scheduler.outbox
         self.recorder: Recorder | None = None
-        self._shadow = Shadow(self._scheduler) if policy.shadow else None
-        self._directory = Directory(policy, self._scheduler, wall)
-        self._routes, self._route = self._directory.routes, self._directory.find
-        self._scheduler.route_of = self._route
+        self._wall = wall
         self._last_offer = -inf
         if policy.tenants:
             self.open_books()
-        self.parking = Parking(self._scheduler, policy.max_wait)
+        self.start_over()
+
+    def start_over(self) -> None:
+        """Forget all work that is running or waiting, as a forked child must."""
+        policy, scheduler = self.policy, self._scheduler
+        scheduler.forget_waiters()
+        self._shadow = Shadow(scheduler) if policy.shadow else None
+        self._directory = Directory(policy, scheduler, self._wall)
+        self._routes, self._route = self._directory.routes, self._directory.find
+        scheduler.route_of = self._route
+        self.parking = Parking(scheduler, policy.max_wait)
+        self.waiting_rooms = self.parking.lane, scheduler.quota_room.lane  # lanes in which nothing runs
 
     def offer(
         self, request: Request, now: float, park: bool = False, again: bool = False
@@ -59,7 +70,7 @@ class Gate:
             self.recorder.offered(request, route, now)
         if again and self.policy.off:
             return self._scheduler.grant(request, route, now)
-        if self.draining and not (request.inner or again):
+        if self.draining and not (request.inner or request.firm or again):
             return self._scheduler.refuse(request, route.lane, Reason.DRAINING, now)
         park = park and not self.parking.lets_pass(route, now)
         if route.watch is not None and not park:
@@ -71,15 +82,34 @@ class Gate:
             reason = self._tenancy_objection(request, route.lane, now)
         if self._shadow is not None:
             return self._shadow.admit(request, route, reason, now)
+        if reason is Reason.QUOTA:
+            self._scheduler.hold_for_quota(ticket := Ticket(request, now), route.lane, now)
+            return ticket.answer or ticket
         if reason is not None:
             return self._scheduler.refuse(request, route.lane, reason, now)
         if park:
             return self.parking.park(request, route.lane, now)
         return self._scheduler.place(request, route, now)
 
+    def offer_inner(self, request: Request, parent: Permit, now: float) -> Permit | Ticket | Refusal:
+        """For work that a task or thread does on behalf of `parent`."""
+        route = self._route(request.lane, request.route)
+        shares_lane = parent.route is not None and parent.route.lane is route.lane and self._shadow is None
+        full = route.lane.in_flight >= route.lane.limit.value
+        if shares_lane and full and parent.loan is None and request.deadline > now:
+            if self.recorder is not None:
+                self.recorder.offered(request, route, now)
+            return loans.lend(self._scheduler, parent, request, route, now)
+        answer = self.offer(request, now)
+        if shares_lane and isinstance(answer, Ticket):
+            loans.add_heir(parent, answer)
+        return answer
+
     def _objection(self, request: Request, route: Route, now: float) -> Reason | None:
         if request.deadline <= now:
             return Reason.EXPIRED
+        if request.firm:
+            return None
         if request.deadline == inf and request.age > route.lane.waits.bound:
             return Reason.STALE
         if self.pressure >= PRESSURE_THRESHOLDS[request.criticality]:
@@ -93,28 +123,63 @@ class Gate:
     def _tenancy_objection(self, request: Request, lane: Lane, now: float) -> Reason | None:
         books, self._last_offer = self.open_books(), now
         if books.over_quota(request, True, now):
-            return Reason.QUOTA
+            would_wait = self._shadow is not None and books.quotas.awaits_price(request.tenant, now)
+            return None if would_wait else Reason.QUOTA
         if lane.name in IDLE_LANES:
             return None
         books.queue_of(lane, now)
         books.queue_of(self.parking.lane, now)
-        queueless = lane.waits.max_wait == 0 and lane.limit.basis is not Basis.UNPROVEN
+        queueless = lane.waits.max_wait == 0 and not request.firm and lane.limit.basis is not Basis.UNPROVEN
         return OVERLOAD if queueless and books.must_yield(request, lane, now) else None
 
     def charge(self, permit: Permit, resource: str, amount: float, now: float) -> None:
         if self._scheduler.books is not None:
-            self._scheduler.books.quotas.bill(
-                permit.request.tenant, resource, amount, permit.reserved or {}, now
-            )
+            self._scheduler.books.quotas.bill(permit.request.tenant, resource, amount, permit.tab, now)
+
+    def quota_left(self, permit: Permit, resource: str, now: float) -> float | None:
+        books = self._scheduler.books
+        return None if books is None else books.quotas.left(permit.request.tenant, resource, permit.tab, now)
+
+    def reserve(self, permit: Permit, resource: str, amount: float, now: float) -> Refusal | None:
+        """Set an estimate aside. Like admission, it passes while anything is left."""
+        if (books := self._scheduler.books) is None or permit.tab is None or permit.route is None:
+            return None
+        books.quotas.reserve(permit.request.tenant, resource, 0.0, permit.tab, now)
+        if self.quota_left(permit, resource, now) == 0 and not self.policy.shadow:
+            return self._scheduler.refuse(permit.request, permit.route.lane, Reason.QUOTA, now)
+        books.quotas.reserve(permit.request.tenant, resource, amount, permit.tab, now)
+        return None
+
+    def identify(self, permit: Permit, tenant: str | None, may_wait: bool, now: float) -> Refusal | bool:
+        """Make running work a tenant's. False if it should ask again soon, as that rests on a guess."""
+        books, route = self.open_books(), permit.route
+        if route is None or permit.lender or (permit.request.tenant == tenant and not permit.request.paid):
+            return True
+        request = replace(permit.request, tenant=tenant, paid=False)
+        if books.over_quota(request, True, now):
+            unsure = may_wait and books.quotas.awaits_price(tenant, now)
+            answer = False if unsure else self._scheduler.refuse(request, route.lane, Reason.QUOTA, now)
+            if not self.policy.shadow:
+                return answer
+        books.unseat(permit, route, False, now)
+        permit.request, permit.tab = request, None
+        books.count(request, now)
+        books.seat(permit, route, now)
+        return True
 
     def release(self, permit: Permit, now: float) -> None:
         """Give back the slot, ending with `permit.outcome`. A second release does nothing."""
         if permit.route is not None:
             if self.recorder is not None:
                 self.recorder.ended(permit, permit.route, now)
+            if permit.loan is not None and permit.lender is None:
+                loans.bequeath(self._scheduler, permit, now)
             self._leave(permit, permit.route, permit.outcome, now)
 
     def _leave(self, permit: Permit, route: Route, outcome: Outcome | None, now: float) -> None:
+        if permit.lender is not None:
+            loans.end_loan(self._scheduler, permit, now)
+            return
         lane = route.lane
         if self._shadow is not None:
             self._shadow.leave(permit, lane, now)
@@ -194,13 +259,17 @@ class Gate:
         """When to call `expire`: when the ticket is due, or sooner, as its lane may begin to shed."""
         assert ticket.route is not None
         lane = ticket.route.lane
+        if ticket.route is self._scheduler.quota_room:
+            return now + next_look_at_price(now - ticket.since)
         return min(lane.due(ticket), now + max(1.0, lane.service_time / 2))
 
     def expire(self, ticket: Ticket, now: float) -> None:
-        route = ticket.route
-        if route is not None and route.watch is not None:
+        route, room = ticket.route, self._scheduler.quota_room
+        if route is room:
+            self._scheduler.review_quota(ticket, now)
+        elif route is not None and route.watch is not None:
             route.watch.review(now)
-        if ticket.route is not None:
+        if ticket.route is not None and ticket.route is not room:
             lane = ticket.route.lane
             lane.observe(now)
             if self._scheduler.expire(ticket, now) and lane is not self.parking.lane:
@@ -290,6 +359,7 @@ class Gate:
     def follow(self, policy: Policy, now: float) -> None:
         """Take on new settings. Work in flight runs on, and a lower limit is reached by draining."""
         scheduler, self.policy = self._scheduler, policy
+        scheduler.enforcing = not (policy.shadow or policy.off)
         scheduler.max_queue, self.parking.lane.waits.max_wait = policy.max_queue, policy.max_wait
         self.tally.shadow = policy.shadow
         self._shadow = (self._shadow or Shadow(scheduler)) if policy.shadow else None
@@ -298,6 +368,8 @@ class Gate:
         if policy.tenants or scheduler.books is not None:
             self.open_books().quotas.plans = policy.tenants
         self._directory.follow(policy, now)
+        for ticket in scheduler.quota_room.lane.queue.tickets():
+            scheduler.review_quota(ticket, now)
         for lane in self.lanes():
             for ticket in lane.queue.tickets() if policy.shadow or policy.off else ():
                 scheduler.start(ticket, now)
@@ -307,7 +379,7 @@ class Gate:
 
     def busy(self, now: float) -> bool:
         """Whether any work is running or waiting. Subscriptions may stay open for ever, and do not count."""
-        lanes = [self.parking.lane, *self.lanes()]
+        lanes = [*self.waiting_rooms, *self.lanes()]
         return any(lane.in_flight or lane.queue.size for lane in lanes if lane.name != SUBSCRIPTIONS)
 
     def under_pressure(self, permit: Permit, now: float) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
@@ -15,6 +16,7 @@ from spillgate.admission.queue.order import Queue
 from spillgate.admission.queue.wait_policy import WaitPolicy
 from spillgate.admission.request import EVENT_LOOP, Request, Waiter
 from spillgate.admission.tenancy.ledger import Account
+from spillgate.admission.tenancy.prices import Tab
 from spillgate.admission.tenancy.quotas import Purse
 from spillgate.terms import Criticality, Outcome, Refusal
 
@@ -47,7 +49,10 @@ class Permit:
     account: Account | None = None  # its tenant's, while it holds a slot
     place: int | None = None  # in the pool of its account's ledger, under a learned limit
     purse: Purse | None = None
-    reserved: dict[str, float] | None = None  # what is still set aside for it there, by resource
+    tab: Tab | None = None  # what is set aside for it there; inner work has that of the work around it
+    lender: Permit | None = None  # it runs in the slot of this outer work, and has none of its own
+    loan: Permit | None = None  # the inner work that runs in its slot
+    heirs: deque[Ticket] | None = None  # inner work that waits, and may have the slot next
     let_down: bool = False  # a call that it made ended in a refusal, or used up its retries
     outcome: Outcome = Outcome.SERVED  # the holder may change this before the release
 
@@ -203,6 +208,8 @@ class Lane:
     def shuts_out(self, request: Request, now: float) -> bool:
         """A quick test, for a full lane, that spares most of a flood the work of a whole decision."""
         waits, tier = self.waits, request.criticality
+        if request.firm:
+            return False
         if waits.max_wait == 0:
             return self.limit.basis is Basis.FIXED
         if tier >= waits.shed_below or now - waits.reviewed > BRIEF / 8:
@@ -288,6 +295,8 @@ class Lane:
         if ticket.resumes is not None:
             return inf if ticket.firm else since + self.patience
         assert ticket.route is not None
+        if ticket.request.firm:
+            return ticket.route.last_start(ticket.request)
         wait = min(self.brief, waits.bound) if ticket.brief else waits.longest_wait(ticket)
         wait = min(wait, 0.9 * (ticket.request.deadline - since))  # a refusal is of use only if it is heard
         return min(since + wait, ticket.route.last_start(ticket.request))
@@ -297,11 +306,12 @@ class Lane:
 
     def next_up(self, now: float) -> Ticket:
         oldest, newest = self.queue.best()
-        if oldest.resumes is not None or oldest.favoured:
+        if oldest.resumes is not None or oldest.favoured or oldest.request.firm:
             return oldest
         if self.limit.basis is _UNPROVEN and not self.waits.deserted:
             return oldest
         return newest if self.waits.newest_first(oldest, now) else oldest
 
     def victim_for(self, newcomer: Ticket, now: float) -> Ticket | None:
-        return self.queue.victim_for(newcomer, self.waits.newest_first(self.queue.worst()[0], now))
+        victim = self.queue.victim_for(newcomer, self.waits.newest_first(self.queue.worst()[0], now))
+        return None if victim is None or victim.request.firm else victim

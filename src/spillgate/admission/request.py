@@ -9,6 +9,7 @@ DEFAULT_LANE = "default"
 SUBSCRIPTIONS = "subscriptions"  # open streams that mostly idle
 STALLED = "stalled"  # admitted work that is waiting on its caller
 EVENT_LOOP = "event loop"  # where requests are parked until the loop has caught up
+QUOTAS = "quotas"  # where requests wait to learn whether their tenant has anything left
 READS = "a2a reads"  # an agent's polls, which a limit meant for its tasks does not bind
 IDLE_LANES = (SUBSCRIPTIONS, STALLED)
 
@@ -28,8 +29,12 @@ class Request:
     luck: float | None = None  # its job's, from 0, the best, to 1
     follow_up: bool = False  # it continues work that was admitted earlier
     inner: bool = False  # it serves work that was admitted earlier, so draining lets it pass
-    paid: bool = False  # it is a part of running work, which has already passed its tenant's quotas
+    paid: bool = (
+        False  # it passes its tenant's quotas elsewhere: as a part of other work, or once it is named
+    )
     detached: bool = False  # its work outlives the answer, so the deadline bounds only its wait
+    block: bool = False  # it comes from `admit()`, and not from a server
+    firm: bool = False  # it waits for its turn however long that takes, and only its deadline refuses it
     trusted: bool = True  # else its deadline can only shorten its wait
 
 

@@ -14,10 +14,11 @@ from math import inf
 from spillgate.admission.events import Event, SheddingStarted
 from spillgate.admission.hint import quota_hint, retry_hint
 from spillgate.admission.lane import Lane, Permit, Route, Ticket
-from spillgate.admission.limit.in_force import Basis
+from spillgate.admission.limit.in_force import Basis, Limit
 from spillgate.admission.policy import Policy
+from spillgate.admission.queue.wait_policy import BOUND
 from spillgate.admission.records.recorder import Recorder
-from spillgate.admission.request import EVENT_LOOP, Request
+from spillgate.admission.request import EVENT_LOOP, QUOTAS, Request
 from spillgate.admission.tally import Tally
 from spillgate.admission.tenancy.books import Books
 from spillgate.terms import Reason, Refusal
@@ -37,8 +38,19 @@ class Scheduler:
         self.paused_until = -inf  # backlogs wait, so that the event loop can catch up,
         self.paused: dict[Lane, None] = {}  # in these lanes
         self.books: Books | None = None  # until a tenant is named
-        self.queued_bytes = 0
+        self.enforcing = not (policy.shadow or policy.off)
         self._chance = chance
+        self.forget_waiters()
+
+    def forget_waiters(self) -> None:
+        self.queued_bytes = 0
+        self.quota_room = Route("", Lane(QUOTAS, Limit(1), None))
+        self.outbox.clear()
+        if self.books is not None:
+            self.books.forget_running()
+
+    def _is_over_quota(self, request: Request, now: float) -> bool:
+        return self.enforcing and self.books is not None and self.books.over_quota(request, False, now)
 
     def place(self, request: Request, route: Route, now: float) -> Permit | Ticket | Refusal:
         lane = route.lane
@@ -61,7 +73,7 @@ class Scheduler:
         free, shed = lane.free_slots(tier, now), tier < lane.waits.shed_below
         owed = lane.owes(request, now)
         won = None if owed else lane.draw(request, self._chance, now)
-        if shed and won is False and free <= lane.limit.value // 4:
+        if shed and won is False and not request.firm and free <= lane.limit.value // 4:
             return self.refuse(request, lane, OVERLOAD, now)
         if free > 0 and not lane.queue.ahead_of(request):
             return self.grant(request, route, now)
@@ -74,6 +86,9 @@ class Scheduler:
 
     def enqueue(self, request: Request, route: Route, now: float, favoured: bool) -> Ticket | Refusal:
         lane = route.lane
+        if request.firm:
+            self.add(waiter := Ticket(request, now), route)
+            return waiter
         brief = request.criticality < lane.waits.shed_below and not favoured
         if lane.waits.max_wait == 0 or (brief and lane.queue.ahead_of(request) >= lane.prospects):
             return self.refuse(request, lane, OVERLOAD, now)
@@ -94,7 +109,7 @@ class Scheduler:
             lane.waiting_since = ticket.since
         lane.queue.add(ticket)
         self.queued_bytes += ticket.size
-        if not (ticket.begun or ticket.set_aside):
+        if not (ticket.begun or ticket.set_aside or ticket.request.firm):
             lane.waits.join(ticket, lane.in_flight - lane.stuck)
             lane.observe(ticket.since)
 
@@ -143,6 +158,12 @@ class Scheduler:
     def grant(
         self, request: Request, route: Route, now: float, waited: float = 0.0, excused: bool = False
     ) -> Permit:
+        self.seat(permit := self.count_admission(request, route, now, waited, excused), route, now)
+        return permit
+
+    def count_admission(
+        self, request: Request, route: Route, now: float, waited: float = 0.0, excused: bool = False
+    ) -> Permit:
         self.tally.admitted[request.criticality] += 1
         permit = Permit(request, None, now)
         if waited:
@@ -154,7 +175,6 @@ class Scheduler:
             self.books.count(request, now)
         if self.recorder is not None:
             self.recorder.admitted(permit, route.lane, waited, now)
-        self.seat(permit, route, now)
         return permit
 
     def seat(self, permit: Permit, route: Route, now: float) -> None:
@@ -201,10 +221,34 @@ class Scheduler:
                 self.unseat(permit, permit.route, False, now)
                 self.seat(permit, route, now)
             self.answer(ticket, permit, now)
-        elif self.books is not None and self.books.over_quota(ticket.request, False, now):
-            self.answer(ticket, self.refuse(ticket.request, route.lane, Reason.QUOTA, now), now)
+        elif self._is_over_quota(ticket.request, now):
+            self.hold_for_quota(ticket, route.lane, now)
         else:
             self.answer(ticket, self.grant(ticket.request, route, now, now - ticket.since), now)
+
+    def hold_for_quota(self, ticket: Ticket, lane: Lane, now: float) -> None:
+        """Its tenant has nothing left. If that rests on a guess, a short wait may show otherwise."""
+        assert self.books is not None
+        request, room = ticket.request, self.quota_room
+        brief = now - ticket.since < (BOUND if lane.waits.max_wait is None else lane.waits.max_wait)
+        has_place = ticket.route is room or room.lane.queue.size < self.max_queue
+        waits = request.firm or (brief and has_place and self.books.quotas.awaits_price(request.tenant, now))
+        if not waits or now >= request.deadline:
+            self.answer(ticket, self.refuse(request, lane, QUOTA, now), now)
+        elif ticket.route is not room:
+            self.remove(ticket, True, now)
+            ticket.set_aside = ticket.brief = False
+            self.add(ticket, room)
+
+    def review_quota(self, ticket: Ticket, now: float) -> None:
+        """For a waiter in the quota room."""
+        request = ticket.request
+        route = self.route_of(request.lane, request.route)
+        if self._is_over_quota(request, now):
+            return self.hold_for_quota(ticket, route.lane, now)
+        self.remove(ticket, True, now)
+        self.add(ticket, route)
+        return self.dispatch(route.lane, now)
 
     def expire(self, ticket: Ticket, now: float) -> bool:
         """Answer a waiter whose time is up; false if it has time left."""

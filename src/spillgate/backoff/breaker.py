@@ -1,21 +1,24 @@
-"""Stops calling a destination that only fails, and lets one probe through now and then.
+"""Stops calls that only fail, and lets one probe through now and then.
 
 Refusals are the throttle's business: a destination that refuses is alive.
 """
 
+from itertools import count
 from math import inf
 
 FAILURES = 10  # calls in a row
 FIRST_REST, LONGEST_REST = 1.0, 4.0  # seconds
 
+next_serial = count(1).__next__  # numbers attempts in the order in which they are sent
+
 
 class Breaker:
-    __slots__ = ("_failures", "_rest", "epoch", "open_until")
+    __slots__ = ("_changed", "_rest", "failures", "open_until")
 
     def __init__(self) -> None:
         self.open_until = -inf  # finite from when it opens until a probe is answered
-        self.epoch = 0  # an attempt's answer counts only in the epoch in which it was sent
-        self._failures = 0
+        self.failures = 0
+        self._changed = 0  # attempts with a lower serial were sent before it last opened or closed
         self._rest = FIRST_REST
 
     @property
@@ -23,24 +26,24 @@ class Breaker:
         return self.open_until != -inf
 
     def sent(self, now: float) -> None:
-        if self.is_open:  # a probe; should it hang, another may follow
+        if self.open_until != -inf:  # a probe; should it hang, another may follow
             self.open_until = now + LONGEST_REST
 
-    def answered(self, epoch: int) -> None:
-        if self._failures and epoch == self.epoch:
-            self.epoch += self.is_open
-            self.open_until, self._failures, self._rest = -inf, 0, FIRST_REST
+    def answered(self, serial: int) -> None:
+        if self.failures and serial > self._changed:
+            self._changed = next_serial() if self.is_open else self._changed
+            self.open_until, self.failures, self._rest = -inf, 0, FIRST_REST
 
-    def failed(self, epoch: int, first: bool, now: float, chance: float) -> None:
-        """Only a call's `first` attempt counts towards opening, or a few calls would be enough."""
-        if epoch != self.epoch:
+    def failed(self, serial: int, first: bool, enough: int, now: float, chance: float) -> None:
+        """It opens at `enough` failures. Only a call's `first` attempt counts, or a few calls would do."""
+        if serial < self._changed:
             return
-        self._failures += first
-        if self._failures >= FAILURES:
-            self.epoch += 1
+        self.failures += first
+        if self.failures >= enough or self.is_open:
+            self._changed = next_serial()
             self.open_until = now + self._rest * (1 - chance / 4)
             self._rest = min(LONGEST_REST, 2 * self._rest)
 
-    def abandoned(self, epoch: int, now: float) -> None:
-        if epoch == self.epoch and self.is_open:
+    def abandoned(self, serial: int, now: float) -> None:
+        if serial > self._changed and self.is_open:
             self.open_until = now

@@ -14,8 +14,10 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from math import inf
 
-from spillgate.backoff.channel import Channel, Channels, Key
+from spillgate.backoff.breaker import next_serial
+from spillgate.backoff.channel import Channel, Channels, Key, Sending
 from spillgate.backoff.places import Address, Places, is_under
+from spillgate.backoff.scopes import Scope, trail_of
 from spillgate.backoff.waits import jitter
 from spillgate.terms import Criticality, Heard, Reason, Refusal, Reply
 
@@ -52,13 +54,19 @@ class Errand:
     tenant: str | None = None
     credential: Hashable = None
     kind: str = ""
-    timeless: bool = False  # it is worth sending even after the deadline, as a cancel is
+    vital: bool = False  # it is sent despite any deadline, throttle or breaker, as a cancel is
     attempt: int = 1  # above 1 when a layer above is retrying
     retried_above: bool = False  # a layer above retries errors, as the openai and anthropic SDKs do
     luck: float | None = None  # its job's, so that the throttle keeps or refuses siblings together
     places: Places | None = None  # its own equivalents, in place of the rules'
     pinned: bool = False  # no other endpoint will do
     home: str | None = None  # the endpoint that it is pinned to, if not the one addressed
+    topic: Callable[[], str] = str  # what its body asks for, such as a model; read only in times of trouble
+    _trail: tuple[int, ...] = ()
+
+    def trail(self) -> tuple[int, ...]:
+        self._trail = self._trail or trail_of(self.address.path, self.topic())
+        return self._trail
 
     def key(self, destination: str) -> Key:
         return Key(destination, self.criticality, self.tenant, self.kind)
@@ -69,6 +77,7 @@ class Attempt:
     address: Address
     number: int
     endpoint: str = ""
+    guarded: bool = False  # that endpoint is known to run Spillgate
 
 
 @dataclass(slots=True)
@@ -117,8 +126,8 @@ class Call:
         self._unpaid = errand.attempt > 1
         self._untouched = True
         self._waited = self._jitter = 0.0
-        self._ready: tuple[_Endpoint, Channel] | None = None
-        self._sending: tuple[_Endpoint, Channel, int, bool] | None = None
+        self._ready: tuple[_Endpoint, Channel, Scope] | None = None
+        self._sending: tuple[_Endpoint, Channel, Sending] | None = None
 
     def next(self, now: float) -> Attempt | float | LocalRefusal:
         """An attempt to make, seconds to wait, or the end."""
@@ -128,24 +137,24 @@ class Call:
             return max(TICK, self._wake - now)
         ready, self._ready = self._ready or self._pick(now), None
         channel = self._channel(self._endpoints[0], now) if ready is None else ready[1]
-        if ready is None and channel.breaker.is_open:
+        if ready is None and self._is_broken(channel):
             return self._refuse(Cause.BREAKER, channel, now)
         if ready is None or (self._unpaid and channel.troubled(now) and not channel.pay(now)):
             return self._put_off(channel, now) or self._refuse(
                 Cause.BUDGET if ready else Cause.THROTTLE, channel, now
             )
-        endpoint = ready[0]
+        endpoint, _, scope = ready
         first = not endpoint.tried and self.errand.attempt == 1
         self._unpaid, endpoint.tried = False, True
-        self._sending = endpoint, channel, channel.breaker.epoch, first
-        channel.sent(first, now)
+        self._sending = endpoint, channel, Sending(next_serial(), first, self._began, self.errand.trail)
+        channel.sent(scope, first, now)
         self._number, self._sent_at = self._number + 1, now
-        return Attempt(endpoint.address, self._number - 1, endpoint.key.destination)
+        return Attempt(endpoint.address, self._number - 1, endpoint.key.destination, channel.is_guarded)
 
     def heard(self, reply: Reply, now: float) -> bool:
         """Report the attempt's end. True if the call goes on, and this reply is to be discarded."""
         assert self._sending is not None
-        (endpoint, channel, epoch, first), self._sending = self._sending, None
+        (endpoint, channel, sending), self._sending = self._sending, None
         errand = self.errand
         channel.in_flight -= 1
         if reply.heard is Heard.ACCEPTED:
@@ -153,9 +162,10 @@ class Call:
         elif reply.heard is Heard.FAILED and now >= errand.deadline and channel.is_hasty(now - self._sent_at):
             reply = Reply(Heard.NOTHING)
         if reply.personal and errand.credential is not None:
-            channel.breaker.answered(epoch)
+            channel.breaker.answered(sending.serial)
+            channel.scopes.find(errand.trail).breaker.answered(sending.serial)
             channel = self._channels.find(self._personal(endpoint.key), now)
-        channel.hear(reply, epoch, first, self._began, now, self._chance())
+        channel.hear(reply, sending, now, self._chance())
         if not reply.retryable:
             return False
         self._untouched &= reply.untouched
@@ -163,14 +173,25 @@ class Call:
             return False
         endpoint.not_before = now + (reply.retry_after or 0.0)
         refused = reply.heard is Heard.REFUSED
-        if refused or reply.untouched:
+        if refused or reply.untouched or reply.unreachable:
             self._ready = self._pick(now)
             if self._ready is not None:
                 return True
+        if reply.retried_below:
+            return False
         if errand.retried_above and reply.status is None:  # an exception cannot tell that layer to stop
             return False
         self.settled = True
         return self._next_round(channel, refused, now)
+
+    def cancelled(self, now: float) -> None:
+        """The caller has stopped waiting for the attempt. After a long wait, that is a timeout."""
+        assert self._sending is not None
+        overdue = self._sending[1].is_overdue(now - self._sent_at)
+        self.heard(Reply(Heard.FAILED if overdue else Heard.NOTHING), now)
+
+    def _is_broken(self, channel: Channel) -> bool:
+        return channel.open_until(channel.scopes.find(self.errand.trail)) != -inf
 
     def _put_off(self, channel: Channel, now: float) -> float | None:
         """The throttle and the budget are there for floods. A burst that is getting through only waits."""
@@ -188,7 +209,7 @@ class Call:
     def _next_round(self, channel: Channel, refused: bool, now: float) -> bool:
         if (
             self._round >= self._rules.attempts
-            or channel.breaker.is_open
+            or self._is_broken(channel)
             or not self._plan_wait(refused, now)
         ):
             return False
@@ -213,16 +234,17 @@ class Call:
         self._slept, self._wake = now, now + hint + self._jitter
         return True
 
-    def _pick(self, now: float) -> tuple[_Endpoint, Channel] | None:
+    def _pick(self, now: float) -> tuple[_Endpoint, Channel, Scope] | None:
         """The round's next endpoint to call. The budget bounds retries, and the throttle the rest."""
         while self._untried:
             endpoint = self._untried.pop(0)
             channel = self._channel(endpoint, now)
-            if now < endpoint.not_before or now < channel.breaker.open_until:
+            scope, vital = channel.scopes.find(self.errand.trail), self.errand.vital
+            if now < endpoint.not_before or (now < channel.open_until(scope) and not vital):
                 continue
-            share, luck = channel.throttle.share(now), self.errand.luck
+            share, luck = 1.0 if vital else scope.throttle.share(now), self.errand.luck
             if endpoint.tried or share == 1 or (self._chance() if luck is None else luck) < share:
-                return endpoint, channel
+                return endpoint, channel, scope
         return None
 
     def _channel(self, endpoint: _Endpoint, now: float) -> Channel:
@@ -236,9 +258,10 @@ class Call:
         return key._replace(tenant=(key.tenant, self.errand.credential))
 
     def _refuse(self, cause: Cause, channel: Channel, now: float) -> LocalRefusal:
-        model = channel.last_refusal
+        scope = channel.scopes.find(self.errand.trail)
+        model = scope.last_refusal
         if cause is Cause.BREAKER or model is None:
-            refusal = Refusal(Reason.OVERLOAD, max(LOCAL_HINT, channel.breaker.open_until - now))
+            refusal = Refusal(Reason.OVERLOAD, max(LOCAL_HINT, channel.open_until(scope) - now))
             return self._local(refusal, cause)
         refusal = Refusal(model.reason, (model.retry_after or LOCAL_HINT) * (1 + self._chance() / 2))
         return self._local(refusal, cause, model.status)

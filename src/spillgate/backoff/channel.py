@@ -5,15 +5,17 @@ from collections.abc import Hashable
 from math import inf
 from typing import NamedTuple
 
-from spillgate.backoff.breaker import Breaker
+from spillgate.backoff.breaker import FAILURES, Breaker
 from spillgate.backoff.budget import RATIO, RESERVE, Earnings, Reserve
-from spillgate.backoff.throttle import Throttle
+from spillgate.backoff.scopes import Scope, Scopes, Trail
 from spillgate.terms import Criticality, Heard, Reply
 
 MAX_CHANNELS = 4096  # the one used longest ago is forgotten
 WELL = 0.9  # of recent attempts accepted
 SMOOTHING = 1 / 16
 FAIR_TIME = 0.25  # seconds
+LONG_WAIT = 1.0  # seconds: a call that is cancelled sooner says nothing of its destination
+BRANCHES = 3  # of one prefix that must fail, for its other branches to be taken as down too
 MEMORY = 60.0  # seconds
 QUIET = 10.0  # seconds without a refusal that end an overload
 BURST = 0.5  # seconds: calls that begin this soon after an overload's first refusal belong to its burst
@@ -27,24 +29,38 @@ class Key(NamedTuple):
     kind: str  # reads and writes often have separate fates
 
 
+class Sending(NamedTuple):
+    """An attempt that is under way."""
+
+    serial: int
+    first: bool  # of its call, at this destination
+    began: float  # when its call did
+    trail: Trail
+
+
 class Channel:
     def __init__(self, reserve: Reserve, now: float) -> None:
-        self.throttle = Throttle(now)
-        self.breaker = Breaker()
+        self.scopes = Scopes(now)
+        self.breaker = Breaker()  # for when the host cannot be reached at all
         self.earnings = Earnings(now)
         self.reserve = reserve
         self.in_flight = 0
-        self.last_refusal: Reply | None = None  # a local refusal takes after it
         self.last_accept = -inf
-        self._accepting = 1.0
+        self.is_guarded = False  # it has refused with Spillgate's promise
+        self._failures = 0  # calls in a row, on any path
         self._retries_fail = False
         self._refused_at = self._troubled_at = self._burst_ends = -inf
         self._slowest = 0.0
         self._latecomers = 0
 
-    def sent(self, first: bool, now: float) -> None:
+    def open_until(self, scope: Scope) -> float:
+        """When the breakers let the next call through; minus infinity if both are closed."""
+        return max(self.breaker.open_until, scope.breaker.open_until)
+
+    def sent(self, scope: Scope, first: bool, now: float) -> None:
         self.in_flight += 1
-        self.throttle.sent(now)
+        scope.throttle.sent(now)
+        scope.breaker.sent(now)
         self.breaker.sent(now)
         if first:
             self.earnings.add(RATIO, now)
@@ -55,6 +71,10 @@ class Channel:
     def is_hasty(self, waited: float) -> bool:
         """Whether a deadline left an attempt too little time for its failure to be the destination's."""
         return waited < max(FAIR_TIME, 2 * self._slowest)
+
+    def is_overdue(self, waited: float) -> bool:
+        """Whether a caller that cancels after this long has timed out, and not just changed its mind."""
+        return waited >= LONG_WAIT and not self.is_hasty(waited)
 
     def troubled(self, now: float) -> bool:
         """Retries can make no storm at a destination that accepts everything."""
@@ -68,34 +88,52 @@ class Channel:
         """For a retry. One whose retries do not help leaves half of the reserve to the others."""
         return self.earnings.spend(now) or self.reserve.spend(now, self._retries_fail * RESERVE / 2)
 
-    def hear(self, reply: Reply, epoch: int, first: bool, began: float, now: float, chance: float) -> None:
-        """`began` is when the call did, and `first` says that this was its first attempt here."""
-        heard = reply.heard
+    def hear(self, reply: Reply, sending: Sending, now: float, chance: float) -> None:
+        serial, first, began, trail = sending
+        scopes, heard = self.scopes, reply.heard
+        scope = scopes.find(trail)
         if heard is Heard.NOTHING:
-            self.breaker.abandoned(epoch, now)
-            return
+            self.breaker.abandoned(serial, now)
+            return scope.breaker.abandoned(serial, now)
         accepted = heard is Heard.ACCEPTED
-        self._accepting += (accepted - self._accepting) * SMOOTHING
+        scope.accepting += (accepted - scope.accepting) * SMOOTHING
         if not accepted:
             self._troubled_at = now
         if not first:
             self._retries_fail = not accepted
+        if reply.unreachable:
+            self.breaker.failed(serial, first, FAILURES, now, chance)
+            return scope.breaker.abandoned(serial, now)
+        self.breaker.answered(serial)
+        if heard is Heard.FAILED:
+            self._failures += first
+            # While nothing at all is answered, each path need not gather ten failures of its own.
+            enough = FAILURES if self._failures < FAILURES else 1 if scope.is_leaf else BRANCHES
+            scope.breaker.failed(serial, first, enough, now, chance)
+            for other in scopes if first and self._failures == FAILURES else ():
+                if other.is_leaf and other.breaker.failures and not other.breaker.is_open:
+                    other.breaker.failed(serial, False, 1, now, chance)
+        else:
+            self._failures = 0
+            scope.breaker.answered(serial)
         if accepted:
             self.last_accept = now
-            self.throttle.accepted()
-            self.breaker.answered(epoch)
-            if not first and self._accepting > WELL:  # it added to no overload, so it is free
+            scope.throttle.accepted()
+            if not first and scope.accepting > WELL:  # it added to no overload, so it is free
                 self.earnings.add(1, now)
         elif heard is Heard.REFUSED:
-            self.last_refusal = reply
-            self.throttle.refused(self._accepting)
-            self.breaker.answered(epoch)
+            self.is_guarded |= reply.guarded
+            scope.last_refusal = reply
+            scope.throttle.refused(scope.accepting)
             if now - self._refused_at > QUIET:
                 self._burst_ends, self._latecomers = now + BURST, 0
             self._refused_at = now
             self._latecomers += first and began > self._burst_ends
-        else:
-            self.breaker.failed(epoch, first, now, chance)
+        if now - self._troubled_at < MEMORY:
+            scopes.branch(trail, accepted)
+        elif scopes.narrower:
+            self.scopes = Scopes(now)
+        return None
 
     def in_burst(self, began: float) -> bool:
         """Whether a call is part of a crowd that came at once, with no flood behind it."""

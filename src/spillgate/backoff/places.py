@@ -21,6 +21,10 @@ class Address(NamedTuple):
     def name(self) -> str:
         return self.origin + self.path
 
+    @property
+    def host(self) -> str:
+        return urlsplit(self.origin).hostname or ""
+
     @classmethod
     def parse(cls, text: str) -> "Address":
         if "://" not in text:

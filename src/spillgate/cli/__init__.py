@@ -3,6 +3,8 @@
 import sys
 from importlib.util import find_spec
 
+from spillgate.extras import how_to_install
+
 _NEEDED = (
     "charset_normalizer",
     "clevercsv",
@@ -23,7 +25,7 @@ _NEEDED_ON_UNIX = () if sys.platform == "win32" else ("uvloop",)
 
 def main() -> None:
     if not all(map(find_spec, _NEEDED + _NEEDED_ON_UNIX)):
-        sys.exit("The spillgate command needs its extra: pip install 'spillgate[cli]'")
+        sys.exit(f"The spillgate command needs its extra; {how_to_install('cli')}")
     from spillgate.cli.app import app
 
     app(prog_name="spillgate")

@@ -16,6 +16,7 @@ from uvicorn.importer import ImportFromStringError, import_from_string
 from spillgate.cli.output import fail
 from spillgate.observe.status import StatusPage
 from spillgate.runtime.shedder import Shedder
+from spillgate.runtime.siblings import WORKERS
 from spillgate.server.asgi.middleware import ShedMiddleware
 from spillgate.server.asgi.types import App, Receive, Scope, Send
 
@@ -37,7 +38,10 @@ def run(
         str | None, Option(metavar="PATH", help="Serve the status page here, to anyone.")
     ] = None,
     drain_delay: Annotated[
-        float, Option(metavar="SECONDS", min=0, help="After SIGTERM, fail readiness for at least this long.")
+        float,
+        Option(
+            metavar="SECONDS", min=0, help="After SIGTERM, fail readiness but go on serving for this long."
+        ),
     ] = 5,
 ) -> None:
     """Serve an ASGI app behind the shedder on uvicorn, with no change to its code."""
@@ -59,6 +63,8 @@ def run(
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = stack.enter_context(
                 TemporaryDirectory(prefix="spillgate-")
             )
+        if workers > 1:
+            os.environ[WORKERS] = f"{workers}:{stack.enter_context(TemporaryDirectory(prefix='spillgate-'))}"
         try:  # now, since a worker that fails to start is started again
             _try_out(import_from_string(app), settings)
         except (ValueError, ImportFromStringError) as error:

@@ -1,9 +1,10 @@
 """The official A2A client, over our transport: it backs off, and goes to another agent when one refuses."""
 
 import asyncio
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,6 +27,8 @@ __all__ = ["connect"]
 
 REMEMBERED = 50_000  # tasks and contexts; the home of any other task is found by asking each agent
 
+RETRY_CARDS = 5.0  # seconds between looks for an agent whose card could not be read
+
 _KEY = "spillgate.steering"
 
 
@@ -46,37 +49,76 @@ async def connect(
     require(config.httpx_client is None, "config.httpx_client", "unset; pass its options instead", "a client")
     http = _Http(**options)
     try:
-        cards = await _cards(listed, http)
-        router = _Router(http)
         factory = ClientFactory(replace(config, httpx_client=http))
-        clients = [factory.create(card, [*interceptors, router]) for card in cards]
-        router.client = client = clients[0]
-        router.places = Places([_bases(clients)])
+        group = _Group(listed, http, lambda card: factory.create(card, [*interceptors, router]))
+        router = _Router(http, group)
+        errors = await group.read_cards()
+        if not group.clients:
+            raise errors[0]
     except BaseException:
         await http.aclose()
         raise
+    for error in errors:
+        logger.warning("an agent's card could not be read, so it is left out until it can be: %s", error)
+    client = group.clients[0]
     close = client.close
 
     async def close_all() -> None:
+        group.stop_looking()
         await asyncio.gather(close(), http.aclose())
 
     vars(client)["close"] = close_all  # the SDK leaves an HTTP client that it was given open
     return client
 
 
-async def _cards(agents: list[str | AgentCard], http: AsyncClient) -> list[AgentCard]:
-    """An agent that is down now is left out, unless all are."""
+class _Group:
+    """The equivalent agents. One whose card cannot be read is left out, and looked for again."""
 
-    async def card_of(agent: str | AgentCard) -> AgentCard:
-        return agent if isinstance(agent, AgentCard) else await A2ACardResolver(http, agent).get_agent_card()
+    def __init__(
+        self, agents: list[str | AgentCard], http: AsyncClient, client_for: Callable[[AgentCard], Client]
+    ) -> None:
+        self.clients: list[Client] = []
+        self.places = Places()
+        self.missing = agents
+        self.is_single = len(agents) == 1
+        self._http = http
+        self._client_for = client_for
+        self._look: asyncio.Task[list[BaseException]] | None = None
+        self._next_look = 0.0
 
-    results = await asyncio.gather(*map(card_of, agents), return_exceptions=True)
-    errors = [result for result in results if isinstance(result, BaseException)]
-    if len(errors) == len(results):
-        raise errors[0]
-    for error in errors:
-        logger.warning("an agent's card could not be read, so it will not be called: %s", error)
-    return [result for result in results if isinstance(result, AgentCard)]
+    async def read_cards(self) -> list[BaseException]:
+        """Returns why those that are still missing could not be read."""
+        results = await asyncio.gather(*map(self._card_of, self.missing), return_exceptions=True)
+        clients = self.clients + [self._client_for(each) for each in results if isinstance(each, AgentCard)]
+        self.places, self.clients = Places([_bases(clients)]), clients
+        pairs = zip(self.missing, results, strict=True)
+        self.missing = [agent for agent, result in pairs if not isinstance(result, AgentCard)]
+        return [result for result in results if isinstance(result, BaseException)]
+
+    async def _card_of(self, agent: str | AgentCard) -> AgentCard:
+        if isinstance(agent, AgentCard):
+            return agent
+        return await A2ACardResolver(self._http, agent).get_agent_card()
+
+    def look_for_missing(self, *, urgently: bool) -> "asyncio.Task[list[BaseException]] | None":
+        """In the background, and one look at a time."""
+        due = urgently or time.monotonic() >= self._next_look
+        if self.missing and due and (self._look is None or self._look.done()):
+            self._next_look = time.monotonic() + RETRY_CARDS
+            self._look = asyncio.create_task(self._read_quietly(), context=Context())
+        return self._look if self.missing else None
+
+    async def _read_quietly(self) -> list[BaseException]:
+        try:
+            return await self.read_cards()
+        except ValueError as error:  # it is back, but speaks otherwise than the rest
+            logger.warning("an agent will not be called: %s", error)
+            self.missing = []
+            return []
+
+    def stop_looking(self) -> None:
+        if self._look is not None:
+            self._look.cancel()
 
 
 def _bases(clients: list[Any]) -> list[Address]:
@@ -98,7 +140,7 @@ class _Steering:
     places: Places
     pinned: bool
     home: str | None
-    timeless: bool = False
+    vital: bool = False
     answered_by: str | None = None
 
 
@@ -116,7 +158,7 @@ class _Carrier(AsyncCarrier):
                 steering.pinned,
                 steering.home,
             )
-            self.errand.timeless |= steering.timeless
+            self.errand.vital |= steering.vital
 
     async def send(self, attempt: Attempt, time_left: float) -> Any:
         answer = await super().send(attempt, time_left)
@@ -132,49 +174,62 @@ class _Http(AsyncClient):
 class _Router(ClientCallInterceptor):
     """Sends whatever names a task, or a known context, only to the agent that holds it."""
 
-    client: Client
-    places: Places
-
-    def __init__(self, http: object) -> None:
+    def __init__(self, http: object, group: _Group) -> None:
         self._http = http
+        self._group = group
         self._homes: OrderedDict[str, str] = OrderedDict()
 
     async def before(self, args: BeforeArgs) -> None:
         context = args.context or ClientCallContext()
         steering = context.state.get(_KEY)
         if steering is None:
+            self._group.look_for_missing(urgently=False)
             task_id, context_id = _names_in(args.input)
             home = await self._home_of(task_id, args, context) if task_id else self._homes.get(context_id)
             roams = (
                 isinstance(args.input, SendMessageRequest) and not args.input.message.task_id and home is None
             )
-            steering = _Steering(self._http, self.places, not roams, home)
+            steering = _Steering(self._http, self._group.places, not roams, home)
             args.context = _steered(context, steering)
         _STEERING.set(steering)
 
     async def _home_of(self, task_id: str, args: BeforeArgs, context: ClientCallContext) -> str | None:
-        bases = self.places.groups[0]
-        if task_id in self._homes or len(bases) == 1:
+        if task_id in self._homes or self._group.is_single:
             return self._homes.get(task_id)
+        group, asked = self._group, set[Address]()
+        home, doubt = await self._ask_around(task_id, asked, args, context)
+        if home is None and (look := group.look_for_missing(urgently=True)) is not None:
+            doubt = next(iter(await asyncio.shield(look)), doubt)
+        if home is None:
+            home, later_doubt = await self._ask_around(task_id, asked, args, context)
+            doubt = later_doubt or doubt
+        if home is None and doubt is not None:  # the agent that could not say may be the one
+            raise doubt
+        return home
+
+    async def _ask_around(
+        self, task_id: str, asked: set[Address], args: BeforeArgs, context: ClientCallContext
+    ) -> tuple[str | None, BaseException | None]:
+        """The agent that has the task, among those not `asked` yet; or else why one could not say."""
+        group = self._group
         question = GetTaskRequest(id=task_id, history_length=0, tenant=getattr(args.input, "tenant", ""))
         doubt = None
-        for base in bases:
-            steering = _Steering(self._http, self.places, True, base.name, args.method == "cancel_task")
+        for base in [each for each in group.places.groups[0] if each not in asked]:
+            asked.add(base)
+            steering = _Steering(self._http, group.places, True, base.name, args.method == "cancel_task")
             try:
-                await self.client.get_task(question, context=_steered(context, steering))
+                await group.clients[0].get_task(question, context=_steered(context, steering))
             except TaskNotFoundError:
                 continue
             except A2AError as error:
                 doubt = error
             else:
-                return base.name
-        if doubt is not None:  # the agent that could not say may be the one
-            raise doubt
-        return None
+                return base.name, None
+        return None, doubt
 
     async def after(self, args: AfterArgs) -> None:
         steering = args.context.state.get(_KEY) if args.context else None
-        if steering is None or steering.answered_by is None or len(self.places.groups[0]) == 1:
+        if steering is None or steering.answered_by is None or self._group.is_single:
             return
         for name in filter(None, _names_of(args.result)):
             self._homes[name] = steering.answered_by

@@ -23,7 +23,7 @@ from spillgate.runtime.context import current
 from spillgate.terms import Refused, Reply
 from spillgate.wire.claims import write_claims
 from spillgate.wire.grpc import read_metadata, read_status, refusal_trailers, status_name
-from spillgate.wire.luck import luck_of
+from spillgate.wire.jobs import luck_of
 from spillgate.wire.refusals import DETAILS
 
 with needs("grpc"):
@@ -65,7 +65,7 @@ class _Carrier:
         errand.deadline = self._backoff.caller.clock() + (claims.time_left if claims else inf)
         errand.luck = luck_of(self._job, time.time()) if self._job else None
         errand.kind = str(details.method)
-        errand.timeless = errand.kind.rstrip("'").endswith("A2AService/CancelTask")
+        errand.vital = errand.kind.rstrip("'").endswith("A2AService/CancelTask")
 
     def _details_for(self, attempt: Attempt, time_left: float) -> dict[str, Any]:
         """Our own header repeats the deadline, since gRPC rounds its own up."""

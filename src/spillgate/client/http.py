@@ -5,20 +5,24 @@ import ssl
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from secrets import token_hex
 from typing import Any, Generic, TypeVar
 
 from spillgate.backoff.call import Attempt, Errand, LocalRefusal
-from spillgate.backoff.places import Address
+from spillgate.backoff.places import Address, is_under
 from spillgate.runtime.backoff import Backoff
 from spillgate.runtime.checks import require
 from spillgate.runtime.context import current
 from spillgate.terms import Heard, Refused, Reply
 from spillgate.wire.a2a import Kind, kind_of
 from spillgate.wire.claims import CLAIM_HEADERS, read_claims, write_claims
-from spillgate.wire.luck import luck_of
-from spillgate.wire.refusals import OVERLOAD_STATUSES, REFUSED, Headers, RefusalWriter
+from spillgate.wire.jobs import digest_of, is_private, luck_of
+from spillgate.wire.mcp import is_housekeeping
+from spillgate.wire.promise import REFUSED
+from spillgate.wire.refusals import DO_NOT_RETRY, OVERLOAD_STATUSES, Headers, RefusalWriter
 from spillgate.wire.replies import ACCEPTED, IDEMPOTENT, read_reply
+from spillgate.wire.topics import topic_of
 
 R = TypeVar("R")
 
@@ -26,10 +30,10 @@ MOST_DRAINED = 64 * 1024  # bytes of a discarded answer that are read, to keep i
 
 BROKEN = Reply(Heard.FAILED, retryable=True)
 SILENT = Reply(Heard.FAILED)  # a retry would multiply the user's timeout, and add to a slow server's load
-UNREACHABLE = Reply(Heard.FAILED, retryable=True, untouched=True)
+UNREACHABLE = Reply(Heard.FAILED, retryable=True, untouched=True, unreachable=True)
 
 _CREDENTIALS = frozenset({b"authorization", b"x-api-key", b"api-key", b"x-goog-api-key"})
-_NOTEWORTHY = frozenset({*_CREDENTIALS, *CLAIM_HEADERS, b"a2a-version"})
+_NOTEWORTHY = frozenset({*_CREDENTIALS, *CLAIM_HEADERS, b"a2a-version", b"mcp-session-id"})
 _WRITERS = {status: RefusalWriter(status) for status in OVERLOAD_STATUSES}
 
 
@@ -47,6 +51,16 @@ def is_bad_certificate(error: BaseException | None) -> bool:
             break
         error = error.__cause__ or error.__context__
     return isinstance(error, ssl.SSLCertVerificationError)
+
+
+def for_the_whole_call(request: Any, answer: R) -> R:
+    """A refusal of a later step, such as a redirect's GET, does not say that the call's POST never ran."""
+    final: Any = answer
+    if final.history and request.method not in IDEMPOTENT and REFUSED.decode() in final.headers:
+        del final.headers[REFUSED.decode()]
+        final.headers["x-should-retry"] = "false"
+        final.status_code = 504 if final.status_code == 408 else final.status_code
+    return answer
 
 
 class HttpCarrier(ABC, Generic[R]):
@@ -68,12 +82,14 @@ class HttpCarrier(ABC, Generic[R]):
         self._fallback = fallback
         self._attempt_id: str | None = None
         self._tier_stated = context.stated
-        self._job = context.job
+        self._job, self._job_stated = context.job, False
         self.errand = errand = Errand(
             address, request.method in IDEMPOTENT, body is not None, context.criticality
         )
         errand.tenant = context.tenant
         errand.kind = "read" if request.method in ("GET", "HEAD") else "write"
+        if body:
+            errand.topic, errand.vital = partial(topic_of, body), is_housekeeping(body)
         if noteworthy := [(name.lower(), value) for name, value in headers if name.lower() in _NOTEWORTHY]:
             self._read_headers(noteworthy, body or b"")
         if self._job is not None:
@@ -82,7 +98,7 @@ class HttpCarrier(ABC, Generic[R]):
     def _read_headers(self, headers: Headers, body: bytes) -> None:
         errand = self.errand
         if claims := read_claims(headers):
-            self._job = claims.job or self._job
+            self._job, self._job_stated = claims.job or self._job, claims.job is not None
             errand.attempt, errand.deadline = claims.attempt, self._backoff.caller.clock() + claims.time_left
             if claims.criticality is not None:
                 errand.criticality, self._tier_stated = claims.criticality, True
@@ -91,15 +107,25 @@ class HttpCarrier(ABC, Generic[R]):
                 errand.credential = hash(value)
             elif name == b"x-stainless-retry-count":
                 errand.retried_above = True
+            elif name == b"mcp-session-id":
+                errand.vital |= self.request.method == "DELETE"
             elif name == b"a2a-version":  # a task lives with one agent, and only `client.a2a` knows which
                 kind = kind_of(self.request.method, errand.address.path, body)
-                errand.kind, errand.pinned, errand.timeless = kind.value, True, kind is Kind.CANCEL
+                errand.kind, errand.pinned, errand.vital = kind.value, True, kind is Kind.CANCEL
                 errand.idempotent |= kind is not Kind.MESSAGE
 
     def claims(self, attempt: Attempt, time_left: float) -> list[tuple[str, str]]:
         self._attempt_id = None if self.errand.idempotent else token_hex(8)
         tier = self.errand.criticality if self._tier_stated else None
-        return write_claims(tier, time_left, attempt.number, self._attempt_id, self._job)
+        return write_claims(tier, time_left, attempt.number, self._attempt_id, self._job_for(attempt))
+
+    def _job_for(self, attempt: Attempt) -> str | None:
+        """A job's name may be an order's or a person's, so a third party is not told it."""
+        if self._job is None or self._job_stated or is_private(attempt.address.host):
+            return self._job
+        if any(is_under(attempt.address, group) for group in self._backoff.caller.rules.places.groups):
+            return self._job
+        return digest_of(self._job) if attempt.guarded else None
 
     def read(self, answer: Any) -> Reply:
         if answer.status_code < 400:
@@ -107,9 +133,12 @@ class HttpCarrier(ABC, Generic[R]):
         return read_reply(answer.status_code, answer.headers.get, self._attempt_id, time.time())
 
     def refuse(self, local: LocalRefusal) -> R:
-        status, headers, body = _WRITERS[429 if local.status == 429 else 503].write_unfinished(local.refusal)
+        writer = _WRITERS[429 if local.status == 429 else 503]
         if local.untouched:
-            headers.append((REFUSED, local.refusal.reason.encode()))
+            status, headers, body = writer.write(local.refusal, None)
+            headers.append(DO_NOT_RETRY)
+        else:
+            status, headers, body = writer.write_unfinished(local.refusal)
         return self.build(status, [*headers, (b"spillgate-local", local.cause.encode())], body)
 
     @abstractmethod

@@ -21,12 +21,14 @@ from spillgate.client.http import (
     UNREACHABLE,
     HttpCarrier,
     check_options,
+    for_the_whole_call,
     is_bad_certificate,
     is_short,
 )
 from spillgate.runtime.backoff import Backoff
 from spillgate.runtime.caller import NOTHING, finish
 from spillgate.terms import Refused, Reply
+from spillgate.wire.promise import is_own_error
 from spillgate.wire.refusals import Headers
 
 _PHASES = ("connect", "read", "write", "pool")
@@ -89,6 +91,8 @@ class Carrier(HttpCarrier[Any]):
 
     def read_error(self, error: Exception) -> Reply:
         library = self._library
+        if not isinstance(error, library.TransportError) or not is_own_error(error):
+            return NOTHING
         if isinstance(error, library.ConnectError | library.ConnectTimeout):
             return SILENT if is_bad_certificate(error) else UNREACHABLE
         if isinstance(error, library.ReadTimeout | library.WriteTimeout):
@@ -166,6 +170,9 @@ class _Guarded:
 
 
 class Guarded(_Guarded):
+    def send(self, request: Any, **options: Any) -> Any:
+        return for_the_whole_call(request, super().send(request, **options))  # type: ignore[misc]
+
     def _send_single_request(self, request: Any) -> Any:
         carrier = Carrier(self, super()._send_single_request, request)  # type: ignore[misc]
         return finish(self.backoff.caller.run(carrier.errand, carrier.context, carrier))
@@ -173,6 +180,9 @@ class Guarded(_Guarded):
 
 class AsyncGuarded(_Guarded):
     carrier = AsyncCarrier
+
+    async def send(self, request: Any, **options: Any) -> Any:
+        return for_the_whole_call(request, await super().send(request, **options))  # type: ignore[misc]
 
     async def _send_single_request(self, request: Any) -> Any:
         carrier = self.carrier(self, super()._send_single_request, request)  # type: ignore[misc]

@@ -10,7 +10,15 @@ from typing import Any
 
 from spillgate.backoff.call import Attempt
 from spillgate.backoff.places import Address
-from spillgate.client.http import BROKEN, SILENT, UNREACHABLE, HttpCarrier, check_options, is_short
+from spillgate.client.http import (
+    BROKEN,
+    SILENT,
+    UNREACHABLE,
+    HttpCarrier,
+    check_options,
+    for_the_whole_call,
+    is_short,
+)
 from spillgate.extras import needs
 from spillgate.runtime.backoff import Backoff
 from spillgate.runtime.caller import NOTHING, finish
@@ -51,6 +59,9 @@ class Session(requests.Session):
     def get_adapter(self, url: str) -> Any:
         return _Guard(self, super().get_adapter(url))
 
+    def send(self, request: PreparedRequest, **options: Any) -> Response:
+        return for_the_whole_call(request, super().send(request, **options))
+
 
 class _Guard:
     """Stands for a mounted adapter in everything but `send`."""
@@ -61,6 +72,10 @@ class _Guard:
     def __init__(self, session: Session, adapter: BaseAdapter) -> None:
         vars(self).update(_session=session, _adapter=adapter)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._adapter)
+
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._adapter, name, value)
 
@@ -68,17 +83,23 @@ class _Guard:
         return getattr(self._adapter, name)
 
     def send(self, request: PreparedRequest, **options: Any) -> Response:
-        carrier = _Carrier(self._session, request, options)
+        try:
+            address = Address.parse(request.url or "")
+        except ValueError:  # the adapter has its own error for that
+            return self._adapter.send(request, **options)
+        carrier = _Carrier(self._session, request, address, options)
         return finish(self._session.backoff.caller.run(carrier.errand, carrier.context, carrier))
 
 
 class _Carrier(HttpCarrier[Response]):
-    def __init__(self, session: Session, request: PreparedRequest, options: dict[str, Any]) -> None:
+    def __init__(
+        self, session: Session, request: PreparedRequest, address: Address, options: dict[str, Any]
+    ) -> None:
         self._session = session
         self._options = options
+        self._adapter: BaseAdapter | None = None  # that of the last attempt
         headers = [(_bytes(name), _bytes(value)) for name, value in request.headers.items()]
         body = _bytes(request.body or b"") if isinstance(request.body, bytes | str | None) else None
-        address = Address.parse(request.url or "")
         super().__init__(session.backoff, session.fallback, request, address, headers, body)
 
     async def send(self, attempt: Attempt, time_left: float) -> Response:
@@ -89,8 +110,10 @@ class _Carrier(HttpCarrier[Response]):
             options["proxies"] = self._proxies_for(copy)
         if time_left != inf:
             options["timeout"] = _within(options.get("timeout"), time_left)
-        answer = requests.Session.get_adapter(self._session, copy.url).send(copy, **options)
-        answer.request = self.request.copy()  # auth handlers send this again, so it has none of our headers
+        adapter = self._adapter = requests.Session.get_adapter(self._session, copy.url)
+        answer = adapter.send(copy, **options)
+        # Auth handlers send this request again, through this adapter. It has none of our headers.
+        answer.request, answer.connection = self.request.copy(), _Guard(self._session, adapter)  # type: ignore[assignment]
         answer.request.url = copy.url
         return answer
 
@@ -113,11 +136,13 @@ class _Carrier(HttpCarrier[Response]):
         if not isinstance(error, requests.ConnectionError):
             return NOTHING
         reason = getattr(error.args[0], "reason", None) if error.args else None
-        # With retries of its own, urllib3 reports only its last try, and an earlier one may have been read.
-        retries = getattr(self._session.get_adapter(self.request.url), "max_retries", None)
-        if getattr(retries, "total", 0) != 0:
-            return SILENT
-        return UNREACHABLE if isinstance(reason, urllib3.exceptions.ConnectTimeoutError) else BROKEN
+        unreachable = isinstance(reason, urllib3.exceptions.ConnectTimeoutError)
+        if getattr(retries := getattr(self._adapter, "max_retries", None), "total", 0) == 0:
+            return UNREACHABLE if unreachable else BROKEN
+        # urllib3 reports only its last try. If it may resend this method, an earlier one may have been read.
+        allowed = getattr(retries, "allowed_methods", None)
+        untouched = bool(allowed) and self.request.method not in (allowed or ())
+        return replace(UNREACHABLE, untouched=untouched, retried_below=True) if unreachable else SILENT
 
     async def discard(self, answer: Response) -> None:
         with answer, suppress(urllib3.exceptions.HTTPError, OSError):

@@ -51,10 +51,12 @@ return answer
 
 class RedisStore:
     def __init__(self, url: str) -> None:
-        """`url` is redis-py's, and may end in `#name` to keep fleets apart. Nothing connects yet."""
+        """`url` is redis-py's, and may end in `#name` to keep fleets apart. No connection is left open."""
         name = url.partition("#")[2]
         self._prefix = f"spillgate:{FORMAT}:{quote(name or 'default', safe='')}".encode()
-        self._script = _client(url).register_script(_SCRIPT)
+        self._client = _client(url)
+        self._script = self._client.register_script(_SCRIPT)
+        _check_kind(self._client)
 
     def exchange(self, reports: Sequence[Report], elapsed: float) -> tuple[list[Statement], float]:
         keys, numbers = [self._prefix], [min(elapsed, 2 * LAZY)]
@@ -65,10 +67,27 @@ class RedisStore:
             numbers += *report.allowance, report.used, report.asked
         try:  # redis-py sends a number's repr, which for numpy's floats is no number
             presence, *answers = self._script(keys, [float(each) for each in numbers])
+        except redis.TimeoutError as error:
+            raise TimeoutError(str(error)) from None
         except redis.ResponseError as error:  # Redis quotes a command that it lacks, even with a password
+            self._client.connection_pool.disconnect()  # after a failover, the address leads to another node
             raise redis.ResponseError(str(error).partition(", with args")[0]) from None
         statements = [Statement(*map(float, answer.split())) for answer in answers]
         return statements, float(presence) / PRESENCE_MEMORY
+
+
+def _check_kind(client: redis.Redis) -> None:
+    """A server that is down may come up later. A cluster never runs a script with keys on several nodes."""
+    try:
+        is_cluster = client.info("cluster").get("cluster_enabled")
+    except redis.RedisError:
+        return
+    finally:
+        client.connection_pool.disconnect()
+    if is_cluster:
+        raise ValueError(
+            "fleet is a Redis Cluster, which cannot share quotas; give a server that is no cluster"
+        )
 
 
 def _client(url: str) -> redis.Redis:

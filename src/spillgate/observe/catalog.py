@@ -8,7 +8,7 @@ from typing import Any, Literal
 from spillgate.admission.limit.in_force import Basis
 from spillgate.admission.records.histogram import Histogram
 from spillgate.admission.records.recorder import GOOD, LATE, LaneRecord
-from spillgate.admission.request import EVENT_LOOP, IDLE_LANES
+from spillgate.admission.request import EVENT_LOOP, IDLE_LANES, QUOTAS
 from spillgate.runtime.calls import CALLS, live_callers
 from spillgate.runtime.checks import require
 from spillgate.runtime.shedder import Shedder
@@ -121,11 +121,11 @@ def _read_shedder(shedder: Shedder, readings: Readings) -> None:
     recorder = gate.observe(shedder.driver.clock())
     for (in_shadow, name), record in recorder.records.items():
         _read_lane(record, ("shadow" if in_shadow else "enforce", name), readings)
-    for lane in (*gate.lanes(), gate.parking.lane):
+    for lane in (*gate.lanes(), *gate.waiting_rooms):
         key = mode, lane.name
         readings["in_flight"][key] += lane.in_flight
         readings["queued"][key] += lane.queue.size
-        if lane.limit.basis is not Basis.UNPROVEN and lane.name not in (EVENT_LOOP, *IDLE_LANES):
+        if lane.limit.basis is not Basis.UNPROVEN and lane.name not in (EVENT_LOOP, QUOTAS, *IDLE_LANES):
             readings["limit"][key] += lane.limit.value
         elif lane.limit.basis is Basis.UNPROVEN:
             readings["ramp"][key] += lane.limit.value if lane.queue.size else 0
@@ -135,7 +135,7 @@ def _read_shedder(shedder: Shedder, readings: Readings) -> None:
         ("demand", ratio or 0.0),
         ("capacity_known", ratio is not None),
         ("processes", 1),
-        ("draining", gate.draining),
+        ("draining", shedder.driver.unready),
     ):
         readings[name][mode,] = float(max(readings[name][mode,], value))
 
@@ -177,7 +177,10 @@ def _read_callers(readings: Readings) -> None:
                 budget = channel.budget(now)
                 readings["client.budget"][label] = min(readings["client.budget"].get(label, budget), budget)
                 for name, value in (
-                    ("throttle", 1 - channel.throttle.share(now)),
-                    ("breaker_open", channel.breaker.is_open),
+                    ("throttle", 1 - min(scope.throttle.share(now) for scope in channel.scopes)),
+                    (
+                        "breaker_open",
+                        channel.breaker.is_open or any(each.breaker.is_open for each in channel.scopes),
+                    ),
                 ):
                     readings[f"client.{name}"][label] = float(max(readings[f"client.{name}"][label], value))

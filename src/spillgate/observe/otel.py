@@ -49,7 +49,7 @@ class _Exporter:
         for metric in METRICS:
             shape: dict[str, Any] = {
                 "name": f"spillgate.{metric.name}",
-                "unit": metric.unit or "1",
+                "unit": metric.unit,  # with "1", Prometheus would add _ratio to the name
                 "description": metric.help,
             }
             if metric.kind == "histogram":
@@ -64,9 +64,7 @@ class _Exporter:
                 meter.create_observable_up_down_counter(**shape, callbacks=callbacks)
             else:
                 meter.create_observable_gauge(**shape, callbacks=callbacks)
-        self._chore = Chore(
-            "metrics", INTERVAL, self._record, *(each.driver.lock for each in source.shedders)
-        )
+        self._chore = Chore("metrics", INTERVAL, self._record)
         self._chore.start()
 
     def _observe(self, metric: Metric, options: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
@@ -91,4 +89,4 @@ class _Exporter:
 
 
 def _attributes(metric: Metric, labels: Labels) -> dict[str, str]:
-    return {f"spillgate.{name}": label for name, label in zip(metric.labels, labels, strict=True)}
+    return dict(zip(metric.labels, labels, strict=True))

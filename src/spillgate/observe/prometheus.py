@@ -7,7 +7,6 @@ second.
 
 import atexit
 import os
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate
@@ -19,6 +18,7 @@ from spillgate.admission.records.histogram import BOUNDS
 from spillgate.extras import needs
 from spillgate.observe.catalog import METRICS, Labels, Metric, Readings, Source
 from spillgate.runtime.chores import Chore
+from spillgate.runtime.forks import fork_safe_lock
 from spillgate.runtime.shedder import Shedder
 
 with needs("prometheus"):
@@ -90,7 +90,7 @@ class _Writer:
         self._source = Source(())
         self._last: Readings = {metric.name: {} for metric in METRICS}
         self._instruments = {metric: _instrument(metric) for metric in METRICS}
-        self._lock = threading.RLock()
+        self._lock = fork_safe_lock()
         self._has_forked = False
         self.add(shedders)
         atexit.register(self.write)
@@ -100,8 +100,7 @@ class _Writer:
     def add(self, shedders: Sequence[Shedder]) -> None:
         known = self._source.shedders
         self._source = Source([*known, *(each for each in shedders if each not in known)])
-        locks = (each.driver.lock for each in self._source.shedders)
-        self._chore = Chore("metrics", INTERVAL, self.write, *locks, own_lock=self._lock)
+        self._chore = Chore("metrics", INTERVAL, self.write)
         self._chore.in_child = self._in_child
         self._chore.start()
 

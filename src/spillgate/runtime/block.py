@@ -48,6 +48,9 @@ class _Block(RequestContext):
     def tenant(self) -> str | None:
         return self._tenant or self._parent.tenant
 
+    def _rename(self, tenant: str | None, highest: Criticality) -> None:
+        self._parent._rename(tenant, highest)
+
     @property
     def job(self) -> str | None:
         return self._job or self._parent.job

@@ -14,7 +14,8 @@ from spillgate.runtime.caller import NOTHING, Caller, finish
 from spillgate.runtime.context import current
 from spillgate.runtime.escapes import reply_in
 from spillgate.terms import Heard, Reason, Refused, Reply
-from spillgate.wire.luck import luck_of
+from spillgate.wire.jobs import luck_of
+from spillgate.wire.promise import is_own_error
 from spillgate.wire.replies import ACCEPTED
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -66,7 +67,8 @@ class _Carrier:
         if isinstance(error, Refused):
             heard = Heard.NOTHING if error.reason is Reason.EXPIRED else Heard.REFUSED
             retryable = heard is Heard.REFUSED and not error.local
-            reply = Reply(heard, retryable, not error.midway, error.retry_after, error.reason)
+            untouched = not error.midway and is_own_error(error)
+            reply = Reply(heard, retryable, untouched, error.retry_after, error.reason)
         elif kinds & (_BROKEN | _SILENT):
             reply = Reply(Heard.FAILED, retryable=not kinds & _SILENT)
         else:
@@ -117,7 +119,11 @@ def guard_callable(
         )
         errand.luck = None if context.job is None else luck_of(context.job, time.time())
         carrier = _Carrier(partial(function, *args, **kwargs), None if is_async else sleep, fallback)
-        return (await caller.run(errand, context, carrier))[0]
+        try:
+            return (await caller.run(errand, context, carrier))[0]
+        except Refused as refused:
+            refused.midway = True  # to a guard further out, it says nothing of that one's own function
+            raise
 
     @wraps(function)
     def guarded(*args: Any, **kwargs: Any) -> Any:

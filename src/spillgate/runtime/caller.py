@@ -4,17 +4,18 @@ The loop is written once, as a coroutine. A blocking carrier never suspends it, 
 in any thread, with no event loop.
 """
 
-import threading
 from collections.abc import Callable, Coroutine
 from math import inf
 from typing import Any, Protocol, TypeVar, cast
 
+from spillgate.backoff.breaker import next_serial
 from spillgate.backoff.call import Attempt, Call, Errand, LocalRefusal, Rules
-from spillgate.backoff.channel import Channels
+from spillgate.backoff.channel import Channels, Sending
 from spillgate.backoff.places import is_under
 from spillgate.runtime.calls import CALLS
 from spillgate.runtime.chance import chance
 from spillgate.runtime.context import RequestContext
+from spillgate.runtime.forks import fork_safe_lock
 from spillgate.terms import Heard, Refused, Reply
 
 R = TypeVar("R")
@@ -50,13 +51,13 @@ class Caller:
         self.rules = rules
         self.clock = clock
         self.channels = Channels()
-        self.lock = threading.RLock()
+        self.lock = fork_safe_lock()
         with CALLS.lock:
             CALLS.callers.add(self)
 
     async def run(self, errand: Errand, context: RequestContext, carrier: Carrier[R]) -> R:
         clock, lock, now = self.clock, self.lock, self.clock()
-        if (time_left := context.time_left) is not None and not errand.timeless:
+        if (time_left := context.time_left) is not None and not errand.vital:
             errand.deadline = min(errand.deadline, now + time_left)
         call = Call(errand, self.rules, self.channels, chance, now)
         while True:
@@ -73,15 +74,18 @@ class Caller:
                 await carrier.sleep(step)
                 continue
             CALLS.count(step.endpoint, "first" if step.number == 1 else "retry")
-            reply, failure = NOTHING, None
+            failure = None
             try:
                 answer = await carrier.send(step, inf if errand.deadline == inf else errand.deadline - now)
                 reply = carrier.read(answer)
             except Exception as error:
                 reply, failure = carrier.read_error(error), error
-            finally:
+            except BaseException:
                 with lock:
-                    again = call.heard(reply, clock())
+                    call.cancelled(clock())
+                raise
+            with lock:
+                again = call.heard(reply, clock())
             if reply.heard is Heard.ACCEPTED and not again and failure is None and not call.settled:
                 return answer
             if reply.heard is Heard.REFUSED and is_under(step.address, self.rules.places.shared):
@@ -96,7 +100,7 @@ class Caller:
         with self.lock:
             now = self.clock()
             channel = self.channels.find(errand.key(errand.address.origin), now)
-            channel.hear(reply, channel.breaker.epoch, True, now, now, chance())
+            channel.hear(reply, Sending(next_serial(), True, now, errand.trail), now, chance())
         shared = reply.heard is Heard.REFUSED and is_under(errand.address, self.rules.places.shared)
         context.note_call(pushed_back=shared, let_down=reply.turned_away)
 

@@ -1,9 +1,10 @@
 """Counts of all the calls in this process, which outlive the clients that made them."""
 
-import threading
 from collections import defaultdict
 from typing import TYPE_CHECKING
 from weakref import WeakSet
+
+from spillgate.runtime.forks import fork_safe_lock
 
 if TYPE_CHECKING:
     from spillgate.runtime.caller import Caller
@@ -14,7 +15,7 @@ OTHERS = "(other)"
 
 class Calls:
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = fork_safe_lock()
         self.callers: WeakSet[Caller] = WeakSet()
         self._counts: defaultdict[tuple[str, str], int] = defaultdict(int)
         self._named: set[str] = set()

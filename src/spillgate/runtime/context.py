@@ -3,18 +3,25 @@
 import asyncio
 import threading
 from contextvars import ContextVar
+from dataclasses import replace
+from difflib import get_close_matches
 from functools import partial
 from math import inf
 
 from spillgate.admission.lane import Permit
+from spillgate.admission.queue.wait_policy import BOUND
 from spillgate.admission.request import SUBSCRIPTIONS, Request
-from spillgate.admission.tenancy.plans import CPU_SECONDS
+from spillgate.admission.tenancy.plans import CPU_SECONDS, plan_of
+from spillgate.admission.tenancy.prices import Tab, next_look_at_price
 from spillgate.runtime.checks import is_number, require
 from spillgate.runtime.cpu import Bill, Meter
 from spillgate.runtime.driver import Driver
-from spillgate.terms import Criticality
+from spillgate.runtime.log import logger
+from spillgate.runtime.tenants import bounded
+from spillgate.terms import Criticality, Refusal, Refused
 
 NO_REQUEST = Request()
+MOST_TYPOS = 100
 
 
 class RequestContext:
@@ -67,6 +74,18 @@ class RequestContext:
             return False
         return driver.under_pressure(self._permit)
 
+    def quota_left(self, resource: str) -> float | None:
+        """How much of a resource this request may still use; None if its tenant has no such quota."""
+        if self._driver is None or self._permit is None:
+            return None
+        return self._driver.quota_left(self._permit, resource)
+
+    def _rename(self, tenant: str | None, highest: Criticality) -> None:
+        if self._request is not NO_REQUEST:
+            self._request = replace(
+                self._request, tenant=tenant, criticality=min(self._request.criticality, highest)
+            )
+
     def note_call(self, *, pushed_back: bool = False, let_down: bool = False) -> None:
         """How a call made for this request fared. `pushed_back` says that a shared upstream refused it."""
         if self._driver is not None and self._permit is not None:
@@ -78,6 +97,10 @@ class RequestContext:
     def stated(self) -> bool:
         """Whether a request or a block gave the criticality, which is otherwise only the default."""
         return self._request is not NO_REQUEST
+
+    @property
+    def tab(self) -> Tab | None:
+        return None if self._permit is None else self._permit.tab
 
     @property
     def is_admitted(self) -> bool:
@@ -105,6 +128,10 @@ class RequestContext:
             context = context._outer
         return None
 
+    def parent_permit(self, driver: Driver, lane: str | None) -> Permit | None:
+        """The same, of the task or thread that has started this one."""
+        return self.held_permit(driver, lane, self._owner)
+
 
 OUTSIDE = RequestContext()
 CURRENT: ContextVar[RequestContext] = ContextVar("spillgate")
@@ -122,11 +149,63 @@ def owner() -> object:
 
 def charge(**amounts: float) -> None:
     """Count what the request being served has used against its tenant's quotas: `charge(tokens=1200)`."""
-    context = current()
+    for driver, permit, resource, amount in _dealings(amounts):
+        driver.charge(permit, resource, amount)
+
+
+def reserve(**amounts: float) -> None:
+    """Set aside what the request being served expects to use, until it charges that or ends.
+
+    It raises `Refused` if its tenant has nothing left.
+    """
+    for driver, permit, resource, amount in _dealings(amounts):
+        if (refusal := driver.reserve(permit, resource, amount)) is not None:
+            raise refused_midway(refusal)
+
+
+async def identify(tenant: object) -> None:
+    """Name the tenant of the request being served, once the app has authenticated it. None is anonymous.
+
+    It raises `Refused` if that tenant has used up a quota.
+    """
+    context, name = current(), None if tenant is None else bounded(str(tenant)) or None
+    if (driver := context._driver) is None:
+        return
+    longest = BOUND if driver.policy.max_wait is None else driver.policy.max_wait
+    began = driver.clock()
+    while context._permit is not None:
+        waited = driver.clock() - began
+        if isinstance(answer := driver.identify(context._permit, name, waited < longest), Refusal):
+            raise refused_midway(answer)
+        if answer:
+            break
+        await asyncio.sleep(next_look_at_price(waited))
+    context._rename(name, plan_of(driver.policy.tenants, name).max_criticality)
+
+
+def refused_midway(refusal: Refusal) -> Refused:
+    refused = Refused(refusal.reason, refusal.retry_after)
+    refused.midway = True
+    return refused
+
+
+_typos: set[str] = set()
+
+
+def _dealings(amounts: dict[str, float]) -> list[tuple[Driver, Permit, str, float]]:
+    driver, permit = current()._driver, current()._permit
     for resource, amount in amounts.items():
         require(is_number(amount, 0) and amount < inf, resource, "a number from 0 up", amount)
-        if context._driver is not None and context._permit is not None:
-            context._driver.charge(context._permit, resource, amount)
+        if driver is not None and resource not in driver.resources:
+            _name_typo(resource, driver.resources)
+    return [] if driver is None or permit is None else [(driver, permit, *each) for each in amounts.items()]
+
+
+def _name_typo(resource: str, known: frozenset[str]) -> None:
+    if known and resource not in _typos and len(_typos) < MOST_TYPOS:
+        _typos.add(resource)
+        for near in get_close_matches(resource.lower(), known, n=1, cutoff=0.75):
+            logger.warning("no quota counts %r, so it is not charged; did you mean %r?", resource, near)
 
 
 def _payer() -> Bill | None:

@@ -6,6 +6,7 @@ import threading
 from contextlib import suppress
 from math import inf
 from types import FrameType
+from typing import Any
 
 from spillgate.runtime.checks import is_number, require
 from spillgate.runtime.driver import Driver
@@ -19,11 +20,29 @@ async def until_idle(driver: Driver, timeout: float) -> bool:
         async with asyncio.timeout(timeout):
             while driver.busy():
                 await asyncio.sleep(POLL)
-    return not driver.busy()
+    driver.waited_to_drain = driver.busy()
+    return not driver.waited_to_drain
+
+
+def _stop_listening(server: Any) -> bool:
+    """The first steps of uvicorn's own shutdown. False under another server, which can only refuse.
+
+    A proxy takes a closed port as a reason to try another node, but passes a refusal on to its caller.
+    """
+    if not type(server).__module__.startswith("uvicorn"):
+        return False
+    for listener in server.servers:
+        listener.close()
+    for connection in list(server.server_state.connections):
+        connection.shutdown()  # now if it is idle, and otherwise after its answer
+    return True
 
 
 def drain_on_sigterm(driver: Driver, delay: float, timeout: float) -> None:
-    """The server's own handler runs once the work is done, or at a second signal."""
+    """Readiness fails at once, but work is taken until the delay is over.
+
+    The server's own handler runs once the work is done, or at a second signal.
+    """
     for name, seconds in (("delay", delay), ("timeout", timeout)):
         require(is_number(seconds, 0) and seconds < inf, name, "seconds from 0 up", seconds)
     if (loop := asyncio._get_running_loop()) is None:
@@ -42,12 +61,15 @@ def drain_on_sigterm(driver: Driver, delay: float, timeout: float) -> None:
 
     async def finish() -> None:
         await asyncio.sleep(delay)
+        if not driver.runs_tasks and _stop_listening(getattr(servers, "__self__", None)):
+            await asyncio.sleep(2 * POLL)  # for requests that it has read already
+        driver.draining = True
         await until_idle(driver, timeout)
         pass_on()
 
     def on_signal(number: int, frame: FrameType | None) -> None:
         signal.signal(signal.SIGTERM, servers)
-        driver.draining = True
+        driver.leaving = True
         loop.call_soon_threadsafe(lambda: tasks.append(loop.create_task(finish())))
 
     signal.signal(signal.SIGTERM, on_signal)

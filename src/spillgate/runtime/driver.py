@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import partial
 from math import inf
 from typing import ClassVar, TypeVar
+from weakref import WeakSet
 
 from spillgate.admission.events import Event, LimitChanged, SheddingStarted
 from spillgate.admission.gate import Gate
@@ -22,16 +23,19 @@ from spillgate.admission.request import Request
 from spillgate.admission.tenancy.plans import CPU_SECONDS
 from spillgate.runtime.chance import chance
 from spillgate.runtime.cpu import Meter
+from spillgate.runtime.forks import after_fork, fork_safe_lock
 from spillgate.runtime.link import Link, Store
 from spillgate.runtime.log import Hook
 from spillgate.runtime.options import Options
 from spillgate.runtime.pacer import Pacer
+from spillgate.runtime.siblings import sibling_store
 from spillgate.terms import Refusal
 
 T = TypeVar("T")
 
 PRESSURE_INTERVAL = 0.1  # seconds between calls of the pressure function
 MOST_CHANGES = 200
+ALL_ROOMS = 1.5  # bursts that the workers of one server may spend together, before they hear of each other
 SHORTEST_NAP = 0.001  # timers are no finer
 
 
@@ -51,13 +55,16 @@ class Driver:
         self.clock = clock
         self.forced: Refusal | None = None
         self.malformed_headers = 0
-        # Re-entrant, because the garbage collector may close a generator that holds a permit at any moment.
-        self.lock = threading.RLock()
+        self.lock = fork_safe_lock()
         self._pacers: dict[asyncio.AbstractEventLoop, Pacer] = {}
         self.limit_changes: deque[tuple[float, LimitChanged]] = deque(maxlen=MOST_CHANGES)
         self._meter = meter
-        self._note(options, policy)
         self.link = None if store is None else Link(store, self.gate.open_books().quotas, self.lock, clock)
+        self._note(options, policy)
+        self.leaving = False  # readiness fails, although work is still taken
+        self.runs_tasks = False  # work outlives its request, and callers come back to ask after it
+        self.waited_to_drain = False  # in vain, so shutdown need not wait again
+        _drivers.add(self)
         self._sink = sink
         self._pressure = pressure and Hook("pressure", lambda: float(pressure()), 0.0)
         self._pressure_due = -inf
@@ -68,6 +75,11 @@ class Driver:
         self.off, self.enforcing = options.mode == "off", options.mode == "enforce"
         self.paced = self.enforcing and policy.max_wait != 0
         self.meter = self._meter if policy.meters_cpu else None
+        self.resources = frozenset(name for plan in policy.tenants.values() for name in plan.quotas)
+        if self.resources and self.link is None and (siblings := sibling_store()) is not None:
+            quotas = self.gate.open_books().quotas
+            quotas.most_room = min(1.0, ALL_ROOMS / siblings[1])
+            self.link = Link(siblings[0], quotas, self.lock, self.clock)
 
     def follow(self, options: Options) -> None:
         policy = options.policy()
@@ -84,6 +96,10 @@ class Driver:
     @draining.setter
     def draining(self, draining: bool) -> None:
         self.gate.draining = draining
+
+    @property
+    def unready(self) -> bool:
+        return self.leaving or self.gate.draining
 
     def busy(self) -> bool:
         """Whether any work is running or waiting, subscriptions aside."""
@@ -105,7 +121,7 @@ class Driver:
     def offer(
         self, request: Request, now: float, park: bool = False, again: bool = False
     ) -> Permit | Ticket | Refusal:
-        if forced := self.forced or Driver.forced_everywhere:
+        if (forced := self.forced or Driver.forced_everywhere) and not request.firm:
             return forced
         gate = self.gate
         if self._pressure is not None and now >= self._pressure_due:
@@ -121,6 +137,12 @@ class Driver:
         if gate.outbox:
             self._deliver()
         return answer
+
+    def offer_inner(self, request: Request, parent: Permit) -> Permit | Ticket | Refusal:
+        """For work that a task or thread does on behalf of `parent`, and may do in its slot."""
+        if (forced := self.forced or Driver.forced_everywhere) and not request.firm:
+            return forced
+        return self.call(self.gate.offer_inner, request, parent)
 
     # A request that waits holds a ticket.
 
@@ -210,6 +232,16 @@ class Driver:
             with self.lock:
                 self.gate.charge(permit, resource, amount, self.clock())
 
+    def quota_left(self, permit: Permit, resource: str) -> float | None:
+        return self.call(self.gate.quota_left, permit, resource)
+
+    def reserve(self, permit: Permit, resource: str, amount: float) -> Refusal | None:
+        return self.call(self.gate.reserve, permit, resource, amount)
+
+    def identify(self, permit: Permit, tenant: str | None, may_wait: bool) -> Refusal | bool:
+        """Make running work a tenant's. False if it should ask again soon."""
+        return self.call(self.gate.identify, permit, tenant, may_wait)
+
     def release(self, permit: Permit) -> None:
         if self.meter is not None:
             self.meter.settle(partial(self.charge, permit, CPU_SECONDS))
@@ -251,6 +283,20 @@ class Driver:
         if (left := self.gate.tally.spell_ends - self.clock()) < inf:
             with suppress(RuntimeError):
                 asyncio.get_running_loop().call_later(max(left, SHORTEST_NAP), self._watch_spell)
+
+
+_drivers: "WeakSet[Driver]" = WeakSet()
+
+
+def _in_child() -> None:
+    """The work of the parent's other threads will never end here, and would keep its slots."""
+    for driver in list(_drivers):
+        if driver.gate.busy(0.0):
+            driver.gate.start_over()
+            driver._pacers = {}
+
+
+after_fork(_in_child)
 
 
 def _unix_time(now: float) -> float:

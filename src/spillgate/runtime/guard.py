@@ -1,23 +1,24 @@
 """What `Shedder.admit()` returns: a context manager for tasks and for threads, and a decorator."""
 
 import asyncio
+import sys
 import threading
 import time
 from dataclasses import dataclass, replace
 from math import inf
-from types import TracebackType
+from types import FrameType, TracebackType
 
 from spillgate.admission.lane import Permit, Ticket
 from spillgate.admission.request import DEFAULT_LANE, Request
 from spillgate.admission.tenancy.plans import plan_of
-from spillgate.runtime.context import RequestContext, current
+from spillgate.runtime.context import RequestContext, current, refused_midway
 from spillgate.runtime.decorating import F, decorate
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.escapes import outcome_of
 from spillgate.runtime.serving import Serving
 from spillgate.runtime.waiting import wait_for_turn
-from spillgate.terms import Criticality, Refusal, Refused
-from spillgate.wire.luck import luck_of
+from spillgate.terms import Criticality, Refusal
+from spillgate.wire.jobs import luck_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +32,7 @@ class Work:
     job: str | None
     time_left: float | None
     attempt: int
+    wait: bool
 
 
 class Guard:
@@ -41,14 +43,15 @@ class Guard:
     def __init__(self, driver: Driver, work: Work) -> None:
         self._driver = driver
         self._work = work
-        self._entries: dict[object, list[Serving]] = {}
+        # By the frame of the `with` statement, since a generator may be resumed by any task or thread.
+        self._entries: dict[FrameType, list[tuple[object, Serving]]] = {}
 
     async def __aenter__(self) -> RequestContext:
-        owner = asyncio.current_task()
-        request, answer = self._offer(owner)
+        owner, frame, request = asyncio.current_task(), sys._getframe(1), self._request()
+        answer = self._offer(owner, request)
         if isinstance(answer, Ticket):
-            return self._enter(owner, request, await wait_for_turn(self._driver, answer))
-        return self._enter(owner, request, answer)
+            answer = await wait_for_turn(self._driver, answer)
+        return self._enter(frame, owner, request, answer)
 
     def __enter__(self) -> RequestContext:
         if _on_a_loop():
@@ -56,24 +59,23 @@ class Guard:
                 "`with shedder.admit()` would freeze the event loop while it waits; use `async with`, "
                 "or run this code in a thread"
             )
-        owner = threading.get_ident()
-        request, answer = self._offer(owner)
-        return self._enter(
-            owner, request, self._driver.block(answer) if isinstance(answer, Ticket) else answer
-        )
+        owner, frame, request = threading.get_ident(), sys._getframe(1), self._request()
+        answer = self._offer(owner, request)
+        if isinstance(answer, Ticket):
+            answer = self._driver.block(answer)
+        return self._enter(frame, owner, request, answer)
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._exit(asyncio.current_task() if _on_a_loop() else None, error)
+        self._exit(sys._getframe(1), asyncio.current_task() if _on_a_loop() else None, error)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._exit(threading.get_ident(), error)
+        self._exit(sys._getframe(1), threading.get_ident(), error)
 
-    def _offer(self, owner: object) -> tuple[Request, Permit | Ticket | Refusal | None]:
-        """The answer is None when no permit is needed."""
+    def _request(self) -> Request:
         work, outer, now = self._work, current(), self._driver.clock()
         time_left = min(inf if left is None else left for left in (work.time_left, outer.time_left))
         tenant = work.tenant or outer.tenant
@@ -87,32 +89,46 @@ class Guard:
             work.attempt,
             tenant=tenant,
             job=work.job or outer.job,
+            block=True,
+            firm=work.wait,
         )
         if request.job is not None:
             request.luck = luck_of(request.job, time.time())
         request.inner = outer.is_admitted
         request.paid = outer.is_admitted_by(self._driver) and tenant == outer.tenant
-        if self._driver.off or outer.held_permit(self._driver, work.lane, owner):
-            return request, None
-        return request, self._driver.offer(request, now)
+        return request
 
-    def _enter(self, owner: object, request: Request, answer: Permit | Refusal | None) -> RequestContext:
+    def _offer(self, owner: object, request: Request) -> Permit | Ticket | Refusal | None:
+        """None when no permit is needed."""
+        if self._driver.off or current().held_permit(self._driver, self._work.lane, owner):
+            return None
+        parent = current().parent_permit(self._driver, self._work.lane) if request.paid else None
+        # A framework runs its routes in tasks and threads of its choice. A block's own tasks are its fan-out.
+        if parent is not None and not (parent.request.block and isinstance(owner, asyncio.Task)):
+            return self._driver.offer_inner(request, parent)
+        return self._driver.offer(request, self._driver.clock())
+
+    def _enter(
+        self, frame: FrameType, owner: object, request: Request, answer: Permit | Refusal | None
+    ) -> RequestContext:
         if isinstance(answer, Refusal):
-            refused = Refused(answer.reason, answer.retry_after)
-            refused.midway = True
-            raise refused
+            raise refused_midway(answer)
         outer, serving = current(), Serving(self._driver, answer, request)
-        borrowed = None if answer else outer.held_permit(self._driver, self._work.lane, owner)
-        context = serving.begin(owner, outer, borrowed)
-        self._entries.setdefault(owner, []).append(serving)
+        if answer is not None and request.paid:
+            answer.tab = outer.tab
+        shared = None if answer else outer.held_permit(self._driver, self._work.lane, owner)
+        context = serving.begin(owner, outer, shared)
+        self._entries.setdefault(frame, []).append((owner, serving))
         return context
 
-    def _exit(self, owner: object, error: BaseException | None) -> None:
-        if owner not in self._entries:  # a generator that is resumed or closed by another task or thread
-            owner = next(iter(self._entries))
-        serving = self._entries[owner].pop()
-        if not self._entries[owner]:
-            del self._entries[owner]
+    def _exit(self, frame: FrameType, owner: object, error: BaseException | None) -> None:
+        if frame not in self._entries:  # an ExitStack enters and leaves in frames of its own
+            open_ones = [(known, entries[-1:]) for known, entries in list(self._entries.items())]
+            own = [known for known, last in open_ones if last and last[0][0] == owner]
+            frame = own[-1] if own else open_ones[0][0]
+        _, serving = self._entries[frame].pop()
+        if not self._entries[frame]:
+            del self._entries[frame]
         if error is not None:  # it goes on to the caller as it is, so there is no refusal to relay
             serving.count_as(outcome_of(error))
         serving.finish()

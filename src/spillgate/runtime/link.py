@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from spillgate.admission.tenancy.bucket import EXCHANGE, Report, Statement
+from spillgate.admission.tenancy.bucket import EXCHANGE, Bucket, Report, Statement
 from spillgate.admission.tenancy.quotas import Quotas
 from spillgate.runtime.chores import Chore
 from spillgate.runtime.log import logger
@@ -14,14 +14,17 @@ BATCH = 200  # tenants in one exchange, which is also all that the lock is held 
 
 class Store(Protocol):
     def exchange(self, reports: Sequence[Report], elapsed: float) -> tuple[list[Statement], float]:
-        """A statement for each report, and the count of processes. `elapsed` is since the last call."""
+        """A statement for each report, and the count of processes. `elapsed` is since the last call.
+
+        It raises `TimeoutError` if the reports may have arrived all the same.
+        """
 
 
 class Link:
     def __init__(
         self, store: Store, quotas: Quotas, lock: threading.RLock, clock: Callable[[], float]
     ) -> None:
-        self.chore = Chore("fleet", EXCHANGE, self.exchange, lock)  # started by a process's first request
+        self.chore = Chore("fleet", EXCHANGE, self.exchange)  # started by a process's first request
         self.chore.in_child = self._leave_to_parent
         self._store = store
         self._quotas = quotas
@@ -31,27 +34,36 @@ class Link:
         quotas.in_fleet = True
 
     def exchange(self) -> None:
-        """Reports that may not have arrived are never sent again: they were within this process's share."""
-        quotas, reachable = self._quotas, True
+        quotas = self._quotas
+        # A store that hangs may run a script much later, so it gets no reports until it has answered again.
+        if quotas.cut_off and quotas.news and not self._send([], self._clock()):
+            return
         for left in range(len(quotas.news), 0, -BATCH):
             with self._lock:
                 due = quotas.collect(min(left, BATCH), now := self._clock())
-            if not (due and reachable):
-                continue
-            elapsed, self._counted = now - self._counted, now
-            try:
-                statements, processes = self._store.exchange([report for _, report in due], elapsed)
-            except Exception as error:
-                if not quotas.cut_off:
-                    logger.warning(
-                        "the fleet's store is out of reach, so quotas go on with their last share: %s", error
-                    )
-                quotas.cut_off, reachable = True, False
-                continue
-            if quotas.cut_off:
-                logger.warning("the fleet's store is back")
+            if due and not self._send(due, now):
+                return
+
+    def _send(self, due: Sequence[tuple[Bucket, Report]], now: float) -> bool:
+        quotas, elapsed, self._counted = self._quotas, now - self._counted, now
+        try:
+            statements, processes = self._store.exchange([report for _, report in due], elapsed)
+        except Exception as error:
+            if not quotas.cut_off:
+                logger.warning(
+                    "the fleet's store is out of reach, so quotas go on with their last share: %s", error
+                )
             with self._lock:
-                quotas.settle([bucket for bucket, _ in due], statements, processes, self._clock())
+                quotas.cut_off = True
+                for bucket, report in () if isinstance(error, TimeoutError) else due:
+                    bucket.take_back(report)
+                    quotas.purse_of(report.tenant, self._clock())  # so that it has news again
+            return False
+        if quotas.cut_off:
+            logger.warning("the fleet's store is back")
+        with self._lock:
+            quotas.settle([bucket for bucket, _ in due], statements, processes, self._clock())
+        return True
 
     def _leave_to_parent(self) -> None:
         """What is unreported at a fork is the parent's to report."""

@@ -118,6 +118,7 @@ class Shedder:
         job: str | None = None,
         time_left: float | None = None,
         attempt: int = 1,
+        wait: bool = False,
     ) -> Guard:
         """Guard a piece of work: with `async with`, with `with` in a thread, or as a decorator.
 
@@ -129,13 +130,15 @@ class Shedder:
             lane: Work in one lane never takes the slots of another.
             time_left: Seconds until the result is of no use.
             attempt: 1 for a first try. First tries go before retries.
+            wait: Wait for a turn however long that takes, as a queue's consumer must.
         """
         for name, text in (("route", route), ("lane", lane), ("tenant", tenant), ("job", job)):
             require(text is None or isinstance(text, str), name, "a string", text)
         require(time_left is None or is_number(time_left), "time_left", "a number of seconds", time_left)
         require(is_count(attempt), "attempt", "a whole number from 1 up", attempt)
+        require(isinstance(wait, bool), "wait", "True or False", wait)
         criticality = None if criticality is None else tier(criticality)
-        work = Work(route, criticality, lane, tenant and bounded(tenant), job, time_left, attempt)
+        work = Work(route, criticality, lane, tenant and bounded(tenant), job, time_left, attempt, wait)
         return Guard(self.driver, work)
 
     def snapshot(self) -> Snapshot:

@@ -65,7 +65,7 @@ def take_snapshot(driver: Driver, mode: Mode) -> Snapshot:
     return Snapshot(
         mode=mode,
         in_flight=sum(lane.in_flight for lane in lanes),
-        queued=sum(lane.queued for lane in lanes) + gate.parking.lane.queue.size,
+        queued=sum(lane.queued for lane in lanes) + sum(room.queue.size for room in gate.waiting_rooms),
         subscriptions=idle[SUBSCRIPTIONS],
         stalled=idle[STALLED],
         admitted=sum(gate.tally.admitted),
@@ -78,6 +78,6 @@ def take_snapshot(driver: Driver, mode: Mode) -> Snapshot:
         by_criticality=by_criticality,
         malformed_headers=driver.malformed_headers,
         lanes=tuple(lanes),
-        draining=gate.draining,
+        draining=driver.unready,
         limit_changes=tuple(driver.limit_changes),
     )

@@ -11,6 +11,8 @@ from spillgate.runtime.checks import is_number, require, tier
 from spillgate.terms import Criticality
 
 LONGEST_NAME = 128  # characters
+# An Authorization header's value, a JWT or an API key, also where a function has returned it as bytes.
+_CREDENTIAL = re.compile(r"(b')?((?i:bearer|basic|token) +\S{6,}$|eyJ[\w-]+\.[\w-]+\.|sk[-_][\w-]{16})")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -95,11 +97,19 @@ def plans_from(tenants: Mapping[str, Tenant] | None) -> dict[str, Plan]:
         require(isinstance(name, str), "a name in tenants", "a string", name)
         require(isinstance(tenant, Tenant), f"tenants[{name!r}]", "a Tenant", tenant)
     default = _plan(tenants[EVERYONE], PLAIN) if EVERYONE in tenants else PLAIN
-    return {bounded(name): _plan(tenant, default) for name, tenant in tenants.items()}
+    plans = {bounded(name): _plan(tenant, default) for name, tenant in tenants.items()}
+    # Any name may be that of an API key, which requests carry concealed.
+    return {concealed(name): plans[bounded(name)] for name in tenants if not name.endswith(EVERYONE)} | plans
+
+
+def concealed(credential: str) -> str:
+    return f"key~{sha256(credential.encode(errors='replace')).hexdigest()[:24]}"
 
 
 def bounded(name: str) -> str:
-    """A long name keeps its start, and stays distinct by a hash."""
+    """A long name keeps its start, and stays distinct by a hash. A credential keeps nothing."""
+    if _CREDENTIAL.match(name):
+        return concealed(name)
     if len(name) <= LONGEST_NAME:
         return name
     return f"{name[: LONGEST_NAME // 2]}~{sha256(name.encode(errors='replace')).hexdigest()[:32]}"

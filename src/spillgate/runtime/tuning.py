@@ -1,7 +1,6 @@
 """Keeps a shedder's options up to date: from its code, the environment, a watched file and `update()`."""
 
 import os
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from difflib import get_close_matches
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from spillgate.runtime.chores import Chore
+from spillgate.runtime.forks import fork_safe_lock
 from spillgate.runtime.log import logger
 from spillgate.runtime.options import AT_START_ONLY, NAMES, Options, Sources, basic_variables, variables
 
@@ -31,8 +31,8 @@ class Tuning:
         self.sources = Sources(self._read_file(), environment, code, {})
         self.options = self.sources.options()
         self._apply: Callable[[Options], None] = lambda options: None
-        self._lock = threading.RLock()
-        self._chore = Chore("settings", POLL, self.poll, own_lock=self._lock)
+        self._lock = fork_safe_lock()
+        self._chore = Chore("settings", POLL, self.poll)
 
     def start(self, apply: Callable[[Options], None]) -> None:
         self._apply = apply
@@ -61,7 +61,11 @@ class Tuning:
             try:
                 self._take(replace(self.sources, file=self._read_file()))
             except ValueError as error:
-                logger.error("the settings stay as they were: %s", error)
+                if self._file_says_off():
+                    self._take(replace(self.sources, file={**self.sources.file, "mode": "off"}))
+                logger.error(
+                    "the mode is %r, and the other settings stay as they were: %s", self.options.mode, error
+                )
             else:
                 logger.warning("the settings were read again from %s", self._path)
 
@@ -72,6 +76,12 @@ class Tuning:
                 raise ValueError(f"{name} cannot change while running; restart to change it")
         self._apply(options)
         self.sources, self.options = sources, options
+
+    def _file_says_off(self) -> bool:
+        """The off switch works whatever else is wrong with the file."""
+        from spillgate.settings import says_off  # an extra
+
+        return self._path is not None and says_off(self._path)
 
     def _stamp(self) -> tuple[int, int, int] | None:
         try:

@@ -5,18 +5,23 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from spillgate.runtime.checks import is_plain_function, require
+from spillgate.runtime.driver import Driver
 from spillgate.runtime.log import Hook
-from spillgate.runtime.tenants import bounded
+from spillgate.runtime.tenants import bounded, concealed
 
 S = TypeVar("S")  # an adapter's view of a request
 
 Identity = str | Callable[[S], object]
 
+_SECRET_HEADER = re.compile(rb"authorization|cookie|secret|password|token|key$|jwt|credential")
 _HEADER = re.compile(r"header:\s*([!#$%&'*+.^_`|~0-9a-z-]+)", re.IGNORECASE)
 
 
 def identifier(
-    tenant: Identity[S] | None, user: Callable[[S], object] | None, header: Callable[[S, bytes], bytes | None]
+    tenant: Identity[S] | None,
+    user: Callable[[S], object] | None,
+    header: Callable[[S, bytes], bytes | None],
+    driver: Driver,
 ) -> Callable[[S], str | None] | None:
     """`user` and `header` are the adapter's ways to the authenticated user's name and to a header."""
     if tenant is None:
@@ -25,8 +30,11 @@ def identifier(
     if isinstance(tenant, str) and (match := _HEADER.fullmatch(tenant)):
         name = match[1].lower().encode()
 
+        secret = _SECRET_HEADER.search(name) is not None
+
         def find(source: S) -> str:
-            return (header(source, name) or b"").decode(errors="backslashreplace").strip()
+            value = (header(source, name) or b"").decode(errors="backslashreplace").strip()
+            return _conceal(value, driver) if secret and value else value
 
     allowed = '"user", ' * (user is not None) + '"header:X-Name" or a plain function of the request'
     require(is_plain_function(find), "tenant", allowed, tenant)
@@ -36,3 +44,9 @@ def identifier(
         return None if found is None else bounded(str(found)) or None
 
     return Hook("tenant", name_of, None)
+
+
+def _conceal(credential: str, driver: Driver) -> str:
+    """One such as "pro:abc" keeps its group, if that has a plan and the credential has none of its own."""
+    plans, name, group = driver.policy.tenants, concealed(credential), credential.partition(":")[0]
+    return f"{group}:{name}" if f"{group}:*" in plans and ":" in credential and name not in plans else name

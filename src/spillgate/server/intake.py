@@ -10,20 +10,27 @@ from spillgate.runtime.checks import is_plain_function, require
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.log import Hook
 from spillgate.wire.claims import Claims
-from spillgate.wire.luck import luck_of
+from spillgate.wire.jobs import luck_of
 
 S = TypeVar("S")  # an adapter's view of a request
 
 
 class Intake(Generic[S]):
     def __init__(
-        self, driver: Driver, trust: bool | Callable[[S], bool], identify: Callable[[S], str | None] | None
+        self,
+        driver: Driver,
+        trust: bool | Callable[[S], bool],
+        identify: Callable[[S], str | None] | None,
+        *,
+        named_later: bool = False,
     ) -> None:
+        """If requests are `named_later`, by `identify()`, they pass their quotas then."""
         allowed = "True, False or a plain function of the request"
         require(isinstance(trust, bool) or is_plain_function(trust), "trust", allowed, trust)
         self._driver = driver
         self._trust = Hook("trust", trust, False) if callable(trust) else lambda source: trust
         self._identify = identify
+        self._named_later = named_later
 
     def requests(
         self, source: S, ruled: Request, tier_is_ruled: bool, claims: Claims | None, now: float
@@ -39,7 +46,7 @@ class Intake(Generic[S]):
         tenant = None if self._identify is None else self._identify(source)
         plan, route, lane = plan_of(plans, tenant), ruled.route, ruled.lane
         own = min(ruled.criticality if tier_is_ruled else plan.criticality, plan.max_criticality)
-        vouched = Request(route, own, lane, tenant=tenant)
+        vouched = Request(route, own, lane, tenant=tenant, paid=self._named_later)
         if claims is None:
             return vouched, vouched
         self._driver.malformed_headers += claims.malformed
@@ -52,6 +59,7 @@ class Intake(Generic[S]):
                 now + claims.time_left,
                 claims.attempt,
                 tenant=tenant,
+                paid=self._named_later,
                 trusted=False,
             ), vouched
         unix_time = time.time()
@@ -59,4 +67,5 @@ class Intake(Generic[S]):
         request = Request(
             route, tier, lane, now + claims.time_left - age, claims.attempt, age, tenant, claims.job, luck
         )
+        request.paid = self._named_later
         return request, request

@@ -1,8 +1,9 @@
 """The operator's word on a request: its criticality, its lane, or that it is exempt."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from spillgate.admission.request import Request
 from spillgate.runtime.checks import require, tier
@@ -86,13 +87,21 @@ def as_rule(ruling: Ruling | None) -> Rule:
 
 
 class RuleTable:
-    """Rules by patterns such as "/search", "POST /orders/{id}" and "GET,HEAD /reports/*".
+    """Rules by patterns such as "/search", "POST /orders/{id}" and "PUT,DELETE /reports/*".
 
     The first match wins.
     """
 
     def __init__(self, rules: Mapping[str, Ruling]) -> None:
         self._rows = [(*_compile(pattern), as_rule(ruling)) for pattern, ruling in rules.items()]
+        self._patterns = list(rules)
+
+    def unmatched(self, routes: Sequence[tuple[frozenset[str], str]]) -> Iterator[str]:
+        """The patterns that surely match none of these routes, each given by its methods and its template."""
+        for pattern, (methods, _, _) in zip(self._patterns, self._rows, strict=True):
+            paths = (path for known, path in routes if not (methods and known) or methods & known)
+            if not any(_may_overlap(pattern.partition("/")[2], path) for path in paths):
+                yield pattern
 
     def find(self, method: str, path: str) -> Rule:
         for methods, paths, rule in self._rows:
@@ -101,12 +110,24 @@ class RuleTable:
         return NO_RULE
 
 
+def _may_overlap(pattern: str, template: str) -> bool:
+    """By their segments. One with a hole, in any framework's spelling, may be anything."""
+    ours, theirs = (each.strip().strip("/").split("/") for each in (pattern, template))
+    for pair in zip_longest(ours, theirs, fillvalue=""):
+        if any(re.search(r"[*(\[\\?]|:path}|<\w+:", each.replace("<int:", "<")) for each in pair):
+            return True  # it may span segments
+        if pair[0] != pair[1] and not (all(pair) and any(re.search("[{<]", each) for each in pair)):
+            return False
+    return True
+
+
 def _compile(pattern: str) -> tuple[frozenset[str], re.Pattern[str]]:
     allowed = 'a path with an optional method, such as "/search" or "POST /orders/*"'
     require(isinstance(pattern, str) and "/" in pattern, "a pattern in rules", allowed, pattern)
     names, _, path = pattern.strip().partition("/")
     methods = frozenset(names.upper().replace(",", " ").split())
     require(methods <= METHODS, "a pattern in rules", allowed, pattern)
+    methods |= {"HEAD"} if "GET" in methods else set()  # which runs the same handler
     parts = re.split(r"(\*+|\{[^}]*\})", "/" + path.rstrip("/"))
     wild = (".*" if part[0] == "*" or part.endswith(":path}") else "[^/]+" for part in parts[1::2])
     regex = "".join(re.escape(literal) + next(wild, "") for literal in parts[::2])

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from hashlib import sha256
 from math import inf
 
 from spillgate.terms import Criticality
+from spillgate.wire.jobs import digest_of
 
 LONGEST_VALUE = 128  # bytes
 OLDEST_STAMP = 3600.0  # seconds: an older X-Request-Start comes from a wrong clock, not from a queue
@@ -125,7 +125,7 @@ def is_job(name: str) -> bool:
 def write_claims(
     criticality: Criticality | None, time_left: float, attempt: int, attempt_id: str | None, job: str | None
 ) -> list[tuple[str, str]]:
-    """The headers of one attempt. A job whose name could not stand in a header goes by its hash."""
+    """The headers of one attempt. A job whose name could not stand in a header goes by its digest."""
     headers = []
     if attempt_id is not None:
         headers.append(("spillgate-attempt-id", attempt_id))
@@ -134,8 +134,7 @@ def write_claims(
     if time_left < LONGEST_TIME_LEFT:
         headers.append(("spillgate-timeout-ms", str(max(1, int(time_left * 1000)))))
     if job:
-        name = job if is_job(job) else sha256(job.encode(errors="replace")).hexdigest()[:32]
-        headers.append(("spillgate-job", name))
+        headers.append(("spillgate-job", job if is_job(job) else digest_of(job)))
     if headers or attempt > 1:  # a first attempt with nothing else to say goes out as it is, which is quicker
         headers.append(("spillgate-attempt", str(attempt)))
     return headers

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from spillgate.terms import Heard, Reason, Refusal, Reply
 from spillgate.wire.claims import Claims, read_claims
+from spillgate.wire.promise import is_promised
 
 PUSHBACK = "grpc-retry-pushback-ms"
 DO_NOT_RETRY = PUSHBACK, "-1"
@@ -55,7 +56,7 @@ def read_status(code: str, trailers: Metadata | None, attempt_id: str | None) ->
     return Reply(
         Heard.REFUSED,
         retryable=pushback is None or wait is not None,
-        untouched=bool(promise and attempt_id) and found.get("spillgate-attempt-id") == attempt_id,
+        untouched=is_promised(found.get, attempt_id),
         retry_after=wait,
         reason=next((reason for reason in Reason if reason == promise), Reason.OVERLOAD),
     )

@@ -1,46 +1,70 @@
 """What kind of message an MCP request's body holds, and a refusal as its JSON-RPC error."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from spillgate.terms import Refusal
 from spillgate.wire.refusals import DETAILS
 
-LARGEST_PEEK = 4 * 2**20  # bytes, as the SDK allows by default; a larger body is work of no known kind
+LARGEST_BODY = 4 * 2**20  # bytes, as the SDK allows by default
+CANCELLED = -32800  # the error code that the Language Server Protocol gave to that, as MCP has none
 LONGEST_NAME = 128
+# The SDK's client takes any error to `server/discover` for an old server, and keeps to the old protocol.
+HOUSEKEEPING = ("ping", "tasks/cancel", "server/discover")
+
+RequestId = str | int
 
 
 @dataclass(frozen=True, slots=True)
 class Envelope:
     method: str = ""
     tool: str = ""
-    id: str | int | None = None
+    id: RequestId | None = None
+    cancels: RequestId | None = None
     is_housekeeping: bool = False  # a ping, a notification, or an answer that running work waits for
 
 
-def read_envelope(body: bytes | None) -> Envelope:
+def read_envelope(body: bytes, load: Callable[[bytes], object] = json.loads) -> Envelope:
     try:
-        message = json.loads(body or b"")
+        message = load(body)
     except (ValueError, RecursionError):
         return Envelope()
     if not isinstance(message, dict):
         return Envelope()
-    method, params, number = _name(message.get("method")), message.get("params"), message.get("id")
+    method, params = _name(message.get("method")), message.get("params")
+    params = params if isinstance(params, dict) else {}
     is_answer = "method" not in message and ("result" in message or "error" in message)
     is_notice = "id" not in message and method.startswith("notifications/")
     return Envelope(
         method,
-        _name(params.get("name")) if method == "tools/call" and isinstance(params, dict) else "",
-        number if isinstance(number, str | int) else None,
-        is_answer or is_notice or method in ("ping", "tasks/cancel"),
+        _name(params.get("name")) if method == "tools/call" else "",
+        _id(message.get("id")),
+        _id(params.get("requestId")) if method == "notifications/cancelled" else None,
+        is_answer or is_notice or method in HOUSEKEEPING,
     )
+
+
+def is_housekeeping(body: bytes) -> bool:
+    """For any request's body, so it parses only what may well be one."""
+    head = body[:256]
+    return b'"jsonrpc"' in head and b'"tools/call"' not in head and read_envelope(body).is_housekeeping
+
+
+def _id(value: object) -> RequestId | None:
+    return value if isinstance(value, str | int) else None
 
 
 def _name(value: object) -> str:
     return value if isinstance(value, str) and len(value) <= LONGEST_NAME else ""
 
 
-def rpc_error(refusal: Refusal, status: int, request_id: str | int | None) -> bytes:
+def cancelled_error(request_id: RequestId) -> bytes:
+    error = {"code": CANCELLED, "message": "The request was cancelled."}
+    return json.dumps({"jsonrpc": "2.0", "id": request_id, "error": error}).encode()
+
+
+def rpc_error(refusal: Refusal, status: int, request_id: RequestId | None) -> bytes:
     """The code is the HTTP status, as MCP gives JSON-RPC's codes for servers other meanings."""
     error = {
         "code": status,

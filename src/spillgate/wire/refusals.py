@@ -5,8 +5,8 @@ from http import HTTPStatus
 from math import ceil
 
 from spillgate.terms import Reason, Refusal
+from spillgate.wire.promise import REFUSED
 
-REFUSED = b"spillgate-refused"
 CLOSE = b"connection", b"close"
 DO_NOT_RETRY = b"x-should-retry", b"false"
 OVERLOAD_STATUSES = (503, 429)
@@ -22,6 +22,8 @@ DETAILS = {
 # A caller can cause these at will, and proxies eject hosts for 5xx.
 _OWN_DOING = {Reason.QUOTA: 429, Reason.EXPIRED: 408}
 
+_PROBLEM = b"application/problem+json"
+
 Headers = list[tuple[bytes, bytes]]
 
 
@@ -31,6 +33,11 @@ def with_body(headers: Headers, content_type: bytes, body: bytes) -> Headers:
     return [(b"content-type", content_type), (b"content-length", b"%d" % len(body)), *rest]
 
 
+def _problem(status: HTTPStatus, reason: Reason) -> bytes:
+    problem = {"title": status.phrase, "status": status, "detail": DETAILS[reason], "reason": reason}
+    return json.dumps(problem).encode()
+
+
 class RefusalWriter:
     """Refusing is the busiest path under overload, so all but the hint is worded ahead of time."""
 
@@ -38,10 +45,9 @@ class RefusalWriter:
         self._answers: dict[Reason, tuple[int, Headers, bytes]] = {}
         for reason in Reason:
             status = HTTPStatus(_OWN_DOING.get(reason, overload_status))
-            problem = {"title": status.phrase, "status": status, "detail": DETAILS[reason], "reason": reason}
-            body = json.dumps(problem).encode()
+            body = _problem(status, reason)
             headers = [
-                (b"content-type", b"application/problem+json"),
+                (b"content-type", _PROBLEM),
                 (b"content-length", b"%d" % len(body)),
                 (b"cache-control", b"no-store"),
                 (REFUSED, reason.encode()),
@@ -63,4 +69,10 @@ class RefusalWriter:
     def write_unfinished(self, refusal: Refusal) -> tuple[int, Headers, bytes]:
         """The same without the promise that no work began. Any retrying was for the layer below to do."""
         status, headers, body = self.write(refusal, None)
+        if status == HTTPStatus.REQUEST_TIMEOUT:
+            status, body = (
+                HTTPStatus.GATEWAY_TIMEOUT.value,
+                _problem(HTTPStatus.GATEWAY_TIMEOUT, refusal.reason),
+            )
+            headers = with_body(headers, _PROBLEM, body)
         return status, [*(pair for pair in headers if pair[0] != REFUSED), DO_NOT_RETRY], body

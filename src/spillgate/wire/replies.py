@@ -7,6 +7,7 @@ from email.utils import parsedate_to_datetime
 
 from spillgate.terms import Heard, Reason, Reply
 from spillgate.wire.claims import LONGEST_VALUE
+from spillgate.wire.promise import is_promised
 
 REFUSALS = frozenset({429, 503, 529})
 GATEWAY_FAILURES = frozenset({502, 504})
@@ -35,11 +36,12 @@ def read_reply(status: int, header: Header, attempt_id: str | None, unix_time: f
     return Reply(
         heard,
         retryable=advice == "true" or (passing and advice != "false"),
-        untouched=bool(promise and attempt_id) and header("spillgate-attempt-id") == attempt_id,
+        untouched=is_promised(header, attempt_id),
         retry_after=retry_after(header, unix_time),
         reason=reason,
         status=status,
         personal=status == 429 and (not promise or reason is Reason.QUOTA),
+        guarded=bool(promise),
     )
 
 

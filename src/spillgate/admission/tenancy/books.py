@@ -8,6 +8,7 @@ from spillgate.admission.request import IDLE_LANES, READS, Request
 from spillgate.admission.tenancy.fair import FairQueue
 from spillgate.admission.tenancy.ledger import Accounts, Ledger
 from spillgate.admission.tenancy.plans import Plan, plan_of
+from spillgate.admission.tenancy.prices import Tab
 from spillgate.admission.tenancy.quotas import Quotas
 from spillgate.admission.tenancy.roster import Roster
 from spillgate.terms import SERVED
@@ -54,7 +55,10 @@ class Books:
         account = permit.account = queue.account_of(permit.request, now)
         queue.ledger.start(account)
         if not permit.excused and (purse := self.quotas.purse_of(permit.request.tenant, now)) is not None:
-            permit.purse, permit.reserved = purse, self.quotas.start(purse, now)
+            permit.purse = purse
+            if _is_metered(permit.request):
+                permit.tab = permit.tab or Tab(route.name)
+            self.quotas.start(purse, permit.tab if _is_metered(permit.request) else None, now)
 
     def unseat(self, permit: Permit, route: Route, ended: bool, now: float) -> None:
         account, purse, permit.account, permit.purse = permit.account, permit.purse, None, None
@@ -67,8 +71,12 @@ class Books:
             account.ledger.stop(account, held, waited, now)
             self.queue_of(route.lane, now).released(account, now)
         if purse is not None:
-            self.quotas.stop(purse, permit.reserved or {}, ended, now)
-            permit.reserved = None
+            tab, served = permit.tab if _is_metered(permit.request) else None, permit.outcome is SERVED
+            self.quotas.stop(purse, tab, permit.worked + now - permit.started, served if ended else None, now)
+
+    def forget_running(self) -> None:
+        self._accounts = Roster()
+        self.quotas.forget_running()
 
     def charge_loop(self, parking: Lane, request: Request, seconds: float, now: float) -> None:
         queue = self.queue_of(parking, now)

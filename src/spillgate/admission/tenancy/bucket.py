@@ -1,7 +1,7 @@
 """One tenant's allowance of one resource: a token bucket that may go into debt.
 
 What work costs is known only afterwards, so a request is admitted while anything is left, and the debt is
-repaid before the next. Meanwhile each running request has the usual cost set aside for it, or all that arrive
+repaid before the next. Meanwhile each running request has its likely cost set aside, or all that arrive
 before the first bill would pass.
 
 In a fleet the true balance is in a shared store. A process reports what it used and how much it was asked
@@ -12,11 +12,10 @@ from math import exp, inf
 from typing import NamedTuple
 
 from spillgate.admission.tenancy.plans import Allowance
+from spillgate.admission.tenancy.prices import GUESS, SMOOTHING
 
-SMOOTHING = 1 / 8
 EXCHANGE = 0.5  # seconds between a fleet's exchanges
 LAZY = 5.0  # seconds for which slight use may go unreported
-RECHECK = 1.0  # seconds
 SLIGHT = 0.1  # of the burst
 DEMAND_MEMORY = 3.0  # seconds
 
@@ -37,11 +36,10 @@ class Statement(NamedTuple):
 class Bucket:
     __slots__ = (
         "_billed",
-        "_cost",
         "_demand",
+        "_expected",
         "_fleet_balance",
         "_reported_at",
-        "_reserved",
         "_room",
         "_share",
         "_tokens",
@@ -50,16 +48,24 @@ class Bucket:
         "allowance",
         "asked",
         "drain",
+        "guessed",
+        "held",
+        "most_room",
+        "outage",
     )
 
-    def __init__(self, allowance: Allowance, share: float, now: float) -> None:
+    def __init__(self, allowance: Allowance, share: float, most_room: float, now: float) -> None:
         self.allowance = allowance
         self.drain = 0  # used a second: for slot-seconds, the slots held
         self.asked = 0  # since the last report
-        self._share = self._room = share  # this process's part of the rate, and of the burst
-        self._tokens = allowance.burst * share
+        self.guessed = 0.0  # set aside for work whose cost is not known at all
+        self.held = 0.0  # slot-seconds that running work has yet to drain
+        self.most_room = most_room
+        self.outage = False  # of the fleet's store
+        self._share, self._room = share, min(share, most_room)  # its part of the rate, and of the burst
+        self._tokens = allowance.burst * self._room
         self._updated = now
-        self._cost = self._billed = self._reserved = self._unreported = self._demand = 0.0
+        self._billed = self._expected = self._unreported = self._demand = 0.0
         self._reported_at = -inf
         self._fleet_balance: float | None = None
 
@@ -67,44 +73,40 @@ class Bucket:
         elapsed, self._updated = now - self._updated, now
         rate, burst = self.allowance
         self._unreported += self.drain * elapsed
+        if self.outage and self._unreported > 0:  # the store will be told only what has not been earned back
+            self._unreported = max(0.0, self._unreported - rate * self._share * elapsed)
         self._tokens = min(burst * self._room, self._tokens + (rate * self._share - self.drain) * elapsed)
 
-    def wait(self, now: float) -> float:
-        """Seconds until something is left; 0 if it is now."""
+    def left(self, now: float) -> float:
         self.advance(now)
-        if self._tokens > 0:
+        return self._tokens - self.held
+
+    def wait(self, now: float) -> float:
+        """Seconds until something is left, if running work costs what is expected; 0 if it is now."""
+        if (left := self.left(now)) > 0:
             return 0.0
-        rate = self.allowance.rate * self._share
-        # What is only set aside may come back at any moment.
-        wait = max(0.001, min(RECHECK, -self._tokens / rate), -(self._tokens + self._reserved) / rate)
+        wait = max(0.001, -left / (self.allowance.rate * self._share))
         if self._fleet_balance is None:
             return wait
         # The next exchange spreads this process's debt over the fleet.
-        owed = self._unreported - self._reserved - self._fleet_balance
+        owed = self._unreported + self.held - self._fleet_balance
         return max(min(wait, EXCHANGE), owed / self.allowance.rate)
-
-    def bill(self, amount: float, now: float) -> None:
-        self._billed += amount
-        self.spend(amount, now)
 
     def spend(self, amount: float, now: float) -> None:
         self.advance(now)
         self._tokens -= amount
         self._unreported += amount
 
-    def reserve(self, now: float) -> float:
-        self._reserved += self._cost
-        self.spend(self._cost, now)
-        return self._cost
+    def likely_cost(self, usual: float | None) -> float:
+        """Of work that costs `usual` over all tenants. This tenant's may have been dearer or cheaper."""
+        if usual is None:
+            return GUESS * self.allowance.burst * self._room
+        return usual * self._billed / self._expected if self._expected else usual
 
-    def refund(self, amount: float, now: float) -> None:
-        self._reserved = max(0.0, self._reserved - amount)
-        self.spend(-amount, now)
-
-    def learn_cost(self, running: int) -> None:
-        """One of `running` requests has ended."""
-        self._cost += (self._billed - self._cost) * (SMOOTHING if self._cost else 1 / running)
-        self._billed = 0.0
+    def learn_cost(self, billed: float, usual: float) -> None:
+        if usual:
+            self._billed += (billed - self._billed) * SMOOTHING
+            self._expected += (usual - self._expected) * SMOOTHING
 
     def report(self, tenant: str, resource: str, now: float) -> Report | None:
         """None when there is too little news for now."""
@@ -119,6 +121,10 @@ class Bucket:
         self._unreported, self.asked, self._reported_at = 0.0, 0, now
         return report
 
+    def take_back(self, report: Report) -> None:
+        """The report did not arrive."""
+        self._unreported += report.used
+
     @property
     def has_news(self) -> bool:
         return bool(self.asked or self._unreported or self.drain)
@@ -127,7 +133,9 @@ class Bucket:
         self.advance(now)
         self._share = min(1.0, max(0.001, self._demand) / max(0.001, statement.demand))
         # With plenty left, any process may spend it: a small share must not refuse a tenant within its quota.
-        self._room = 1.0 if statement.balance >= self.allowance.burst / 2 else self._share
+        self.outage = False
+        plenty = statement.balance >= self.allowance.burst / 2
+        self._room = max(self._share, self.most_room) if plenty else self._share
         self._tokens = statement.balance * self._room - self._unreported
         self._fleet_balance = statement.balance
 
@@ -135,11 +143,11 @@ class Bucket:
         """A share that has long gone unused says nothing."""
         if now - self._reported_at > 2 * LAZY and self._fleet_balance is not None:
             rested = self._fleet_balance + self.allowance.rate * (now - self._reported_at) - self._unreported
-            self._share = self._room = share
-            self._tokens = min(self.allowance.burst, rested) * share
+            self._share, self._room = share, min(share, self.most_room)
+            self._tokens = min(self.allowance.burst, rested) * self._room
             self._updated, self._fleet_balance = now, None
 
     def cut_off(self, equal_share: float, now: float) -> None:
         """Nothing will spread its debt now."""
         self.lapse(now, equal_share)
-        self._fleet_balance = None
+        self._fleet_balance, self.outage = None, True

@@ -4,7 +4,8 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
 from spillgate.admission.tenancy.bucket import Bucket, Report, Statement
-from spillgate.admission.tenancy.plans import ANONYMOUS, REQUESTS, SLOT_SECONDS, Plan, plan_of
+from spillgate.admission.tenancy.plans import ANONYMOUS, CPU_SECONDS, REQUESTS, SLOT_SECONDS, Plan, plan_of
+from spillgate.admission.tenancy.prices import Prices, Tab
 from spillgate.admission.tenancy.roster import MOST_IDLE, Roster
 
 
@@ -24,6 +25,8 @@ class Quotas:
         self.in_fleet = False
         self.cut_off = False  # from the fleet's store
         self.processes = 1.0  # in the fleet, as last heard
+        self.most_room = 1.0  # of a burst: what this process may spend before the others hear of it
+        self._prices = Prices()
         self.news: OrderedDict[str, Purse] = OrderedDict()
         self._purses: Roster[str, Purse] = Roster()
 
@@ -47,7 +50,9 @@ class Quotas:
         old, purse.plan, purse.buckets = purse.buckets, plan, {}
         for resource, allowance in plan.quotas.items():
             share = 1 / self.processes if self.cut_off else 1.0
-            bucket = purse.buckets[resource] = old.get(resource) or Bucket(allowance, share, now)
+            bucket = purse.buckets[resource] = old.get(resource) or Bucket(
+                allowance, share, self.most_room, now
+            )
             bucket.advance(now)
             bucket.allowance = allowance
             bucket.drain = purse.running if resource == SLOT_SECONDS else 0
@@ -64,6 +69,17 @@ class Quotas:
             longest = max(longest, bucket.wait(now))
         return longest
 
+    def awaits_price(self, tenant: str | None, now: float) -> bool:
+        """Whether the tenant would be within its quotas, but for guesses at what running work will cost."""
+        purse = self.purse_of(tenant, now)
+        return purse is not None and all(each.left(now) + each.guessed > 0 for each in purse.buckets.values())
+
+    def left(self, tenant: str | None, resource: str, tab: Tab | None, now: float) -> float | None:
+        """What the work with this tab may still use. None if there is no such quota."""
+        if (bucket := self._bucket(tenant, resource, now)) is None:
+            return None
+        return max(0.0, bucket.left(now) + (tab.reserved.get(resource, 0.0) if tab else 0.0))
+
     def _bucket(self, tenant: str | None, resource: str, now: float) -> Bucket | None:
         purse = self.purse_of(tenant, now)
         return None if purse is None else purse.buckets.get(resource)
@@ -72,37 +88,72 @@ class Quotas:
         if bucket := self._bucket(tenant, REQUESTS, now):
             bucket.spend(1, now)
 
-    def bill(
-        self, tenant: str | None, resource: str, amount: float, reserved: dict[str, float], now: float
-    ) -> None:
-        """What was `reserved` for the work is used up first."""
-        if bucket := self._bucket(tenant, resource, now):
-            covered = min(amount, reserved.get(resource, 0.0))
-            reserved[resource] = reserved.get(resource, 0.0) - covered
-            bucket.bill(amount, now)
-            bucket.refund(covered, now)
+    def bill(self, tenant: str | None, resource: str, amount: float, tab: Tab | None, now: float) -> None:
+        """What was set aside for the work is used up first."""
+        if (bucket := self._bucket(tenant, resource, now)) is None:
+            return
+        bucket.spend(amount, now)
+        if tab is not None and tab.closed:
+            bucket.learn_cost(amount, self._prices.learn(tab.route, resource, amount, late=True))
+        elif tab is not None:
+            tab.billed[resource] = tab.billed.get(resource, 0.0) + amount
+            _set_aside(bucket, resource, tab, max(0.0, tab.reserved.get(resource, 0.0) - amount), now)
 
-    def start(self, purse: Purse, now: float) -> dict[str, float]:
-        """Returns what it sets aside."""
+    def reserve(self, tenant: str | None, resource: str, amount: float, tab: Tab, now: float) -> None:
+        """The work's own estimate of what it has yet to use replaces ours."""
+        if (bucket := self._bucket(tenant, resource, now)) is not None and not tab.closed:
+            _set_aside(bucket, resource, tab, 0.0, now)
+            tab.guessed.discard(resource)
+            _set_aside(bucket, resource, tab, amount, now)
+
+    def start(self, purse: Purse, tab: Tab | None, now: float) -> None:
+        """Work that is part of other work has no tab of its own."""
         purse.running += 1
         self._purses.pin(purse.tenant, purse)
-        reserved = {}
         for resource, bucket in purse.buckets.items():
-            reserved[resource] = bucket.reserve(now)
+            bucket.advance(now)
             bucket.drain += resource == SLOT_SECONDS
-        return reserved
+            # The rate pays for that many slots as they run.
+            if tab is None or resource == REQUESTS or 0 < bucket.drain <= bucket.allowance.rate:
+                continue
+            usual = self._prices.usual(tab.route, resource)
+            if usual is None and resource == CPU_SECONDS:  # it is billed as it is used, and no faster
+                continue
+            if usual is None:
+                tab.guessed.add(resource)
+            _set_aside(
+                bucket, resource, tab, max(0.0, bucket.likely_cost(usual) - tab.billed.get(resource, 0)), now
+            )
+        if tab is not None:
+            tab.closed = False
 
-    def stop(self, purse: Purse, reserved: dict[str, float], ended: bool, now: float) -> None:
-        """Work that has not `ended` has only left its slot for a while."""
+    def stop(self, purse: Purse, tab: Tab | None, held: float, served: bool | None, now: float) -> None:
+        """`served` is None for work that has only left its slot for a while."""
         self.purse_of(purse.tenant, now)
         for resource, bucket in purse.buckets.items():
-            bucket.refund(reserved.get(resource, 0.0), now)
-            if ended:
-                bucket.learn_cost(purse.running)
+            bucket.advance(now)
             bucket.drain -= resource == SLOT_SECONDS
+            if tab is not None:
+                self._settle_tab(bucket, resource, tab, held, served, now)
+        if tab is not None:
+            tab.closed = served is not None
         purse.running -= 1
         if not purse.running:
             self._purses.rest(purse.tenant, purse)
+
+    def _settle_tab(
+        self, bucket: Bucket, resource: str, tab: Tab, held: float, served: bool | None, now: float
+    ) -> None:
+        _set_aside(bucket, resource, tab, 0.0, now)
+        tab.guessed.discard(resource)
+        if served is None or resource == REQUESTS:
+            return
+        billed = tab.billed.pop(resource, held * served if resource == SLOT_SECONDS else 0.0)
+        if served or billed:  # an error that cost nothing says nothing of the work
+            bucket.learn_cost(billed, self._prices.learn(tab.route, resource, billed))
+
+    def forget_running(self) -> None:
+        self._purses, self.news = Roster(), OrderedDict()
 
     def collect(self, count: int, now: float) -> list[tuple[Bucket, Report]]:
         """The reports that are due from the next `count` purses with news."""
@@ -122,3 +173,14 @@ class Quotas:
         self.cut_off, self.processes = False, max(1.0, processes)
         for bucket, statement in zip(buckets, statements, strict=True):
             bucket.settle(statement, now)
+
+
+def _set_aside(bucket: Bucket, resource: str, tab: Tab, amount: float, now: float) -> None:
+    """Make this the amount that is set aside for the tab."""
+    change, tab.reserved[resource] = amount - tab.reserved.get(resource, 0.0), amount
+    if resource in tab.guessed:
+        bucket.guessed = max(0.0, bucket.guessed + change)
+    if resource == SLOT_SECONDS:  # those are spent as the work runs
+        bucket.held = max(0.0, bucket.held + change)
+    elif change:
+        bucket.spend(change, now)

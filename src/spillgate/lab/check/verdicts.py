@@ -66,7 +66,7 @@ class Outcome:
             ("capacity, per second", number(survey.capacity)),
             ("latency with no load", duration(survey.latency)),
             ("knee, in flight", number(survey.knee)),
-            ("the cap to set", str(self.cap or "-")),
+            ("the cap to set, for all workers together", str(self.cap or "-")),
             ("a refusal's time, against a success's", cost),
         ]
 

@@ -44,6 +44,12 @@ class _Cell(NamedTuple):
         return InputError(f"line {self.line}: {self.text[:60]!r} {cause}")
 
 
+_OTHER_FORMATS = {
+    "JSON or JSON Lines": re.compile(r'\[?\s*\{\s*"'),
+    "a web server's access log": re.compile(r'(\S+ ){3,4}\[\d+/\w+/\d+:[^]]+\] "'),
+}
+
+
 def read_trace(trace: Trace) -> tuple[Floats, Floats]:
     """Each request's time since the first, in order, and the seconds of work that the trace adds to it."""
     data = read_bytes(trace.file, MAX_BYTES)
@@ -65,6 +71,9 @@ def _rows(data: bytes, decimal_comma: bool) -> list[_Row]:
     if text.count("\n") > MAX_ROWS + HEAD:
         raise InputError(f"it has more than {MAX_ROWS:,} rows, which is the limit")
     head, separators = text[:20_000].split("\n")[:HEAD], [",", ";", "\t", "|"]
+    for kind, pattern in _OTHER_FORMATS.items():
+        if pattern.match(text[:1000].lstrip()):
+            raise InputError(f"it looks like {kind}; save its times as a column of a CSV file")
     if decimal_comma and all(_NUMBER.fullmatch(line.strip()) for line in head if "," in line):
         separators.remove(",")  # `1,5` alone on its line is one number
     dialect = Detector().detect("\n".join(head), delimiters=separators)

@@ -40,10 +40,17 @@ class HttpCall:
         self._claimed = self._decided = self._answered = False
         self._start: Message | None = None
 
-    def claim(self) -> bool:
-        """True for the request's own call, and not for one that its executor makes in this process."""
-        first, self._claimed = not self._claimed, True
-        return first
+    def claim(self, context: ServerCallContext) -> bool:
+        """True for the request's own call, and not for one that an executor or an ordinary route makes."""
+        if self._claimed or not (self._is_the_agents or "headers" in context.state):
+            return False
+        self._claimed = True
+        return True
+
+    @property
+    def _is_the_agents(self) -> bool:
+        """Whether the SDK's own endpoint serves the request, so that no code of the app's has run before."""
+        return is_guarded(agent_behind(self.scope.get("endpoint")))
 
     def claims(self) -> Claims | None:
         return read_claims(self.scope["headers"])
@@ -68,7 +75,10 @@ class HttpCall:
         self, refusal: Refusal, attempt_id: bytes | None, context: ServerCallContext
     ) -> NoReturn:
         self.refused = True
-        status, headers, _ = _WRITER.write(refusal, attempt_id)
+        if self._is_the_agents:
+            status, headers, _ = _WRITER.write(refusal, attempt_id)
+        else:
+            status, headers, _ = _WRITER.write_unfinished(refusal)
         is_rpc = "request_id" in context.state
         body = rpc_error(refusal, context.state["request_id"]) if is_rpc else rest_error(refusal, status)
         await send_answer(self.scope, self._send, status, with_body(headers, b"application/json", body), body)
@@ -80,7 +90,7 @@ class HttpCall:
         if message["type"] == "http.response.start":
             message = without_promise(message)
             # Protocol 0.3 starts its stream before it calls the handler.
-            if not self._claimed and is_guarded(agent_behind(self.scope.get("endpoint"))):
+            if not self._claimed and self._is_the_agents:
                 self._start = message
                 return
         elif self._start is not None:

@@ -167,7 +167,7 @@ def _binding_of(context: ServerCallContext) -> Binding:
         from spillgate.server.a2a.grpc import GrpcCall  # only such an agent has grpcio
 
         return GrpcCall(context.state["grpc_context"])
-    if (exchange := EXCHANGE.get(None)) is not None and exchange.claim():
+    if (exchange := EXCHANGE.get(None)) is not None and exchange.claim(context):
         return exchange
     if exchange is None and "headers" in context.state:
         logger.error(_HALF_SET_UP)

@@ -13,7 +13,7 @@ from starlette.middleware import Middleware
 from spillgate.runtime.checks import is_plain_function, require
 from spillgate.runtime.log import logger
 from spillgate.runtime.shedder import Shedder
-from spillgate.server.a2a.draining import DrainLayer
+from spillgate.server.a2a.draining import drain_with
 from spillgate.server.a2a.execution import guard_executor
 from spillgate.server.a2a.http import EXCHANGE, RefusalLayer, hush_refusals
 from spillgate.server.a2a.plugin import AdmissionPlugin
@@ -63,7 +63,7 @@ def protect(
     if app is not None:
         _check_app(app, handler)
     shedder = shedder or Shedder()
-    intake = Intake(shedder.driver, trust, identifier(tenant, _user_in, _header_in))
+    intake = Intake(shedder.driver, trust, identifier(tenant, _user_in, _header_in, shedder.driver))
     if shedder.tuning.sources.switched_off:
         return app
     settings = shedder.tuning.options.http
@@ -79,11 +79,12 @@ def protect(
         raise RuntimeError("Spillgate cannot guard this version of a2a-sdk")
     guard_executor(handler.agent_executor)
     setattr(handler, GUARDED, True)
+    shedder.driver.runs_tasks = True
     if app is not None:
         if not any(layer.cls is cast(object, RefusalLayer) for layer in app.user_middleware):
             # Innermost, so that a refusal passes through CORS and the like as any other answer does.
             app.user_middleware.append(Middleware(RefusalLayer))
-        app.user_middleware.append(Middleware(DrainLayer, shedder=shedder))
+        drain_with(app, shedder)
         hush_refusals()
     return app
 

@@ -24,5 +24,8 @@ async def send_answer(scope: Scope, send: Send, status: int, headers: Headers, b
     elif "websocket.http.response" in (scope.get("extensions") or ()):
         await send({"type": "websocket.http.response.start", "status": status, "headers": headers})
         await send({"type": "websocket.http.response.body", "body": body})
-    else:
+    else:  # a close before the handshake would go out as a 403, with no code
+        await send(
+            {"type": "websocket.accept", "subprotocol": next(iter(scope.get("subprotocols") or ()), None)}
+        )
         await send({"type": "websocket.close", "code": TRY_AGAIN_LATER})

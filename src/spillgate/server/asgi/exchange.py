@@ -12,7 +12,8 @@ from spillgate.runtime.waiting import wait_for_turn
 from spillgate.server.asgi.stalls import Stalls
 from spillgate.server.asgi.types import Message, Receive, Send
 from spillgate.terms import SERVED, Outcome
-from spillgate.wire.refusals import DO_NOT_RETRY, REFUSED
+from spillgate.wire.promise import REFUSED
+from spillgate.wire.refusals import DO_NOT_RETRY
 
 GRACE = 2  # sweeps that may find a request waiting before it gives up its slot; a body often lags its headers
 BODIES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")

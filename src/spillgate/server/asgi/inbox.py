@@ -85,16 +85,16 @@ def _cost(message: Message) -> int:
     return MESSAGE_COST + len(message.get("body", b""))
 
 
-async def peek(receive: Receive, limit: int) -> tuple[bytes | None, Receive]:
-    """The body, or None if it is past the limit or was cut short; and a `receive` that starts over."""
+async def peek(receive: Receive, limit: int) -> tuple[bytes, bool, Receive]:
+    """The body, up to about the limit; whether that is all of it; and a `receive` that starts over."""
     held: deque[Message] = deque()
     size, more = 0, True
     while more and size <= limit:
         held.append(message := await receive())
         size, more = size + _cost(message), message.get("more_body", False)
-    whole = not more and held[-1]["type"] == "http.request" and size <= limit + MESSAGE_COST
+    whole = not more and held[-1]["type"] == "http.request"
 
     async def replay() -> Message:
         return held.popleft() if held else await receive()
 
-    return b"".join(each.get("body", b"") for each in held) if whole else None, replay
+    return b"".join(each.get("body", b"") for each in held), whole, replay

@@ -1,7 +1,8 @@
 """`ShedMiddleware`: pure ASGI, for any framework on an asyncio server."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import cached_property
 from typing import TypedDict, Unpack
 
 from spillgate.admission.lane import Permit, Ticket
@@ -13,6 +14,7 @@ from spillgate.runtime.serving import Serving
 from spillgate.runtime.shedder import Shedder
 from spillgate.server.asgi.answers import send_answer, send_not_ready
 from spillgate.server.asgi.cancelling import run_until_useless
+from spillgate.server.asgi.cors import answer_through, cors_inside
 from spillgate.server.asgi.exchange import Exchange, promising_nothing
 from spillgate.server.asgi.inbox import Inbox
 from spillgate.server.asgi.stalls import Stalls
@@ -20,12 +22,12 @@ from spillgate.server.asgi.startup import built_by_starlette, check_names, fail_
 from spillgate.server.asgi.types import App, Receive, Scope, Send
 from spillgate.server.asgi.waiting import wait_in_queue
 from spillgate.server.http.classifier import Classifier, Kind, Rules
-from spillgate.server.http.headers import expects_continue, last_header
+from spillgate.server.http.headers import expects_continue, header, last_header
 from spillgate.server.http.options import HttpOptions
 from spillgate.server.identity import Identity, identifier
 from spillgate.server.intake import Intake
 from spillgate.server.rules import is_readiness
-from spillgate.terms import Reason, Refusal
+from spillgate.terms import SERVED, Reason, Refusal
 from spillgate.wire.claims import read_claims
 from spillgate.wire.refusals import Headers, RefusalWriter
 
@@ -46,7 +48,7 @@ class ShedMiddleware:
         rules: Criticality, lane or exemption: by patterns such as "POST /orders/*", or by a function.
         trust: Whether callers' headers may raise their tier and be passed on; or a function of the scope.
         tenant: Who is calling: "user" for the authenticated one, "header:X-Name" for a header that a gateway
-            sets, or a function of the scope.
+            sets, "app" if the app calls `identify()`, or a function of the scope.
         status: 503, the default, or 429, for overload.
         cancel: Cancel a handler when its caller hangs up or a trusted deadline passes, even mid-write.
         hold: Seconds to keep a refusal back, which slows callers that retry at once.
@@ -80,9 +82,9 @@ class ShedMiddleware:
             }
             options = HttpOptions.of(given, self.shedder.tuning.options.http)
             self._classifier = Classifier(app, options.rules)
-            self._intake = Intake(
-                self.shedder.driver, options.trust, identifier(options.tenant, _user_in, last_header)
-            )
+            driver, later = self.shedder.driver, options.tenant == "app"
+            identify = identifier(None if later else options.tenant, _user_in, last_header, driver)
+            self._intake = Intake(driver, options.trust, identify, named_later=later)
         except (TypeError, ValueError, ImportError) as mistake:
             if not built_by_starlette():
                 raise
@@ -105,7 +107,7 @@ class ShedMiddleware:
         if kind.unguarded:
             return await self.app(scope, receive, send)
         if kind.exempt is not None and kind.exempt(scope):
-            if driver.draining and is_readiness(scope["path"]):
+            if driver.unready and is_readiness(scope["path"]):
                 return await send_not_ready(scope, send)
             return await self._pass(kind.request, scope, receive, send)
         loop, outer = asyncio.get_running_loop(), CURRENT.get(None)
@@ -126,9 +128,7 @@ class ShedMiddleware:
                 if self._holding is not None:
                     answer = await self._holding.keep(answer, request.deadline - driver.clock())
                 attempt_id = claims.attempt_id if claims else None
-                await send_answer(
-                    scope, send, *self.reword(scope, answer, self._writer.write(answer, attempt_id))
-                )
+                await self._refuse(scope, send, answer, self._writer.write(answer, attempt_id))
             if type(answer) is not Permit:
                 return None
 
@@ -149,15 +149,15 @@ class ShedMiddleware:
                 await self.app(scope, exchange.receive, exchange.send)
             if exchange.withheld:
                 await exchange.flush()
+            if kind.note_success is not None and answer.outcome is SERVED:
+                kind.note_success()
         except BaseException as error:
             serving.note_error(error)
             if (refusal := serving.refusal) is None or exchange is None or exchange.answering:
                 if exchange is not None and exchange.withheld:
                     await exchange.flush()
                 raise
-            await send_answer(
-                scope, send, *self.reword(scope, refusal, self._writer.write_unfinished(refusal))
-            )
+            await self._refuse(scope, send, refusal, self._writer.write_unfinished(refusal))
         finally:
             serving.finish()
             if inbox is not None:
@@ -172,6 +172,20 @@ class ShedMiddleware:
         """For a protocol on top of HTTP that has an error shape of its own."""
         return answer
 
+    def _refuse(
+        self, scope: Scope, send: Send, refusal: Refusal, answer: tuple[int, Headers, bytes]
+    ) -> Awaitable[None]:
+        answer = self.reword(scope, refusal, answer)
+        if self._cors is None or header(scope, b"origin") is None:
+            return send_answer(scope, send, *answer)
+        return answer_through(
+            self._cors, lambda scope, _, send: send_answer(scope, send, *answer), scope, send
+        )
+
+    @cached_property
+    def _cors(self) -> object:
+        return cors_inside(self.app)
+
     async def _serve(
         self, scope: Scope, send: Send, exchange: Exchange, inbox: Inbox | None, context: RequestContext
     ) -> None:
@@ -183,9 +197,7 @@ class ShedMiddleware:
         elif await run_until_useless(self.app, scope, exchange, inbox, context.time_left):
             exchange.abandon()
             if not exchange.answering and not (inbox and inbox.gone):
-                await send_answer(
-                    scope, send, *self.reword(scope, EXPIRED, self._writer.write_unfinished(EXPIRED))
-                )
+                await self._refuse(scope, send, EXPIRED, self._writer.write_unfinished(EXPIRED))
 
     async def _pass(self, request: Request, scope: Scope, receive: Receive, send: Send) -> None:
         serving = Serving(self._driver, None, request)

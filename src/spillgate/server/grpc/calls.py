@@ -58,7 +58,7 @@ class Reception:
         find = rules if callable(rules) else lambda details: table.find("POST", details.method)
         self._rule = Hook("rules", lambda details: as_rule(find(details)), NO_RULE)
         identify = identifier(
-            tenant, None, lambda details, name: last_value(details.invocation_metadata, name)
+            tenant, None, lambda details, name: last_value(details.invocation_metadata, name), self.driver
         )
         self._intake = Intake(self.driver, trust, identify)
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from spillgate.admission.request import DEFAULT_LANE, SUBSCRIPTIONS, Request
 from spillgate.runtime.checks import is_plain_function, require
-from spillgate.runtime.log import Hook
+from spillgate.runtime.log import Hook, logger
 from spillgate.server.http.headers import Scope, has_body, header
-from spillgate.server.http.templates import Finder, Template, template_finder
+from spillgate.server.http.templates import Router, Shapes, Template, router_of
+from spillgate.server.http.wrapping import layers_of
 from spillgate.server.rules import (
     HEALTH_PATHS,
     METHODS,
@@ -32,6 +34,7 @@ class Kind:
     exempt: Callable[[Scope], bool] | None  # a further test on the request's headers
     tier_is_ruled: bool
     unguarded: bool  # it is the status page, or goes to an A2A agent that has a guard of its own
+    note_success: Callable[[], None] | None = None  # to call, while it is not known to be a real route
 
     @property
     def own_lane(self) -> str | None:
@@ -47,7 +50,8 @@ class Classifier:
         self._function = (
             Hook("rules", lambda scope: as_rule(rules(scope)), NO_RULE) if callable(rules) else None
         )
-        self._find: Finder | None = None
+        self._router: Router | None = None
+        self._own_root = ""
         self._cache: dict[tuple[str, str, str, Rule | None, str | None], Kind] = {}
 
     def classify(self, scope: Scope, source: Any, rule: Rule = NO_RULE, route: str | None = None) -> Kind:
@@ -76,11 +80,11 @@ class Classifier:
     def _work_out(
         self, scope: Scope, method: str, path: str, root: str, rule: Rule | None, route: str | None
     ) -> Kind:
+        router = self._router or self._look_at_app(scope)
+        root = self._own_root or root
         if root and (path + "/").startswith(root.rstrip("/") + "/"):
             path = path[len(root.rstrip("/")) :] or "/"
-        if self._find is None:  # not before the first request, as routes may be added after the middleware
-            self._find = template_finder(self._app, scope.get("app"))
-        template = self._find(method, path)
+        template = router.find(method, path)
         rule = rule or self._table.find(method, path)
         socket = scope["type"] == "websocket"
         exempt: Callable[[Scope], bool] | None = None
@@ -92,7 +96,24 @@ class Classifier:
             exempt = _is_preflight
         route = route or f"{method if socket or method in METHODS else 'OTHER'} {template.path}"
         request = rule.request(route, SUBSCRIPTIONS if socket else rule.lane or DEFAULT_LANE)
-        return Kind(request, exempt, rule.criticality is not None, template.unguarded and rule.exempt is None)
+        unguarded = template.unguarded and rule.exempt is None
+        note_success = None if template.candidate is None else partial(self._note_success, template.candidate)
+        return Kind(request, exempt, rule.criticality is not None, unguarded, note_success)
+
+    def _look_at_app(self, scope: Scope) -> Router:
+        """Not before the first request, as routes may be added after the middleware."""
+        router = self._router = router_of(self._app, scope.get("app"))
+        # FastAPI puts its `root_path` into the scope only when it is called.
+        roots = (getattr(layer, "root_path", None) for layer in layers_of(self._app))
+        self._own_root = next((root for root in roots if isinstance(root, str)), "")
+        routes = [(each.methods, each.path) for each in router.templates]
+        for pattern in self._table.unmatched(routes) if routes else ():
+            logger.warning("the rule for %r matches none of the app's routes", pattern)
+        return router
+
+    def _note_success(self, shape: str) -> None:
+        if isinstance(self._router, Shapes) and self._router.note_success(shape):
+            self._cache.clear()
 
 
 def _is_probe(path: str, template: Template) -> bool:

@@ -1,15 +1,27 @@
-"""Finds a path's route template, such as /orders/{id}, before the app has routed it."""
+"""Finds a path's route template, such as /orders/{id}, before the app has routed it.
+
+It goes by the routes' patterns alone. A framework's own matching would call the app's converters, which may
+query a database, on our threads and for requests that are then refused.
+"""
 
 import re
 import sys
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 from spillgate.server.agents import needs_no_http_guard
+from spillgate.server.http.wrapping import layers_of
+from spillgate.server.rules import HEALTH_PATHS
 
-MAX_SHAPES = 64
+FIRST_SHAPES = 64  # are routes at first sight; a later one must earn its place
+MAX_SHAPES = 256
+PROOF = 3  # successful answers that earn it
+MOST_CANDIDATES = 1024
 ANY_METHOD = r"\S+"
+
+_WORD = re.compile(r"[a-zA-Z_.-]{0,32}|v\d")
+_USUAL_PREFIX = re.compile(r"(/(api|internal|system|ops|v\d+|[_-]))+(?=/)")
 
 
 class Template(NamedTuple):
@@ -17,64 +29,95 @@ class Template(NamedTuple):
     mount: str = ""  # the part of it at which a sub-app is mounted
     literal: bool = False  # the app has a route for exactly this path
     unguarded: bool = False  # it is the status page, or `protect()` guards it
+    methods: frozenset[str] = frozenset()  # all, if none is named
+    candidate: str | None = None  # the shape that it would have, once that is known to be a route
 
 
 UNMATCHED = Template("(unmatched)")
-Finder = Callable[[str, str], Template]  # of a method and a path
 
 
-def template_finder(*apps: object) -> Finder:
+class Router(Protocol):
+    templates: list[Template]  # none, where the routes are not known
+
+    def find(self, method: str, path: str) -> Template: ...
+
+
+def router_of(*apps: object) -> Router:
     """Looks for a router in these apps, and in the apps that they wrap."""
     django = sys.modules.get("django.core.handlers.base")
-    for app in apps:
-        for _ in range(32):
-            routes = getattr(app, "routes", None)
-            if isinstance(routes, list) and (router := _Starlette(routes)).templates:
-                return router.find
-            if django is not None and isinstance(app, django.BaseHandler):
-                return _django_template
-            if (url_map := getattr(getattr(app, "__self__", app), "url_map", None)) is not None:
-                return partial(_flask_template, url_map.bind(""))
-            app = getattr(app, "app", None) or getattr(app, "application", None)
-    return _Shapes().find
+    for app in (layer for each in apps for layer in layers_of(each)):
+        routes = getattr(app, "routes", None)
+        if isinstance(routes, list) and (router := _Table(_starlette_routes(routes, "", ""))).templates:
+            return router
+        if django is not None and isinstance(app, django.BaseHandler):
+            return _Django()
+        if (url_map := getattr(getattr(app, "__self__", app), "url_map", None)) is not None:
+            return _Table(_flask_routes(url_map))
+    return Shapes()
 
 
-class _Starlette:
+class _Table:
     """All of the app's routes as one regular expression, for a method and a path."""
 
-    def __init__(self, routes: list[Any]) -> None:
-        found = list(self._walk(routes, "", ""))
-        self.templates = {f"r{index}": template for index, (template, _) in enumerate(found)}
-        self._regex = re.compile("|".join(f"(?P<r{index}>{regex})" for index, (_, regex) in enumerate(found)))
-
-    def _walk(self, routes: list[Any], mount: str, mount_regex: str) -> Iterator[tuple[Template, str]]:
-        # FastAPI keeps included routers folded up; this opens them, with their prefixes.
-        unfold = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
-        for route in unfold(routes):
-            inner = getattr(route, "routes", None)
-            if (compiled := getattr(route, "path_regex", None)) is None:
-                yield from self._walk(inner or [], mount, mount_regex)  # a Host
-                continue
-            path = mount + route.path
-            regex = mount_regex + re.sub(r"\(\?P<\w+>", "(?:", _unanchored(compiled.pattern))
-            if inner is None:
-                agent = needs_no_http_guard(getattr(route, "endpoint", None))
-                yield Template(path, mount, "{" not in path, agent), f"{_methods(route)} {regex}"
-            else:
-                prefix = regex.removesuffix("/(?:.*)")
-                yield from self._walk(inner, path, prefix)
-                exempt = getattr(getattr(route, "app", None), "spillgate_exempt", False) is True
-                yield Template(path + "/*", path, unguarded=exempt), f"{ANY_METHOD} {prefix}(?:/.*)?"
+    def __init__(self, routes: Iterable[tuple[Template, str]]) -> None:
+        rows = list(routes)
+        self.templates = [template for template, _ in rows]
+        self._regex = re.compile(
+            "|".join(f"(?P<r{n}>{_any_of(each.methods)} {regex})" for n, (each, regex) in enumerate(rows))
+        )
 
     def find(self, method: str, path: str) -> Template:
         match = self._regex.fullmatch(f"{method} {path}")
-        return self.templates[match.lastgroup] if match and match.lastgroup else UNMATCHED
+        return self.templates[int(match.lastgroup[1:])] if match and match.lastgroup else UNMATCHED
 
 
-def _methods(route: object) -> str:
-    methods = set(getattr(route, "methods", None) or ())
-    if "GET" in methods:
-        methods.add("HEAD")
+def _starlette_routes(routes: list[Any], mount: str, mount_regex: str) -> Iterator[tuple[Template, str]]:
+    # FastAPI keeps included routers folded up; this opens them, with their prefixes.
+    unfold = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
+    for route in unfold(routes):
+        inner = getattr(route, "routes", None)
+        if inner == []:  # a mounted app that is wrapped in middleware hides its own
+            found = (getattr(layer, "routes", None) for layer in layers_of(getattr(route, "app", None)))
+            inner = next((each for each in found if isinstance(each, list)), [])
+        if (compiled := getattr(route, "path_regex", None)) is None:
+            yield from _starlette_routes(inner or [], mount, mount_regex)  # a Host
+            continue
+        path = mount + route.path
+        regex = mount_regex + re.sub(r"\(\?P<\w+>", "(?:", _unanchored(compiled.pattern))
+        if inner is None:
+            agent = needs_no_http_guard(getattr(route, "endpoint", None))
+            yield Template(path, mount, "{" not in path, agent, _methods(route)), regex
+        else:
+            prefix = regex.removesuffix("/(?:.*)")
+            yield from _starlette_routes(inner, path, prefix)
+            exempt = getattr(getattr(route, "app", None), "spillgate_exempt", False) is True
+            yield Template(path + "/*", path, unguarded=exempt), f"{prefix}(?:/.*)?"
+
+
+def _flask_routes(url_map: Any) -> Iterator[tuple[Template, str]]:
+    """Narrow rules come first, as they do in werkzeug."""
+    rows = []
+    for rule in url_map.iter_rules():
+        parts = re.split(r"<(?:(\w+)(?:\(.*?\))?:)?\w+>", rule.rule)
+        holes = [_flask_hole(url_map.converters.get(name)) for name in parts[1::2]]
+        regex = "".join(re.escape(text) + hole for text, hole in zip(parts[::2], [*holes, ""], strict=True))
+        template = Template(rule.rule, literal=not holes, methods=_methods(rule))
+        rows.append(((".+" in holes, len(holes), holes.count("[^/]+")), template, regex))
+    return ((template, regex) for _, template, regex in sorted(rows, key=lambda row: row[0]))
+
+
+def _flask_hole(converter: Any) -> str:
+    if getattr(converter, "regex", None) == r"\d+":
+        return r"-?\d+"
+    return "[^/]+" if getattr(converter, "part_isolating", True) else ".+"
+
+
+def _methods(route: object) -> frozenset[str]:
+    methods = frozenset(getattr(route, "methods", None) or ())
+    return methods | {"HEAD"} if "GET" in methods else methods
+
+
+def _any_of(methods: frozenset[str]) -> str:
     return f"(?:{'|'.join(map(re.escape, methods))})" if methods else ANY_METHOD
 
 
@@ -82,32 +125,68 @@ def _unanchored(regex: str) -> str:
     return regex.removeprefix("^").removesuffix("$").removesuffix(r"\Z")
 
 
-def _django_template(method: str, path: str) -> Template:
-    urls = sys.modules["django.urls"]
-    try:
-        template = "/" + _unanchored(urls.resolve(path).route)
-    except Exception:  # no match, or a converter that failed: the app will say which
+class _Django:
+    """Its patterns are the user's own regular expressions, which cannot be joined into one."""
+
+    def __init__(self) -> None:
+        try:
+            self._routes = list(self._walk(sys.modules["django.urls"].get_resolver().url_patterns, "/", ()))
+        except Exception:  # the app will say what is wrong with its URLs
+            self._routes = []
+        self.templates = [Template(name) for name, _ in self._routes]
+
+    def _walk(
+        self, entries: list[Any], name: str, steps: tuple[re.Pattern[str], ...]
+    ) -> Iterator[tuple[str, tuple[re.Pattern[str], ...]]]:
+        for entry in entries:
+            own, step = _unanchored(str(entry.pattern)), entry.pattern.regex
+            if hasattr(entry.pattern, "language_prefix"):
+                own, step = "<path:language>", re.compile(r"^(?:[a-z]{2,3}(?:-\w+)*/)?")
+            if hasattr(entry, "url_patterns"):
+                yield from self._walk(entry.url_patterns, name + own, (*steps, step))
+            else:
+                yield name + own, (*steps, step)
+
+    def find(self, method: str, path: str) -> Template:
+        for name, steps in self._routes:
+            rest = path.removeprefix("/")
+            for step in steps:
+                if (match := step.search(rest)) is None:
+                    break
+                rest = rest[match.end() :]
+            else:
+                return Template(name, literal=name == path)
         return UNMATCHED
-    return Template(template, literal=template == path)
 
 
-def _flask_template(urls: Any, method: str, path: str) -> Template:
-    try:
-        rule, arguments = urls.match(path, method, return_rule=True)
-    except Exception:  # no match, or a redirect
-        return UNMATCHED
-    return Template(rule.rule, literal=not arguments)
+def _prefix_length(path: str) -> int:
+    """Of a start such as /api/v1, which is surely no part of any route's arguments."""
+    return match.end() if (match := _USUAL_PREFIX.match(path)) else 0
 
 
-class _Shapes:
+class Shapes:
     """For an app with no router that we know: the path's first segments, less those that look like ids."""
 
     def __init__(self) -> None:
+        self.templates: list[Template] = []
         self._known: set[str] = set()
+        self._answered: Counter[str] = Counter()
 
     def find(self, method: str, path: str) -> Template:
         segments = path.split("/", 4)[:4]
-        shape = "/".join(part if re.fullmatch(r"[a-zA-Z_.-]{0,32}|v\d", part) else "*" for part in segments)
-        if len(self._known) < MAX_SHAPES:
+        shape = "/".join(part if _WORD.fullmatch(part) else "*" for part in segments)
+        if len(self._known) < FIRST_SHAPES:
             self._known.add(shape)
-        return Template(shape) if shape in self._known else UNMATCHED
+        literal = path.removesuffix("/")[_prefix_length(path) :] in HEALTH_PATHS
+        if shape in self._known:
+            return Template(shape, literal=literal)
+        return UNMATCHED._replace(literal=literal, candidate=shape if len(self._known) < MAX_SHAPES else None)
+
+    def note_success(self, shape: str) -> bool:
+        """True if that has made it a route. A scanner's paths get 404s, and never become one."""
+        if len(self._answered) >= MOST_CANDIDATES:
+            self._answered.clear()
+        self._answered[shape] += 1
+        if earned := self._answered[shape] >= PROOF and len(self._known) < MAX_SHAPES:
+            self._known.add(shape)
+        return earned

@@ -23,7 +23,8 @@ from spillgate.server.rules import Ruling, is_probe, is_readiness
 from spillgate.server.wsgi.warnings import SetUpCheck
 from spillgate.terms import Outcome, Reason, Refusal
 from spillgate.wire.claims import read_claims
-from spillgate.wire.refusals import CLOSE, DO_NOT_RETRY, REFUSED, Headers, RefusalWriter
+from spillgate.wire.promise import REFUSED
+from spillgate.wire.refusals import CLOSE, DO_NOT_RETRY, Headers, RefusalWriter
 
 # A server may put two functions here, to run requests and health checks on threads of its choice.
 RUNNERS = "spillgate.runners"
@@ -60,7 +61,9 @@ class ShedMiddleware:
         options = HttpOptions.of(given, self.shedder.tuning.options.http)
         require(not (options.cancel or options.hold), "cancel and hold", "unset for WSGI", "the settings")
         self._classifier = Classifier(app, options.rules)
-        self._intake = Intake(self._driver, options.trust, identifier(options.tenant, _user_in, _header_in))
+        self._intake = Intake(
+            self._driver, options.trust, identifier(options.tenant, _user_in, _header_in, self._driver)
+        )
         self._writer = RefusalWriter(options.status)
         self._check = SetUpCheck(self.shedder, trusts=bool(options.trust))
         instances.add(self)
@@ -74,7 +77,7 @@ class ShedMiddleware:
         if current().held_permit(driver, kind.own_lane, owner()):  # a mounted app that shares the shedder
             return self.app(environ, start_response)
         if driver.off or (kind.exempt is not None and kind.exempt(scope)):
-            if driver.draining and is_readiness(scope["path"]):
+            if driver.unready and is_readiness(scope["path"]):
                 refusal = RefusalWriter(503).write(Refusal(Reason.DRAINING), None)
                 return _answer(environ, start_response, *refusal)
             runner: Runner = run_probe if is_probe(scope["path"]) and not driver.off else run
@@ -95,7 +98,10 @@ class ShedMiddleware:
             )  # for a slot, or then for one of the app's threads
             if waited and _has_left(environ) and driver.left_before_start(permit):
                 return self._refuse(environ, start, Refusal(Reason.STALE), attempt_id)
-            return self._serve(environ, serving, permit, start)
+            body = self._serve(environ, serving, permit, start)
+            if kind.note_success is not None and permit.outcome is Outcome.SERVED:
+                kind.note_success()
+            return body
 
         try:
             body: Iterable[bytes] = run(serve, start_response)

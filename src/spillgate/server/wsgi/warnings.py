@@ -1,11 +1,10 @@
 """Says so when a WSGI server would queue the overload where no middleware can see it."""
 
-import inspect
-from typing import Any
 from wsgiref.types import WSGIEnvironment
 
 from spillgate.runtime.log import logger
 from spillgate.runtime.shedder import Shedder
+from spillgate.runtime.siblings import gunicorn_master
 
 ADVICE = "run gunicorn with -k spillgate.server.gunicorn.Worker"
 
@@ -14,8 +13,8 @@ class SetUpCheck:
     def __init__(self, shedder: Shedder, trusts: bool) -> None:
         self._trusts = trusts
         self._done = shedder.mode == "off"
-        if not self._done and (config := _gunicorn_config()) is not None:
-            self._done = True
+        if not self._done and (master := gunicorn_master()) is not None:
+            self._done, config = True, master.cfg
             worker, limit = config.worker_class.__name__, shedder.policy.limit
             if worker == "SyncWorker":
                 self._warn("each worker takes one request at a time")
@@ -35,11 +34,3 @@ class SetUpCheck:
     def _warn(self, cause: str) -> None:
         means = "can only shed by a proxy's X-Request-Start" if self._trusts else "cannot shed overload"
         logger.warning("this set-up %s, since %s: %s", means, cause, ADVICE)
-
-
-def _gunicorn_config() -> Any:
-    """If gunicorn is importing the app just now."""
-    for frame in inspect.stack(0):
-        if frame.frame.f_globals.get("__name__", "").startswith("gunicorn.app."):
-            return getattr(frame.frame.f_locals.get("self"), "cfg", None)
-    return None

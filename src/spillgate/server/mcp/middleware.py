@@ -1,24 +1,23 @@
-"""Guards an MCP server's streamable HTTP app: `app = ShedMiddleware(server.streamable_http_app())`.
-
-All of MCP goes to one path, so the message says what kind of request it is.
-"""
+"""All of MCP goes to one path, so the message says what kind of request it is."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
+
+from pydantic_core import from_json  # the MCP SDK brings it
 
 from spillgate.admission.request import SUBSCRIPTIONS
 from spillgate.runtime.checks import require
 from spillgate.server.asgi import middleware
-from spillgate.server.asgi.inbox import peek
+from spillgate.server.asgi.inbox import READ_AHEAD, peek
 from spillgate.server.asgi.types import App, Receive, Scope, Send
 from spillgate.server.http.classifier import Kind
 from spillgate.server.http.headers import header
+from spillgate.server.mcp.sessions import Sessions
 from spillgate.server.rules import NO_RULE, Rule, Ruling, as_rule
 from spillgate.terms import Refusal
-from spillgate.wire.mcp import LARGEST_PEEK, Envelope, read_envelope, rpc_error
+from spillgate.wire.mcp import LARGEST_BODY, Envelope, read_envelope, rpc_error
 from spillgate.wire.refusals import Headers, with_body
-
-__all__ = ["ShedMiddleware"]
 
 MOST_ROUTES = 256  # methods and tools; callers can make names up
 
@@ -41,18 +40,27 @@ class ShedMiddleware(middleware.ShedMiddleware):
         require(isinstance(tools, Mapping | None), "tools", "a mapping of names to rules", tools)
         require(isinstance(path, str) and path.startswith("/"), "path", 'a path such as "/mcp"', path)
         super().__init__(app, **options)
+        self.app = self._sessions = Sessions(app)
         self._tools = {name: as_rule(ruling) for name, ruling in (tools or {}).items()}
         self._path = path.rstrip("/")
         self._routes = {f"tools/call {name}" for name in self._tools}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["path"].rstrip("/").endswith(self._path):
-            envelope = Envelope()
-            if scope["method"] == "POST" and header(scope, b"expect") is None:
-                body, receive = await peek(receive, LARGEST_PEEK)
-                envelope = read_envelope(body)
-            scope = {**scope, _ENVELOPE: envelope}
-        await super().__call__(scope, receive, send)
+        if scope["type"] != "http" or not scope["path"].rstrip("/").endswith(self._path) or self._driver.off:
+            return await super().__call__(scope, receive, send)
+        envelope = Envelope()
+        if scope["method"] == "POST" and header(scope, b"expect") is None:
+            envelope, receive = await _peek_at_envelope(receive)
+        scope = {**scope, _ENVELOPE: envelope}
+        if (session := header(scope, b"mcp-session-id")) is not None:
+            if envelope.cancels is not None:
+                self._sessions.cancel(session, envelope.cancels)
+            elif header(scope, b"last-event-id") is not None:
+                self._sessions.note_resumption(session)
+            elif envelope.id is not None and not envelope.is_housekeeping:
+                with self._sessions.following(session, envelope.id, scope):
+                    return await super().__call__(scope, receive, send)
+        return await super().__call__(scope, receive, send)
 
     def classify(self, scope: Scope) -> Kind:
         if (envelope := scope.get(_ENVELOPE)) is None or scope["method"] not in ("GET", "POST", "DELETE"):
@@ -77,3 +85,15 @@ class ShedMiddleware(middleware.ShedMiddleware):
             return answer
         body = rpc_error(refusal, answer[0], envelope.id)
         return answer[0], with_body(answer[1], b"application/json", body), body
+
+
+async def _peek_at_envelope(receive: Receive) -> tuple[Envelope, Receive]:
+    """The start of a long body will do. Only one that claims to need no slot is read on, to check that."""
+    body, whole, receive = await peek(receive, READ_AHEAD)
+    if whole:
+        return read_envelope(body), receive
+    envelope = read_envelope(body, partial(from_json, allow_partial="trailing-strings"))
+    if not envelope.is_housekeeping:
+        return envelope, receive
+    body, whole, receive = await peek(receive, LARGEST_BODY)
+    return read_envelope(body) if whole else Envelope(), receive

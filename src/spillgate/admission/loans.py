@@ -1,0 +1,43 @@
+"""Inner work that finds its lane full runs in the slot of the work around it, which is waiting for it.
+
+Otherwise it could wait for its own parent. A slot is lent to one child at a time. Further children queue as
+usual, and take whichever comes first: a slot of their own, or the loan.
+"""
+
+from collections import deque
+
+from spillgate.admission.lane import Permit, Route, Ticket
+from spillgate.admission.request import Request
+from spillgate.admission.scheduler import Scheduler
+
+
+def lend(scheduler: Scheduler, parent: Permit, request: Request, route: Route, now: float) -> Permit:
+    loan = parent.loan = scheduler.count_admission(request, route, now)
+    loan.route, loan.lender = route, parent
+    return loan
+
+
+def add_heir(parent: Permit, ticket: Ticket) -> None:
+    heirs = parent.heirs = parent.heirs or deque()
+    while heirs and heirs[0].route is None:
+        heirs.popleft()
+    heirs.append(ticket)
+
+
+def end_loan(scheduler: Scheduler, loan: Permit, now: float) -> None:
+    parent, loan.lender, loan.route = loan.lender, None, None
+    assert parent is not None
+    parent.loan, loan.loan = loan.loan, None
+    if parent.loan is not None:  # its own child runs on
+        parent.loan.lender = parent
+    while parent.heirs and parent.loan is None:
+        if (ticket := parent.heirs.popleft()).route is not None:
+            scheduler.answer(ticket, lend(scheduler, parent, ticket.request, ticket.route, now), now)
+
+
+def bequeath(scheduler: Scheduler, parent: Permit, now: float) -> None:
+    """The parent has ended, and its child keeps the slot."""
+    loan, parent.loan = parent.loan, None
+    assert loan is not None and loan.route is not None
+    loan.lender = None
+    scheduler.seat(loan, loan.route, now)

@@ -1,0 +1,46 @@
+"""What running work is expected to cost, since the bill comes only at its end.
+
+Each route has a usual cost of each resource, learned from all tenants. Until it has one, a request may cost
+anything, so a quarter of the burst is set aside for it, and a tenant has only a few running at once.
+"""
+
+from dataclasses import dataclass, field
+
+SMOOTHING = 1 / 8
+GUESS = 1 / 4  # of a burst
+MOST_PRICES = 8192
+
+
+def next_look_at_price(waited: float) -> float:
+    """Seconds until a request that waits for a bill should ask again."""
+    return min(1.0, max(0.01, waited / 8))
+
+
+@dataclass(slots=True, eq=False)
+class Tab:
+    """One piece of work's dealings with its tenant's quotas, by resource."""
+
+    route: str
+    reserved: dict[str, float] = field(default_factory=dict)  # set aside, and not billed yet
+    billed: dict[str, float] = field(default_factory=dict)
+    guessed: set[str] = field(default_factory=set)  # where the route had no usual cost
+    closed: bool = False
+
+
+class Prices:
+    def __init__(self) -> None:
+        self._usual: dict[tuple[str, str], tuple[float, int]] = {}  # with how many requests it rests on
+
+    def usual(self, route: str, resource: str) -> float | None:
+        known = self._usual.get((route, resource))
+        return known and known[0]
+
+    def learn(self, route: str, resource: str, amount: float, *, late: bool = False) -> float:
+        """Returns the new usual cost. A `late` amount belongs to work that was counted already."""
+        usual, count = self._usual.get((route, resource), (0.0, 0))
+        count = max(1, count + (not late)) if usual else 1  # a first bill shows more than any free request
+        usual += (amount if late else amount - usual) * max(SMOOTHING, 1 / count)
+        if len(self._usual) >= MOST_PRICES:
+            self._usual.clear()
+        self._usual[route, resource] = usual, count
+        return usual

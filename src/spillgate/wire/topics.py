@@ -1,0 +1,16 @@
+"""What a request's body asks for, where one path serves things that fail apart: a model, or an MCP tool."""
+
+import re
+
+from spillgate.wire.mcp import read_envelope
+
+# Inside a JSON string the quotes would be escaped, so a prompt cannot be mistaken for this.
+_MODEL = re.compile(rb'"model"\s*:\s*"([^"]{1,128})"')
+
+
+def topic_of(body: bytes) -> str:
+    if b'"jsonrpc"' in body[:256]:
+        envelope = read_envelope(body)
+        return f"{envelope.method} {envelope.tool}"
+    found = _MODEL.search(body)
+    return found[1].decode("latin-1") if found else ""

@@ -1,0 +1,125 @@
+"""The recipes for nginx and the HPA, as they are printed, against the real programs."""
+
+import json
+import math
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+
+import httpx
+import pytest
+from websockets.sync.client import connect
+
+from spillgate.lab.process import free_port, serve
+from tests.support.programs import program
+from tests.support.waiting import eventually
+
+ROOT = Path(__file__).parents[2]
+
+
+def node(port):
+    options = "--port", "{port}", "--status", "/spillgate", "--metrics", "/metrics", "--drain-delay", "0.5"
+    return serve([sys.executable, "-m", "spillgate", "run", "tests.operate.service:app", *options], port=port)
+
+
+@contextmanager
+def nginx_before(ports, folder):
+    (config,) = re.findall(r"```nginx\n(.*?)```", (ROOT / "docs/operating.md").read_text(), re.DOTALL)
+    port, kinds = free_port(), ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    paths = "".join(f"{kind}_temp_path {folder};" for kind in kinds)
+    config = config.replace(":8000 ", f":{ports[0]} ").replace(":8001 ", f":{ports[1]} ")
+    config = config.replace(" 8080;", f" 127.0.0.1:{port};").replace(
+        "http {", f"http {{ access_log off; {paths}"
+    )
+    (folder / "nginx.conf").write_text(f"daemon off; master_process off; pid nginx.pid; {config}")
+    with serve([program("nginx"), "-p", str(folder), "-c", "nginx.conf", "-e", "stderr"], port=port) as front:
+        yield front
+
+
+def test_nginx_passes_websockets_and_the_port_on_and_hides_the_internal_pages(tmp_path):
+    ports = free_port(), free_port()
+    with node(ports[0]), nginx_before(ports, tmp_path) as front, httpx.Client(base_url=front.url) as client:
+        with connect(f"ws://127.0.0.1:{front.port}/echo", proxy=None) as socket:
+            socket.send("hello")
+            assert socket.recv() == "hello"
+
+        assert client.get("/host").json() == f"127.0.0.1:{front.port}"
+        assert {client.get(path).status_code for path in ("/spillgate", "/spillgate/", "/metrics")} == {404}
+
+
+def test_no_request_fails_in_a_rolling_restart_behind_nginx(tmp_path):
+    ports, calls, over = (free_port(), free_port()), [], False
+    with ExitStack() as stack:
+        nodes = [stack.enter_context(node(port)) for port in ports]
+        front = stack.enter_context(nginx_before(ports, tmp_path))
+        client = stack.enter_context(httpx.Client(base_url=front.url, timeout=30))
+        callers = stack.enter_context(ThreadPoolExecutor(20))
+
+        def keep_calling():
+            while not over:
+                calls.append(callers.submit(client.get, "/pid"))
+                time.sleep(1 / 30)
+
+        def served_by(pid):
+            return any(call.done() and call.result().text == str(pid) for call in list(calls))
+
+        calling = callers.submit(keep_calling)
+        try:
+            for old in nodes:
+                eventually(lambda old=old: served_by(old.pid))
+                os.kill(old.pid, signal.SIGTERM)
+                eventually(lambda old=old: "Finished server process" in old.output())
+                new = stack.enter_context(node(old.port))
+                eventually(lambda new=new: served_by(new.pid))
+        finally:
+            over = True
+            calling.result()
+
+        assert {call.result().status_code for call in calls} == {200}
+
+
+@cache
+def pods_demanded(pods, knowing, load, folder):
+    """What Prometheus makes of the recipe's query. Only pods that were overloaded know their capacity."""
+    (query,) = re.findall(r"metricsQuery: (.*)", (ROOT / "deploy/hpa.yaml").read_text())
+    series = [
+        {"series": f'spillgate_{name}{{job="my-service",pod="{pod}"}}', "values": str(value)}
+        for pod in range(pods)
+        for name, value in (
+            ("demand", load / pods * (pod < knowing)),
+            ("capacity_known", int(pod < knowing)),
+            ("processes", 1),
+        )
+    ]
+    check = {"expr": query.replace("<<.LabelMatchers>>", 'job="my-service"'), "exp_samples": []}
+    test = {"interval": "1m", "input_series": series, "promql_expr_test": [check]}
+    (folder / "test.yml").write_text(json.dumps({"tests": [test]}))
+    done = subprocess.run([program("promtool"), "test", "rules", "test.yml"], cwd=folder, capture_output=True)
+    return float(re.search(rb"got: \{\} (\S+)", done.stdout + done.stderr)[1])
+
+
+@pytest.mark.parametrize("load", [4, 9])
+def test_the_hpa_settles_and_stays_under_a_steady_overload(tmp_path, load):
+    """By Kubernetes' algorithm: a look every 15 s, a tolerance of 0.1, and the newest pods go first."""
+    recipe = (ROOT / "deploy/hpa.yaml").read_text()
+    least, most, window, target = (
+        int(re.search(rf"{key}: (\d+)", recipe)[1])
+        for key in ("minReplicas", "maxReplicas", "stabilizationWindowSeconds", "averageValue")
+    )
+    pods, knowing, wanted, history = least, 0, [], []
+    for _ in range(4 * 3600 // 15):
+        knowing = pods if load > pods else min(knowing, pods)
+        ratio = pods_demanded(pods, knowing, load, tmp_path) / (target / 1000 * pods)
+        wanted.append(pods if abs(ratio - 1) <= 0.1 else math.ceil(ratio * pods))
+        down = min(pods, max(wanted[-window // 15 :]))
+        pods = max(least, min(most, max(down, min(wanted[-1], max(2 * pods, pods + 4)))))
+        history.append(pods)
+
+    assert len(set(history[4:])) == 1 and 0.6 < load / pods < 0.8
