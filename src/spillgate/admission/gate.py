@@ -5,7 +5,6 @@ The driver also calls `expire` for each ticket, at `next_look`.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from math import inf
 
 from spillgate.admission import loans
@@ -13,6 +12,7 @@ from spillgate.admission.directory import Directory
 from spillgate.admission.events import LimitChanged
 from spillgate.admission.lane import Lane, Permit, Route, Ticket
 from spillgate.admission.limit.in_force import Basis
+from spillgate.admission.metering import Metering
 from spillgate.admission.parking import Parking
 from spillgate.admission.policy import Policy
 from spillgate.admission.records.recorder import Recorder
@@ -37,6 +37,7 @@ class Gate:
         self.pressure = 0.0  # the driver keeps this up to date
         self.draining = False
         self._scheduler = Scheduler(policy, chance)
+        self.metering = Metering(self._scheduler)
         self.tally = self._scheduler.tally
         self.outbox = self._scheduler.outbox
         self.recorder: Recorder | None = None
@@ -131,41 +132,6 @@ class Gate:
         books.queue_of(self.parking.lane, now)
         queueless = lane.waits.max_wait == 0 and not request.firm and lane.limit.basis is not Basis.UNPROVEN
         return OVERLOAD if queueless and books.must_yield(request, lane, now) else None
-
-    def charge(self, permit: Permit, resource: str, amount: float, now: float) -> None:
-        if self._scheduler.books is not None:
-            self._scheduler.books.quotas.bill(permit.request.tenant, resource, amount, permit.tab, now)
-
-    def quota_left(self, permit: Permit, resource: str, now: float) -> float | None:
-        books = self._scheduler.books
-        return None if books is None else books.quotas.left(permit.request.tenant, resource, permit.tab, now)
-
-    def reserve(self, permit: Permit, resource: str, amount: float, now: float) -> Refusal | None:
-        """Set an estimate aside. Like admission, it passes while anything is left."""
-        if (books := self._scheduler.books) is None or permit.tab is None or permit.route is None:
-            return None
-        books.quotas.reserve(permit.request.tenant, resource, 0.0, permit.tab, now)
-        if self.quota_left(permit, resource, now) == 0 and not self.policy.shadow:
-            return self._scheduler.refuse(permit.request, permit.route.lane, Reason.QUOTA, now)
-        books.quotas.reserve(permit.request.tenant, resource, amount, permit.tab, now)
-        return None
-
-    def identify(self, permit: Permit, tenant: str | None, may_wait: bool, now: float) -> Refusal | bool:
-        """Make running work a tenant's. False if it should ask again soon, as that rests on a guess."""
-        books, route = self.open_books(), permit.route
-        if route is None or permit.lender or (permit.request.tenant == tenant and not permit.request.paid):
-            return True
-        request = replace(permit.request, tenant=tenant, paid=False)
-        if books.over_quota(request, True, now):
-            unsure = may_wait and books.quotas.awaits_price(tenant, now)
-            answer = False if unsure else self._scheduler.refuse(request, route.lane, Reason.QUOTA, now)
-            if not self.policy.shadow:
-                return answer
-        books.unseat(permit, route, False, now)
-        permit.request, permit.tab = request, None
-        books.count(request, now)
-        books.seat(permit, route, now)
-        return True
 
     def release(self, permit: Permit, now: float) -> None:
         """Give back the slot, ending with `permit.outcome`. A second release does nothing."""

@@ -230,17 +230,17 @@ class Driver:
     def charge(self, permit: Permit, resource: str, amount: float) -> None:
         if not permit.excused:
             with self.lock:
-                self.gate.charge(permit, resource, amount, self.clock())
+                self.gate.metering.charge(permit, resource, amount, self.clock())
 
     def quota_left(self, permit: Permit, resource: str) -> float | None:
-        return self.call(self.gate.quota_left, permit, resource)
+        return self.call(self.gate.metering.quota_left, permit, resource)
 
     def reserve(self, permit: Permit, resource: str, amount: float) -> Refusal | None:
-        return self.call(self.gate.reserve, permit, resource, amount)
+        return self.call(self.gate.metering.reserve, permit, resource, amount)
 
     def identify(self, permit: Permit, tenant: str | None, may_wait: bool) -> Refusal | bool:
         """Make running work a tenant's. False if it should ask again soon."""
-        return self.call(self.gate.identify, permit, tenant, may_wait)
+        return self.call(self.gate.metering.identify, permit, tenant, may_wait)
 
     def release(self, permit: Permit) -> None:
         if self.meter is not None:

@@ -1,0 +1,49 @@
+"""What running work may do with its tenant's quotas: charge them, reserve from them, and name the tenant."""
+
+from dataclasses import replace
+
+from spillgate.admission.lane import Permit
+from spillgate.admission.scheduler import QUOTA, Scheduler
+from spillgate.terms import Refusal
+
+
+class Metering:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+
+    def charge(self, permit: Permit, resource: str, amount: float, now: float) -> None:
+        if (books := self._scheduler.books) is not None:
+            books.quotas.bill(permit.request.tenant, resource, amount, permit.tab, now)
+
+    def quota_left(self, permit: Permit, resource: str, now: float) -> float | None:
+        books = self._scheduler.books
+        return None if books is None else books.quotas.left(permit.request.tenant, resource, permit.tab, now)
+
+    def reserve(self, permit: Permit, resource: str, amount: float, now: float) -> Refusal | None:
+        """Set an estimate aside. Like admission, it passes while anything is left."""
+        scheduler, tenant = self._scheduler, permit.request.tenant
+        if scheduler.books is None or permit.tab is None or permit.route is None:
+            return None
+        scheduler.books.quotas.reserve(tenant, resource, 0.0, permit.tab, now)
+        if self.quota_left(permit, resource, now) == 0 and scheduler.enforcing:
+            return scheduler.refuse(permit.request, permit.route.lane, QUOTA, now)
+        scheduler.books.quotas.reserve(tenant, resource, amount, permit.tab, now)
+        return None
+
+    def identify(self, permit: Permit, tenant: str | None, may_wait: bool, now: float) -> Refusal | bool:
+        """Make running work a tenant's. False if it should ask again soon, as that rests on a guess."""
+        scheduler, books, route = self._scheduler, self._scheduler.books, permit.route
+        named_already = permit.request.tenant == tenant and not permit.request.paid
+        if books is None or route is None or permit.lender is not None or named_already:
+            return True
+        request = replace(permit.request, tenant=tenant, paid=False)
+        if books.over_quota(request, True, now):
+            unsure = may_wait and books.quotas.awaits_price(tenant, now)
+            answer = False if unsure else scheduler.refuse(request, route.lane, QUOTA, now)
+            if scheduler.enforcing:
+                return answer
+        books.unseat(permit, route, False, now)
+        permit.request, permit.tab = request, None
+        books.count(request, now)
+        books.seat(permit, route, now)
+        return True
