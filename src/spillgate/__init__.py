@@ -2,7 +2,8 @@
 
 from spillgate.runtime.backoff import Backoff
 from spillgate.runtime.block import context
-from spillgate.runtime.context import RequestContext, charge, current, identify, reserve
+from spillgate.runtime.context import RequestContext, current
+from spillgate.runtime.metering import charge, identify, reserve
 from spillgate.runtime.shedder import Shedder
 from spillgate.runtime.snapshot import Snapshot
 from spillgate.runtime.tenants import Quota, Tenant

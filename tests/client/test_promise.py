@@ -161,3 +161,10 @@ def test_a_redirect_to_a_bad_port_raises_the_librarys_own_error(serve):
 
     with pytest.raises(requests.exceptions.InvalidURL):
         Session().get(server.url)
+
+
+def test_a_local_refusal_of_an_sdks_retry_promises_nothing_of_its_first_attempt(connect, serve, clock):
+    with spillgate.context(time_left=0, clock=clock):
+        response = connect().request("POST", serve().url, headers={"x-stainless-retry-count": "1"})
+
+    assert (response.status_code, "spillgate-refused" in response.headers) == (504, False)

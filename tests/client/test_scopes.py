@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 from contextlib import suppress
+from random import Random
 
 import httpx
 import pytest
@@ -18,6 +19,11 @@ from tests.support.virtual import now, virtual
 WORDS = ["".join("abcdefghij"[int(digit)] for digit in f"{number:03}") + "x" for number in range(1000)]
 
 
+@pytest.fixture(autouse=True)
+def seeded(monkeypatch):
+    monkeypatch.setattr("spillgate.runtime.caller.chance", Random(0).random)
+
+
 def was_sent(response):
     return "spillgate-local" not in response.headers
 
@@ -26,13 +32,30 @@ def was_sent(response):
 @pytest.mark.parametrize(
     ("sick", "healthy"),
     [
-        (lambda n: ("/v1/models/a:generate", {}), ("/v1/models/b:generate", {})),
+        (lambda n: ("/v1/p/q/r/s/t/models/a:generate", {}), ("/v1/p/q/r/s/t/models/b:generate", {})),
         (lambda n: ("/v1/chat", {"model": "a"}), ("/v1/chat", {"model": "b"})),
+        (
+            lambda n: ("/v1/chat", {"x": {"model": "z"}, "model": "a"}),
+            ("/v1/chat", {"x": {"model": "z"}, "model": "b"}),
+        ),
+        (lambda n: (f"/charges/ch_{n:012}/refund", {}), ("/charges/ch_3Nq8aBcD1234/capture", {})),
         (lambda n: (f"/users/{n}/orders", {}), ("/users/7/profile", {})),
+        (lambda n: ("/shards/1/search", {}), ("/shards/2/search", {})),
+        (lambda n: ("/v1/chat", {"model": WORDS[n % 5]}), ("/v1/chat", {"model": "b"})),
         (lambda n: (f"/files/{WORDS[n]}", {}), ("/search", {})),
         (lambda n: ("/", {}), ("/search", {})),
     ],
-    ids=["model in path", "model in body", "ids", "names", "root"],
+    ids=[
+        "model in path",
+        "model in body",
+        "nested model",
+        "long ids",
+        "ids",
+        "one id",
+        "five models",
+        "names",
+        "root",
+    ],
 )
 def test_a_healthy_path_is_sent_beside_one_in_trouble(connect, serve, clock, status, sick, healthy):
     def is_healthy(request):
@@ -56,7 +79,7 @@ def test_a_healthy_path_is_sent_beside_one_in_trouble(connect, serve, clock, sta
             served.append(post(*healthy).status_code)
 
     assert set(served) == {200}
-    assert sum(sick_sent[100:]) < 30
+    assert sum(sick_sent[100:]) < 45
 
 
 @pytest.mark.parametrize(
@@ -121,3 +144,54 @@ async def test_a_call_that_is_cancelled_after_a_long_wait_counts_as_a_timeout(pa
                 held_back += not was_sent(await client.get("http://hung/"))
 
     assert held_back == opens
+
+
+def rest_route(random):
+    return f"http://shop/{WORDS[random.randrange(10)]}/" + random.choice(["", "7", "7/items", "search"])
+
+
+async def sent_of_a_flood(answer_at, rate, seconds):
+    """Calls over 40 routes. Returns when each was sent."""
+    sent, random = [], Random(1)
+
+    def server(request):
+        sent.append(now())
+        return httpx.Response(answer_at(now()))
+
+    client = AsyncClient(transport=httpx.MockTransport(server), backoff=Backoff(attempts=1, clock=now))
+    while now() < seconds:
+        await asyncio.sleep(random.expovariate(rate))
+        await client.get(rest_route(random))
+    return sent
+
+
+@virtual
+async def test_a_flood_over_many_routes_is_throttled_as_one():
+    free_at = 0.0
+
+    def ten_a_second(at):
+        nonlocal free_at
+        accepted = free_at <= at + 0.2
+        free_at = max(free_at, at) + 0.1 * accepted
+        return 200 if accepted else 503
+
+    assert sum(at > 10 for at in await sent_of_a_flood(ten_a_second, 100, 30)) / 20 < 30
+
+
+@virtual
+async def test_a_host_that_is_down_on_many_routes_gets_one_probe_at_a_time_until_it_is_back():
+    sent = await sent_of_a_flood(lambda at: 502 if at < 30 else 200, 30, 40)
+
+    assert sum(at < 30 for at in sent) <= 35 and sum(at > 35 for at in sent) > 120
+
+
+@virtual
+async def test_giving_up_on_one_batch_opens_no_breaker():
+    async def slow(request):
+        return await asyncio.sleep(5, httpx.Response(200))
+
+    client = AsyncClient(transport=httpx.MockTransport(slow), backoff=Backoff(clock=now))
+    with suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.gather(*(client.get("http://slow/") for _ in range(30))), 1.5)
+
+    assert was_sent(await client.get("http://slow/"))

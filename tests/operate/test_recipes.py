@@ -1,10 +1,12 @@
 """The recipes for nginx and the HPA, as they are printed, against the real programs."""
 
+import errno
 import json
 import math
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -24,8 +26,19 @@ from tests.support.waiting import eventually
 ROOT = Path(__file__).parents[2]
 
 
-def node(port):
-    options = "--port", "{port}", "--status", "/spillgate", "--metrics", "/metrics", "--drain-delay", "0.5"
+def node(port, workers=1):
+    options = (
+        "--workers",
+        str(workers),
+        "--port",
+        "{port}",
+        "--status",
+        "/spillgate",
+        "--metrics",
+        "/metrics",
+        "--drain-delay",
+        "0.5",
+    )
     return serve([sys.executable, "-m", "spillgate", "run", "tests.operate.service:app", *options], port=port)
 
 
@@ -46,12 +59,28 @@ def nginx_before(ports, folder):
 def test_nginx_passes_websockets_and_the_port_on_and_hides_the_internal_pages(tmp_path):
     ports = free_port(), free_port()
     with node(ports[0]), nginx_before(ports, tmp_path) as front, httpx.Client(base_url=front.url) as client:
-        with connect(f"ws://127.0.0.1:{front.port}/echo", proxy=None) as socket:
-            socket.send("hello")
-            assert socket.recv() == "hello"
+        with connect(f"ws://127.0.0.1:{front.port}/echo", proxy=None) as link:
+            link.send("hello")
+            assert link.recv() == "hello"
 
         assert client.get("/host").json() == f"127.0.0.1:{front.port}"
         assert {client.get(path).status_code for path in ("/spillgate", "/spillgate/", "/metrics")} == {404}
+
+
+def test_a_node_with_several_workers_closes_its_port_while_its_work_finishes():
+    with node(free_port(), 2) as server, ThreadPoolExecutor() as callers:
+        eventually(lambda: server.output().count("startup complete") == 2)
+        slow = callers.submit(httpx.get, server.url + "/sleep/4", timeout=30)
+        eventually(lambda: 'lane="default",mode="enforce"} 1.0' in httpx.get(server.url + "/metrics").text)
+
+        os.killpg(server.pid, signal.SIGTERM)  # as systemd does, so that each worker gets two
+
+        def is_closed():
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", server.port)) == errno.ECONNREFUSED
+
+        eventually(is_closed)
+        assert not slow.done() and slow.result().status_code == 200
 
 
 def test_no_request_fails_in_a_rolling_restart_behind_nginx(tmp_path):

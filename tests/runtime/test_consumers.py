@@ -76,3 +76,19 @@ def test_an_arq_worker_loses_no_job():
     with RedisServer(program("redis-server")) as server:
         assert asyncio.run(work_off(RedisSettings(port=server.port))) == (200, 0)
     assert max(crowds) == 2
+
+
+@virtual
+async def test_consumers_take_turns_at_a_quota():
+    shedder, begun = Shedder(tenants={"*": Tenant(quotas={"requests": 5})}, clock=now), []
+    jobs = iter(range(300))
+
+    async def consume():
+        for number in jobs:
+            async with shedder.admit(wait=True):
+                begun.append(number)
+                await asyncio.sleep(0.1)
+
+    await asyncio.gather(*(consume() for _ in range(20)))
+
+    assert begun == list(range(300)) and now() == pytest.approx(59, abs=1)

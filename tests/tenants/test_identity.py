@@ -123,3 +123,12 @@ async def test_a_credential_finds_its_plan_but_reaches_no_log_or_page(tenant, he
     shown = json.dumps(page.data()) + caplog.text
 
     assert statuses == [200, 429] and "hush" not in shown and shown.count("key~") >= 2
+
+
+@virtual
+async def test_a_function_that_fails_on_a_credential_does_not_get_it_logged(caplog):
+    app = ShedMiddleware(Service(), tenant=lambda scope: {}[dict(scope["headers"])[b"x-key"]])
+
+    await Call(app, headers={"x-key": "hush"})
+
+    assert "KeyError" in caplog.text and "hush" not in caplog.text

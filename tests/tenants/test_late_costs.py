@@ -9,7 +9,7 @@ from fastapi import Depends, FastAPI, Header
 
 import spillgate
 from spillgate import Quota, Refused, Shedder, ShedMiddleware, Tenant
-from tests.support.asgi import Call
+from tests.support.asgi import Call, load, reply
 from tests.support.virtual import now, virtual
 
 BURST = 20_000
@@ -138,3 +138,66 @@ async def test_a_dependency_names_the_tenant_that_is_charged_and_limited(mode):
     assert served == 40 if mode == "shadow" else 4 <= served <= 8
     assert {call.status for call in greedy} <= {200, 429} and {call.status for call in modest} == {200}
     assert len(seen) == 41 and shedder.snapshot().in_flight == 0
+
+
+@virtual
+async def test_an_unpriced_route_holds_back_only_itself_and_refuses_nobody_within_their_quota():
+    shedder = metered()
+    slow = asyncio.gather(*(task(shedder, 100, seconds=8, route="slow") for _ in range(10)))
+    await asyncio.sleep(1)
+
+    async with shedder.admit(tenant="a", route="other"):
+        assert (now(), spillgate.current().quota_left("tokens")) == (1, BURST)
+    assert await slow == [100] * 10
+
+
+@virtual
+async def test_one_free_answer_does_not_make_a_route_free():
+    shedder = metered()
+    await task(shedder, 0, tenant="a cache hit")
+
+    assert spent(await asyncio.gather(*(task(shedder, BURST / 4) for _ in range(200)))) <= 2 * BURST
+
+
+@virtual
+async def test_an_event_stream_keeps_what_is_set_aside_for_it():
+    async def stream(scope, receive, send):
+        await reply(send, headers=[(b"content-type", b"text/event-stream")], more=True)
+        await asyncio.sleep(1)
+        spillgate.charge(tokens=BURST / 4)
+
+    app = ShedMiddleware(stream, shedder=metered(), tenant="header:X-Tenant")
+    await Call(app, headers={"x-tenant": "earlier"})
+
+    assert sum(call.status == 200 for call in await asyncio.gather(*(Call(app) for _ in range(50)))) == 4
+
+
+@virtual
+async def test_a_block_in_a_background_task_is_charged_to_its_requests_tenant():
+    shedder = metered()
+
+    async def answer_first(scope, receive, send):
+        await reply(send)
+        await task(shedder, 15_000, tenant=None, lane="background")
+
+    await Call(ShedMiddleware(answer_first, shedder=shedder, tenant=lambda scope: "a"))
+
+    async with shedder.admit(tenant="a"):
+        assert spillgate.current().quota_left("tokens") == pytest.approx(5000, abs=200)
+
+
+@virtual
+async def test_a_request_that_waits_in_identify_leaves_its_slot_to_other_tenants():
+    async def complete(scope, receive, send):
+        await spillgate.identify(scope["query_string"].decode())
+        await asyncio.sleep(10)
+        spillgate.charge(tokens=BURST / 4)
+        await reply(send)
+
+    app = ShedMiddleware(complete, shedder=metered(limit=20), tenant="app")
+    *greedy, modest = await asyncio.gather(
+        *(Call(app, query_string=b"a") for _ in range(100)), Call(app, query_string=b"b")
+    )
+
+    assert modest.answered_at < 11 and load(app) == (0, 0)
+    assert 4 <= sum(call.status == 200 for call in greedy) <= 8

@@ -96,6 +96,8 @@ class Gate:
         """For work that a task or thread does on behalf of `parent`."""
         route = self._route(request.lane, request.route)
         shares_lane = parent.route is not None and parent.route.lane is route.lane and self._shadow is None
+        books = self._scheduler.books
+        shares_lane &= books is None or not books.over_quota(request, False, now)
         full = route.lane.in_flight >= route.lane.limit.value
         if shares_lane and full and parent.loan is None and request.deadline > now:
             if self.recorder is not None:
@@ -124,8 +126,10 @@ class Gate:
     def _tenancy_objection(self, request: Request, lane: Lane, now: float) -> Reason | None:
         books, self._last_offer = self.open_books(), now
         if books.over_quota(request, True, now):
-            would_wait = self._shadow is not None and books.quotas.awaits_price(request.tenant, now)
-            return None if would_wait else Reason.QUOTA
+            return Reason.QUOTA
+        behind = request.firm and self._scheduler.lines.first(request) is not None
+        if self._shadow is None and (behind or books.awaits_price(request, now)):
+            return Reason.QUOTA
         if lane.name in IDLE_LANES:
             return None
         books.queue_of(lane, now)
@@ -140,6 +144,8 @@ class Gate:
                 self.recorder.ended(permit, permit.route, now)
             if permit.loan is not None and permit.lender is None:
                 loans.bequeath(self._scheduler, permit, now)
+            if permit.tab is not None:
+                self.open_books().close_tab(permit, permit.outcome is SERVED, now)
             self._leave(permit, permit.route, permit.outcome, now)
 
     def _leave(self, permit: Permit, route: Route, outcome: Outcome | None, now: float) -> None:
@@ -191,6 +197,8 @@ class Gate:
     def vacate(self, permit: Permit, now: float) -> None:
         """Give back a slot that no work has used, and so is no latency sample."""
         if permit.route is not None:
+            if permit.tab is not None:
+                self.open_books().close_tab(permit, False, now)
             self._leave(permit, permit.route, None, now)
 
     def reenter(self, permit: Permit, now: float) -> Permit | Ticket:
@@ -226,7 +234,8 @@ class Gate:
         assert ticket.route is not None
         lane = ticket.route.lane
         if ticket.route is self._scheduler.quota_room:
-            return now + next_look_at_price(now - ticket.since)
+            is_first = self._scheduler.lines.first(ticket.request) is ticket
+            return now + next_look_at_price(0.0 if is_first else now - ticket.since)
         return min(lane.due(ticket), now + max(1.0, lane.service_time / 2))
 
     def expire(self, ticket: Ticket, now: float) -> None:
@@ -248,7 +257,7 @@ class Gate:
                 self._scheduler.note_giving_up(ticket, ticket.route.lane, now)
             self._scheduler.abandon(ticket, now)
         elif isinstance(permit := ticket.answer, Permit) and permit.route and ticket.resumes is None:
-            self._leave(permit, permit.route, None, now)
+            self.vacate(permit, now)
 
     def caller_left(self, ticket: Ticket, now: float) -> None:
         """A waiter's caller has hung up. The bare service would still do the work, as for a webhook's sender,
@@ -335,7 +344,7 @@ class Gate:
             self.open_books().quotas.plans = policy.tenants
         self._directory.follow(policy, now)
         for ticket in scheduler.quota_room.lane.queue.tickets():
-            scheduler.review_quota(ticket, now)
+            self.expire(ticket, now)
         for lane in self.lanes():
             for ticket in lane.queue.tickets() if policy.shadow or policy.off else ():
                 scheduler.start(ticket, now)

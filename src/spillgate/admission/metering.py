@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from spillgate.admission.lane import Permit
-from spillgate.admission.scheduler import QUOTA, Scheduler
+from spillgate.admission.scheduler import QUOTA, Scheduler, longest_wait_for_price
 from spillgate.terms import Refusal
 
 
@@ -30,20 +30,25 @@ class Metering:
         scheduler.books.quotas.reserve(tenant, resource, amount, permit.tab, now)
         return None
 
-    def identify(self, permit: Permit, tenant: str | None, may_wait: bool, now: float) -> Refusal | bool:
+    def identify(self, permit: Permit, tenant: str | None, waited: float, now: float) -> Refusal | bool:
         """Make running work a tenant's. False if it should ask again soon, as that rests on a guess."""
         scheduler, books, route = self._scheduler, self._scheduler.books, permit.route
         named_already = permit.request.tenant == tenant and not permit.request.paid
         if books is None or route is None or permit.lender is not None or named_already:
             return True
         request = replace(permit.request, tenant=tenant, paid=False)
-        if books.over_quota(request, True, now):
-            unsure = may_wait and books.quotas.awaits_price(tenant, now)
-            answer = False if unsure else scheduler.refuse(request, route.lane, QUOTA, now)
+        if books.over_quota(request, not waited, now):
+            refusal = scheduler.refuse(request, route.lane, QUOTA, now)
             if scheduler.enforcing:
-                return answer
+                return refusal
+        elif scheduler.enforcing and books.awaits_price(request, now):
+            home = scheduler.route_of(request.lane, request.route).lane
+            patient = waited < longest_wait_for_price(home) and now < request.deadline
+            return False if patient else scheduler.refuse(request, home, QUOTA, now)
+        books.close_tab(permit, False, now)
         books.unseat(permit, route, False, now)
         permit.request, permit.tab = request, None
         books.count(request, now)
         books.seat(permit, route, now)
+        books.open_tab(permit, now)  # also if it is out of its slot just now
         return True

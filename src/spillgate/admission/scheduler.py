@@ -16,15 +16,21 @@ from spillgate.admission.hint import quota_hint, retry_hint
 from spillgate.admission.lane import Lane, Permit, Route, Ticket
 from spillgate.admission.limit.in_force import Basis, Limit
 from spillgate.admission.policy import Policy
-from spillgate.admission.queue.wait_policy import BOUND
+from spillgate.admission.queue.wait_policy import LONGEST_WAIT
 from spillgate.admission.records.recorder import Recorder
 from spillgate.admission.request import EVENT_LOOP, QUOTAS, Request
 from spillgate.admission.tally import Tally
 from spillgate.admission.tenancy.books import Books
+from spillgate.admission.tenancy.lines import Lines
 from spillgate.terms import Reason, Refusal
 
 OVERLOAD, QUOTA = Reason.OVERLOAD, Reason.QUOTA
 EXPIRED = Refusal(Reason.EXPIRED)
+UNSURE_HINT = 1.0  # seconds, for a tenant that has something left unless its running work proves dear
+
+
+def longest_wait_for_price(lane: Lane) -> float:
+    return LONGEST_WAIT if lane.waits.max_wait is None else lane.waits.max_wait
 
 
 class Scheduler:
@@ -45,12 +51,16 @@ class Scheduler:
     def forget_waiters(self) -> None:
         self.queued_bytes = 0
         self.quota_room = Route("", Lane(QUOTAS, Limit(1), None))
+        self.lines: Lines[Ticket] = Lines()  # the same waiters
         self.outbox.clear()
         if self.books is not None:
             self.books.forget_running()
 
     def _is_over_quota(self, request: Request, now: float) -> bool:
-        return self.enforcing and self.books is not None and self.books.over_quota(request, False, now)
+        books = self.books
+        if books is None or not self.enforcing:
+            return False
+        return books.over_quota(request, False, now) or books.awaits_price(request, now)
 
     def place(self, request: Request, route: Route, now: float) -> Permit | Ticket | Refusal:
         lane = route.lane
@@ -116,6 +126,8 @@ class Scheduler:
     def remove(self, ticket: Ticket, served: bool, now: float) -> None:
         if ticket.route is None:
             return
+        if ticket.route is self.quota_room:
+            self.lines.remove(ticket)
         lane, ticket.route = ticket.route.lane, None
         lane.queue.remove(ticket)
         self.queued_bytes -= ticket.size
@@ -227,28 +239,30 @@ class Scheduler:
             self.answer(ticket, self.grant(ticket.request, route, now, now - ticket.since), now)
 
     def hold_for_quota(self, ticket: Ticket, lane: Lane, now: float) -> None:
-        """Its tenant has nothing left. If that rests on a guess, a short wait may show otherwise."""
+        """Its tenant has nothing left, or may prove to have nothing. It is refused, or waits in line."""
         assert self.books is not None
         request, room = ticket.request, self.quota_room
-        brief = now - ticket.since < (BOUND if lane.waits.max_wait is None else lane.waits.max_wait)
         has_place = ticket.route is room or room.lane.queue.size < self.max_queue
-        waits = request.firm or (brief and has_place and self.books.quotas.awaits_price(request.tenant, now))
+        hopeful = has_place and now - ticket.since < longest_wait_for_price(lane)
+        waits = request.firm or (hopeful and not self.books.over_quota(request, False, now))
         if not waits or now >= request.deadline:
             self.answer(ticket, self.refuse(request, lane, QUOTA, now), now)
         elif ticket.route is not room:
             self.remove(ticket, True, now)
             ticket.set_aside = ticket.brief = False
             self.add(ticket, room)
+            self.lines.add(ticket)
 
     def review_quota(self, ticket: Ticket, now: float) -> None:
-        """For a waiter in the quota room."""
-        request = ticket.request
-        route = self.route_of(request.lane, request.route)
-        if self._is_over_quota(request, now):
-            return self.hold_for_quota(ticket, route.lane, now)
-        self.remove(ticket, True, now)
-        self.add(ticket, route)
-        return self.dispatch(route.lane, now)
+        """For a waiter in the quota room. Whichever of a line asks, its first go first."""
+        route = self.route_of(ticket.request.lane, ticket.request.route)
+        while (first := self.lines.first(ticket.request)) and not self._is_over_quota(first.request, now):
+            self.remove(first, True, now)
+            self.add(first, route)
+            self.dispatch(route.lane, now)
+            self.outbox.append(self.lines.first(ticket.request) or first)  # the new first looks more often
+        if ticket.route is self.quota_room:
+            self.hold_for_quota(ticket, route.lane, now)
 
     def expire(self, ticket: Ticket, now: float) -> bool:
         """Answer a waiter whose time is up; false if it has time left."""
@@ -288,7 +302,7 @@ class Scheduler:
             refusal = EXPIRED
         elif reason is QUOTA and self.books is not None:
             wait = self.books.quotas.wait(request.tenant, False, now)
-            refusal = Refusal(reason, quota_hint(wait, self._chance()))
+            refusal = Refusal(reason, quota_hint(wait or UNSURE_HINT, self._chance()))
         else:
             lasted = 0.0
             if reason is OVERLOAD or tier < waits.shed_below:

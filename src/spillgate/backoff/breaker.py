@@ -34,12 +34,12 @@ class Breaker:
             self._changed = next_serial() if self.is_open else self._changed
             self.open_until, self.failures, self._rest = -inf, 0, FIRST_REST
 
-    def failed(self, serial: int, first: bool, enough: int, now: float, chance: float) -> None:
-        """It opens at `enough` failures. Only a call's `first` attempt counts, or a few calls would do."""
+    def failed(self, serial: int, first: bool, now: float, chance: float) -> None:
+        """Only a call's `first` attempt counts towards opening, or a few calls would be enough."""
         if serial < self._changed:
             return
         self.failures += first
-        if self.failures >= enough or self.is_open:
+        if self.failures >= FAILURES or self.is_open:
             self._changed = next_serial()
             self.open_until = now + self._rest * (1 - chance / 4)
             self._rest = min(LONGEST_REST, 2 * self._rest)

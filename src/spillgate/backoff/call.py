@@ -17,7 +17,7 @@ from math import inf
 from spillgate.backoff.breaker import next_serial
 from spillgate.backoff.channel import Channel, Channels, Key, Sending
 from spillgate.backoff.places import Address, Places, is_under
-from spillgate.backoff.scopes import Scope, trail_of
+from spillgate.backoff.scopes import Scope, Steps, trail_of
 from spillgate.backoff.waits import jitter
 from spillgate.terms import Criticality, Heard, Reason, Refusal, Reply
 
@@ -62,9 +62,9 @@ class Errand:
     pinned: bool = False  # no other endpoint will do
     home: str | None = None  # the endpoint that it is pinned to, if not the one addressed
     topic: Callable[[], str] = str  # what its body asks for, such as a model; read only in times of trouble
-    _trail: tuple[int, ...] = ()
+    _trail: Steps | None = None
 
-    def trail(self) -> tuple[int, ...]:
+    def trail(self) -> Steps:
         self._trail = self._trail or trail_of(self.address.path, self.topic())
         return self._trail
 
@@ -124,7 +124,7 @@ class Call:
         self._untried = self._endpoints.copy()  # in this round
         self._round = self._number = errand.attempt
         self._unpaid = errand.attempt > 1
-        self._untouched = True
+        self._untouched = errand.attempt == 1  # nothing is known of the attempts of a layer above
         self._waited = self._jitter = 0.0
         self._ready: tuple[_Endpoint, Channel, Scope] | None = None
         self._sending: tuple[_Endpoint, Channel, Sending] | None = None
@@ -187,7 +187,7 @@ class Call:
     def cancelled(self, now: float) -> None:
         """The caller has stopped waiting for the attempt. After a long wait, that is a timeout."""
         assert self._sending is not None
-        overdue = self._sending[1].is_overdue(now - self._sent_at)
+        overdue = self._sending[1].counts_as_timeout(now - self._sent_at, now)
         self.heard(Reply(Heard.FAILED if overdue else Heard.NOTHING), now)
 
     def _is_broken(self, channel: Channel) -> bool:
@@ -242,7 +242,7 @@ class Call:
             scope, vital = channel.scopes.find(self.errand.trail), self.errand.vital
             if now < endpoint.not_before or (now < channel.open_until(scope) and not vital):
                 continue
-            share, luck = 1.0 if vital else scope.throttle.share(now), self.errand.luck
+            share, luck = 1.0 if vital else channel.share(scope, now), self.errand.luck
             if endpoint.tried or share == 1 or (self._chance() if luck is None else luck) < share:
                 return endpoint, channel, scope
         return None

@@ -5,9 +5,10 @@ from collections.abc import Hashable
 from math import inf
 from typing import NamedTuple
 
-from spillgate.backoff.breaker import FAILURES, Breaker
+from spillgate.backoff.breaker import FAILURES, FIRST_REST, LONGEST_REST, Breaker
 from spillgate.backoff.budget import RATIO, RESERVE, Earnings, Reserve
 from spillgate.backoff.scopes import Scope, Scopes, Trail
+from spillgate.backoff.throttle import Throttle
 from spillgate.terms import Criticality, Heard, Reply
 
 MAX_CHANNELS = 4096  # the one used longest ago is forgotten
@@ -15,6 +16,7 @@ WELL = 0.9  # of recent attempts accepted
 SMOOTHING = 1 / 16
 FAIR_TIME = 0.25  # seconds
 LONG_WAIT = 1.0  # seconds: a call that is cancelled sooner says nothing of its destination
+TOGETHER = 0.05  # seconds: cancels this close are one caller giving up on a batch
 BRANCHES = 3  # of one prefix that must fail, for its other branches to be taken as down too
 MEMORY = 60.0  # seconds
 QUIET = 10.0  # seconds without a refusal that end an overload
@@ -40,7 +42,8 @@ class Sending(NamedTuple):
 
 class Channel:
     def __init__(self, reserve: Reserve, now: float) -> None:
-        self.scopes = Scopes(now)
+        self.scopes = Scopes()
+        self.throttle = Throttle(now)  # for all scopes that are being refused, as they share one overload
         self.breaker = Breaker()  # for when the host cannot be reached at all
         self.earnings = Earnings(now)
         self.reserve = reserve
@@ -48,6 +51,8 @@ class Channel:
         self.last_accept = -inf
         self.is_guarded = False  # it has refused with Spillgate's promise
         self._failures = 0  # calls in a row, on any path
+        self._next_probe = self._next_trial = -inf  # while all is down: of known trails, and of new ones
+        self._cancelled_at = -inf
         self._retries_fail = False
         self._refused_at = self._troubled_at = self._burst_ends = -inf
         self._slowest = 0.0
@@ -55,11 +60,31 @@ class Channel:
 
     def open_until(self, scope: Scope) -> float:
         """When the breakers let the next call through; minus infinity if both are closed."""
-        return max(self.breaker.open_until, scope.breaker.open_until)
+        own = max(self.breaker.open_until, scope.breaker.open_until)
+        if not self._is_down(scope):
+            return own
+        return max(own, self._next_probe if scope.is_leaf else self._next_trial)
+
+    def _is_down(self, scope: Scope) -> bool:
+        """While nothing at all is answered, each scope need not gather ten failures of its own."""
+        if self._failures < FAILURES or not scope.failing:
+            return False
+        return scope.is_leaf or scope.failed_branches() >= BRANCHES
+
+    def share(self, scope: Scope, now: float) -> float:
+        return self.throttle.share(now) if scope.throttled else 1.0
 
     def sent(self, scope: Scope, first: bool, now: float) -> None:
         self.in_flight += 1
-        scope.throttle.sent(now)
+        if not self.scopes.narrower or scope.is_refused_lately:
+            self.throttle.sent(now)
+        if self._failures and self._is_down(scope):
+            if scope.is_leaf:
+                self._next_probe = (
+                    now + LONGEST_REST / 2
+                )  # sooner than any one's own, so that they take turns
+            else:
+                self._next_trial = now + LONGEST_REST
         scope.breaker.sent(now)
         self.breaker.sent(now)
         if first:
@@ -72,9 +97,12 @@ class Channel:
         """Whether a deadline left an attempt too little time for its failure to be the destination's."""
         return waited < max(FAIR_TIME, 2 * self._slowest)
 
-    def is_overdue(self, waited: float) -> bool:
-        """Whether a caller that cancels after this long has timed out, and not just changed its mind."""
-        return waited >= LONG_WAIT and not self.is_hasty(waited)
+    def counts_as_timeout(self, waited: float, now: float) -> bool:
+        """Call when a caller cancels an attempt. It may only have changed its mind."""
+        if waited < LONG_WAIT or self.is_hasty(waited) or now - self._cancelled_at < TOGETHER:
+            return False
+        self._cancelled_at = now
+        return True
 
     def troubled(self, now: float) -> bool:
         """Retries can make no storm at a destination that accepts everything."""
@@ -96,35 +124,32 @@ class Channel:
             self.breaker.abandoned(serial, now)
             return scope.breaker.abandoned(serial, now)
         accepted = heard is Heard.ACCEPTED
-        scope.accepting += (accepted - scope.accepting) * SMOOTHING
         if not accepted:
             self._troubled_at = now
         if not first:
             self._retries_fail = not accepted
         if reply.unreachable:
-            self.breaker.failed(serial, first, FAILURES, now, chance)
+            self.breaker.failed(serial, first, now, chance)
             return scope.breaker.abandoned(serial, now)
+        scope.hear(reply)
         self.breaker.answered(serial)
         if heard is Heard.FAILED:
             self._failures += first
-            # While nothing at all is answered, each path need not gather ten failures of its own.
-            enough = FAILURES if self._failures < FAILURES else 1 if scope.is_leaf else BRANCHES
-            scope.breaker.failed(serial, first, enough, now, chance)
-            for other in scopes if first and self._failures == FAILURES else ():
-                if other.is_leaf and other.breaker.failures and not other.breaker.is_open:
-                    other.breaker.failed(serial, False, 1, now, chance)
+            scope.breaker.failed(serial, first, now, chance)
+            if first and self._failures == FAILURES:
+                self._next_probe, self._next_trial = now + FIRST_REST * (1 - chance / 4), -inf
         else:
             self._failures = 0
             scope.breaker.answered(serial)
         if accepted:
             self.last_accept = now
-            scope.throttle.accepted()
+            if scope.is_refused_lately:
+                self.throttle.accepted()
             if not first and scope.accepting > WELL:  # it added to no overload, so it is free
                 self.earnings.add(1, now)
         elif heard is Heard.REFUSED:
             self.is_guarded |= reply.guarded
-            scope.last_refusal = reply
-            scope.throttle.refused(scope.accepting)
+            self.throttle.refused(scope.accepting)
             if now - self._refused_at > QUIET:
                 self._burst_ends, self._latecomers = now + BURST, 0
             self._refused_at = now
@@ -132,7 +157,7 @@ class Channel:
         if now - self._troubled_at < MEMORY:
             scopes.branch(trail, accepted)
         elif scopes.narrower:
-            self.scopes = Scopes(now)
+            self.scopes, self.throttle = Scopes(), Throttle(now)
         return None
 
     def in_burst(self, began: float) -> bool:

@@ -1,8 +1,9 @@
 """Which of a destination's calls are in trouble: one path or model, all under a prefix, or all of them.
 
-A call has a *trail*: its path's segments, and then what its body asks for. Each prefix of a trail may have a
-*scope*, with a throttle and a breaker. A call goes by the narrowest scope on its trail, and its answer counts
-there and opens a scope one step narrower. So a scope hears each of its branches only once:
+A call has a *trail*: its path's segments less their ids, what its body asks for, and last the ids. Each
+prefix of a trail may have a *scope*, with a breaker and a record of refusals. A call goes by the narrowest
+scope on its trail, and its answer counts there and opens a scope one step narrower. So a scope hears each of
+its branches only once:
 
 - When /v1/models/a keeps failing, /v1/models has heard one failure, and /v1/models/b is sent.
 - When /users/ann, /users/bob and so on all fail, /users has heard many, and holds back /users/eve.
@@ -15,42 +16,91 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from copy import copy
 from itertools import accumulate
+from typing import NamedTuple
 
 from spillgate.backoff.breaker import Breaker
-from spillgate.backoff.throttle import Throttle
-from spillgate.terms import Reply
+from spillgate.terms import Heard, Reply
 
-MOST_SCOPES = 32  # of one channel; the one used longest ago is forgotten
+MOST_SCOPES = 64  # of one channel; the one used longest ago is forgotten
+MOST_IDS = 4  # of one route that are told apart, as shards are; with more, it counts as one
 DEEPEST = 8  # segments; the last takes the rest of the path
 
-_ID = re.compile(r"[0-9]+|[0-9a-fA-F-]{16,}(:\w+)?")
+SMOOTHING = 1 / 16
+# Shares accepted: the throttle binds a scope from below one of the first two until it passes the last.
+STRAINED, STRAINED_PREFIX, WELL_AGAIN = 0.75, 0.65, 0.95
 
-Trail = Callable[[], tuple[int, ...]]  # a hash of each prefix, so that a long path takes no memory
+_ID = re.compile(r"[0-9]+|[0-9a-fA-F-]{16,}(:\w+)?|(?=\D*\d)\w{12,}")
 
 
-def trail_of(path: str, topic: str) -> tuple[int, ...]:
+class Steps(NamedTuple):
+    prefixes: tuple[int, ...]  # a hash of each, so that a long path takes no memory
+    has_ids: bool  # which are its last step
+
+
+Trail = Callable[[], Steps]
+
+
+def trail_of(path: str, topic: str) -> Steps:
     segments = path.partition("?")[0].strip("/").split("/", DEEPEST - 1)
-    steps = ["*" if _ID.fullmatch(each) else each for each in segments] + [topic] * bool(topic)
+    steps = ["*" if _ID.fullmatch(each) else each for each in segments]
+    ids = "/".join(segments) if steps != segments else ""
     steps[-1] += "?"  # /orders itself is not the scope of all that is under /orders
-    return tuple(accumulate(steps, lambda before, step: hash((before, step)), initial=0))[1:]
+    steps += filter(None, (topic, ids))
+    prefixes = accumulate(steps, lambda before, step: hash((before, step)), initial=0)
+    return Steps(tuple(prefixes)[1:], bool(ids))
 
 
 class Scope:
-    __slots__ = ("accepting", "breaker", "is_leaf", "last_refusal", "throttle")
+    __slots__ = ("accepting", "breaker", "failing", "ids", "is_leaf", "last_refusal", "throttled", "wider")
 
-    def __init__(self, throttle: Throttle, is_leaf: bool = False) -> None:
-        self.throttle = throttle
+    def __init__(self, wider: "Scope | None" = None, is_leaf: bool = False) -> None:
+        self.wider = wider
         self.breaker = Breaker()
         self.is_leaf = is_leaf  # it stands for one whole trail
+        self.ids = 0  # that it has seen, if it is a route with ids
         self.accepting = 1.0  # the share of recent attempts
+        self.throttled = False
+        self.failing = False  # its last answer was a failure
         self.last_refusal: Reply | None = None  # a local refusal takes after it
+
+    @property
+    def is_refused_lately(self) -> bool:
+        return self.last_refusal is not None and self.accepting < 0.99
+
+    def failed_branches(self) -> int:
+        """The most that have failed in a row, here or under a wider prefix."""
+        return max(self.breaker.failures, self.wider.failed_branches() if self.wider else 0)
+
+    def hear(self, reply: Reply) -> None:
+        self.accepting += ((reply.heard is Heard.ACCEPTED) - self.accepting) * SMOOTHING
+        self.failing = reply.heard is Heard.FAILED
+        if reply.heard is Heard.REFUSED:
+            self.last_refusal = reply
+            self.throttled |= self.accepting < (STRAINED if self.is_leaf else STRAINED_PREFIX)
+        elif self.accepting > WELL_AGAIN:
+            self.throttled = False
+
+    def narrowed(self, is_leaf: bool, accepted: bool) -> "Scope":
+        """After an answer. One that was accepted goes free, but a refusal or two will change that."""
+        scope = Scope(self, is_leaf)
+        if is_leaf or self.throttled:  # or one deep path would count against each prefix again and again
+            scope.accepting = max(self.accepting, STRAINED) if accepted else self.accepting
+        if not accepted:
+            scope.throttled, scope.failing, scope.last_refusal = (
+                self.throttled,
+                self.failing,
+                self.last_refusal,
+            )
+            scope.breaker = copy(self.breaker)
+            scope.breaker.failures = min(is_leaf or self.breaker.is_open, self.breaker.failures)
+        return scope
 
 
 class Scopes:
     __slots__ = ("narrower", "widest")
 
-    def __init__(self, now: float) -> None:
-        self.widest = Scope(Throttle(now))
+    def __init__(self) -> None:
+        self.widest = Scope()
         self.narrower: OrderedDict[int, Scope] = OrderedDict()
 
     def __iter__(self) -> Iterator[Scope]:
@@ -58,7 +108,7 @@ class Scopes:
         yield from self.narrower.values()
 
     def find(self, trail: Trail) -> Scope:
-        return self._walk(trail())[0] if self.narrower else self.widest
+        return self._walk(trail().prefixes)[0] if self.narrower else self.widest
 
     def _walk(self, steps: tuple[int, ...]) -> tuple[Scope, int]:
         """The narrowest scope, and how many steps lead to it."""
@@ -70,18 +120,15 @@ class Scopes:
         return scope, depth
 
     def branch(self, trail: Trail, accepted: bool) -> None:
-        """Open a narrower scope, after an answer. Only one that was not `accepted` takes on the trouble."""
-        steps = trail()
+        """Open a narrower scope, after an answer."""
+        steps, has_ids = trail()
         wider, depth = self._walk(steps)
-        if depth == len(steps):
+        if has_ids and depth + 1 == len(steps):
+            wider.ids += 1
+            wider.is_leaf = wider.ids > MOST_IDS
+        if depth == len(steps) or (has_ids and wider.ids > MOST_IDS):
             return
-        scope = self.narrower[steps[depth]] = Scope(copy(wider.throttle), depth + 1 == len(steps))
-        if accepted:
-            scope.throttle.forgive()
-        else:
-            scope.accepting, scope.last_refusal = wider.accepting, wider.last_refusal
-            scope.breaker = copy(wider.breaker)
-            scope.breaker.failures = min(1, scope.breaker.failures)
+        self.narrower[steps[depth]] = wider.narrowed(depth + 1 == len(steps), accepted)
         self._walk(steps)
         if len(self.narrower) > MOST_SCOPES:
             self.narrower.popitem(last=False)

@@ -43,9 +43,6 @@ class Throttle:
             if self._level < 0 and self._streak > STREAK + self._recent:
                 self._level = 0.0
 
-    def forgive(self) -> None:
-        self._level = GRACE
-
     def refused(self, accepting: float) -> None:
         """The floor keeps a caller from yielding everything to others that do not hold back."""
         self._streak = 0

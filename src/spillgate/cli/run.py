@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import uvicorn
 from typer import Argument, Option
 from uvicorn.importer import ImportFromStringError, import_from_string
+from uvicorn.supervisors import Multiprocess
 
 from spillgate.cli.output import fail
 from spillgate.observe.status import StatusPage
@@ -65,6 +66,7 @@ def run(
             )
         if workers > 1:
             os.environ[WORKERS] = f"{workers}:{stack.enter_context(TemporaryDirectory(prefix='spillgate-'))}"
+            _let_go_of_the_port_on_stopping()
         try:  # now, since a worker that fails to start is started again
             _try_out(import_from_string(app), settings)
         except (ValueError, ImportFromStringError) as error:
@@ -80,6 +82,18 @@ def run(
             access_log=False,
             timeout_graceful_shutdown=LAST_WAIT,
         )
+
+
+def _let_go_of_the_port_on_stopping() -> None:
+    """Or it stays open once the workers have stopped listening, and callers hang where none will accept."""
+    terminate_all = Multiprocess.terminate_all
+
+    def and_close(supervisor: Multiprocess) -> None:
+        terminate_all(supervisor)
+        for listener in supervisor.sockets:
+            listener.close()
+
+    setattr(Multiprocess, "terminate_all", and_close)  # noqa: B010 (type checkers forbid the assignment)
 
 
 def _try_out(app: App, settings: Path | None) -> None:

@@ -90,9 +90,9 @@ class _Group:
         """Returns why those that are still missing could not be read."""
         results = await asyncio.gather(*map(self._card_of, self.missing), return_exceptions=True)
         clients = self.clients + [self._client_for(each) for each in results if isinstance(each, AgentCard)]
-        self.places, self.clients = Places([_bases(clients)]), clients
         pairs = zip(self.missing, results, strict=True)
         self.missing = [agent for agent, result in pairs if not isinstance(result, AgentCard)]
+        self.places, self.clients = Places([_bases(clients)]), clients
         return [result for result in results if isinstance(result, BaseException)]
 
     async def _card_of(self, agent: str | AgentCard) -> AgentCard:
@@ -113,7 +113,6 @@ class _Group:
             return await self.read_cards()
         except ValueError as error:  # it is back, but speaks otherwise than the rest
             logger.warning("an agent will not be called: %s", error)
-            self.missing = []
             return []
 
     def stop_looking(self) -> None:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import Any, Literal
 
 from spillgate.admission.limit.in_force import Basis
@@ -177,10 +178,10 @@ def _read_callers(readings: Readings) -> None:
                 budget = channel.budget(now)
                 readings["client.budget"][label] = min(readings["client.budget"].get(label, budget), budget)
                 for name, value in (
-                    ("throttle", 1 - min(scope.throttle.share(now) for scope in channel.scopes)),
+                    ("throttle", 1 - min(channel.share(scope, now) for scope in channel.scopes)),
                     (
                         "breaker_open",
-                        channel.breaker.is_open or any(each.breaker.is_open for each in channel.scopes),
+                        any(channel.open_until(scope) > -inf for scope in channel.scopes),
                     ),
                 ):
                     readings[f"client.{name}"][label] = float(max(readings[f"client.{name}"][label], value))

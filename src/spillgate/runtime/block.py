@@ -48,8 +48,8 @@ class _Block(RequestContext):
     def tenant(self) -> str | None:
         return self._tenant or self._parent.tenant
 
-    def _rename(self, tenant: str | None, highest: Criticality) -> None:
-        self._parent._rename(tenant, highest)
+    def rename(self, tenant: str | None, highest: Criticality) -> None:
+        self._parent.rename(tenant, highest)
 
     @property
     def job(self) -> str | None:

@@ -4,24 +4,17 @@ import asyncio
 import threading
 from contextvars import ContextVar
 from dataclasses import replace
-from difflib import get_close_matches
 from functools import partial
 from math import inf
 
 from spillgate.admission.lane import Permit
-from spillgate.admission.queue.wait_policy import BOUND
 from spillgate.admission.request import SUBSCRIPTIONS, Request
-from spillgate.admission.tenancy.plans import CPU_SECONDS, plan_of
-from spillgate.admission.tenancy.prices import Tab, next_look_at_price
-from spillgate.runtime.checks import is_number, require
+from spillgate.admission.tenancy.plans import CPU_SECONDS
 from spillgate.runtime.cpu import Bill, Meter
 from spillgate.runtime.driver import Driver
-from spillgate.runtime.log import logger
-from spillgate.runtime.tenants import bounded
 from spillgate.terms import Criticality, Refusal, Refused
 
 NO_REQUEST = Request()
-MOST_TYPOS = 100
 
 
 class RequestContext:
@@ -80,7 +73,7 @@ class RequestContext:
             return None
         return self._driver.quota_left(self._permit, resource)
 
-    def _rename(self, tenant: str | None, highest: Criticality) -> None:
+    def rename(self, tenant: str | None, highest: Criticality) -> None:
         if self._request is not NO_REQUEST:
             self._request = replace(
                 self._request, tenant=tenant, criticality=min(self._request.criticality, highest)
@@ -99,15 +92,16 @@ class RequestContext:
         return self._request is not NO_REQUEST
 
     @property
-    def tab(self) -> Tab | None:
-        return None if self._permit is None else self._permit.tab
+    def admission(self) -> tuple[Driver, Permit] | None:
+        """For Spillgate's own use. The permit may have been released."""
+        return None if self._driver is None or self._permit is None else (self._driver, self._permit)
 
     @property
     def is_admitted(self) -> bool:
         return self._permit is not None and self._permit.route is not None
 
-    def is_admitted_by(self, driver: Driver) -> bool:
-        return self.is_admitted and self._driver is driver
+    def permit_from(self, driver: Driver) -> Permit | None:
+        return self._permit if self.is_admitted and self._driver is driver else None
 
     def end(self) -> None:
         """The caller has its answer. Tasks that live on inherit nothing from it."""
@@ -147,65 +141,10 @@ def owner() -> object:
     return asyncio.current_task() if asyncio._get_running_loop() else threading.get_ident()
 
 
-def charge(**amounts: float) -> None:
-    """Count what the request being served has used against its tenant's quotas: `charge(tokens=1200)`."""
-    for driver, permit, resource, amount in _dealings(amounts):
-        driver.charge(permit, resource, amount)
-
-
-def reserve(**amounts: float) -> None:
-    """Set aside what the request being served expects to use, until it charges that or ends.
-
-    It raises `Refused` if its tenant has nothing left.
-    """
-    for driver, permit, resource, amount in _dealings(amounts):
-        if (refusal := driver.reserve(permit, resource, amount)) is not None:
-            raise refused_midway(refusal)
-
-
-async def identify(tenant: object) -> None:
-    """Name the tenant of the request being served, once the app has authenticated it. None is anonymous.
-
-    It raises `Refused` if that tenant has used up a quota.
-    """
-    context, name = current(), None if tenant is None else bounded(str(tenant)) or None
-    if (driver := context._driver) is None:
-        return
-    longest = BOUND if driver.policy.max_wait is None else driver.policy.max_wait
-    began = driver.clock()
-    while context._permit is not None:
-        waited = driver.clock() - began
-        if isinstance(answer := driver.identify(context._permit, name, waited < longest), Refusal):
-            raise refused_midway(answer)
-        if answer:
-            break
-        await asyncio.sleep(next_look_at_price(waited))
-    context._rename(name, plan_of(driver.policy.tenants, name).max_criticality)
-
-
 def refused_midway(refusal: Refusal) -> Refused:
     refused = Refused(refusal.reason, refusal.retry_after)
     refused.midway = True
     return refused
-
-
-_typos: set[str] = set()
-
-
-def _dealings(amounts: dict[str, float]) -> list[tuple[Driver, Permit, str, float]]:
-    driver, permit = current()._driver, current()._permit
-    for resource, amount in amounts.items():
-        require(is_number(amount, 0) and amount < inf, resource, "a number from 0 up", amount)
-        if driver is not None and resource not in driver.resources:
-            _name_typo(resource, driver.resources)
-    return [] if driver is None or permit is None else [(driver, permit, *each) for each in amounts.items()]
-
-
-def _name_typo(resource: str, known: frozenset[str]) -> None:
-    if known and resource not in _typos and len(_typos) < MOST_TYPOS:
-        _typos.add(resource)
-        for near in get_close_matches(resource.lower(), known, n=1, cutoff=0.75):
-            logger.warning("no quota counts %r, so it is not charged; did you mean %r?", resource, near)
 
 
 def _payer() -> Bill | None:

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import threading
+import time
 from contextlib import suppress
 from math import inf
 from types import FrameType
@@ -11,8 +12,10 @@ from typing import Any
 from spillgate.runtime.checks import is_number, require
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.log import logger
+from spillgate.runtime.siblings import port_stays_open
 
 POLL = 0.05  # seconds
+ECHO = 2.0  # seconds: a signal to a whole group comes again from the supervisor, and is no second one
 
 
 async def until_idle(driver: Driver, timeout: float) -> bool:
@@ -52,8 +55,10 @@ def drain_on_sigterm(driver: Driver, delay: float, timeout: float) -> None:
         return
     servers = signal.getsignal(signal.SIGTERM)
     tasks: list[asyncio.Task[None]] = []
+    first_signal = inf
 
     def pass_on() -> None:
+        signal.signal(signal.SIGTERM, servers)
         if callable(servers):
             servers(signal.SIGTERM, None)
         else:
@@ -61,15 +66,20 @@ def drain_on_sigterm(driver: Driver, delay: float, timeout: float) -> None:
 
     async def finish() -> None:
         await asyncio.sleep(delay)
-        if not driver.runs_tasks and _stop_listening(getattr(servers, "__self__", None)):
-            await asyncio.sleep(2 * POLL)  # for requests that it has read already
-        driver.draining = True
+        # A port that a supervisor keeps open would leave callers hanging, so such a worker serves to its end.
+        if driver.runs_tasks or not port_stays_open():
+            if not driver.runs_tasks and _stop_listening(getattr(servers, "__self__", None)):
+                await asyncio.sleep(2 * POLL)  # for requests that it has read already
+            driver.draining = True
         await until_idle(driver, timeout)
         pass_on()
 
     def on_signal(number: int, frame: FrameType | None) -> None:
-        signal.signal(signal.SIGTERM, servers)
-        driver.leaving = True
-        loop.call_soon_threadsafe(lambda: tasks.append(loop.create_task(finish())))
+        nonlocal first_signal
+        if first_signal == inf:
+            first_signal, driver.leaving = time.monotonic(), True
+            loop.call_soon_threadsafe(lambda: tasks.append(loop.create_task(finish())))
+        elif time.monotonic() - first_signal > ECHO:
+            pass_on()
 
     signal.signal(signal.SIGTERM, on_signal)

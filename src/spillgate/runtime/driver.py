@@ -238,9 +238,9 @@ class Driver:
     def reserve(self, permit: Permit, resource: str, amount: float) -> Refusal | None:
         return self.call(self.gate.metering.reserve, permit, resource, amount)
 
-    def identify(self, permit: Permit, tenant: str | None, may_wait: bool) -> Refusal | bool:
+    def identify(self, permit: Permit, tenant: str | None, waited: float) -> Refusal | bool:
         """Make running work a tenant's. False if it should ask again soon."""
-        return self.call(self.gate.metering.identify, permit, tenant, may_wait)
+        return self.call(self.gate.metering.identify, permit, tenant, waited)
 
     def release(self, permit: Permit) -> None:
         if self.meter is not None:

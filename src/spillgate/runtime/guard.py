@@ -78,7 +78,9 @@ class Guard:
     def _request(self) -> Request:
         work, outer, now = self._work, current(), self._driver.clock()
         time_left = min(inf if left is None else left for left in (work.time_left, outer.time_left))
-        tenant = work.tenant or outer.tenant
+        parent = outer.permit_from(self._driver)
+        # A background task's context has ended with the response, but its request still pays for it.
+        tenant = work.tenant or outer.tenant or (parent.request.tenant if parent else None)
         plan = plan_of(self._driver.policy.tenants, tenant)
         usual = outer.criticality if outer.stated else plan.criticality
         request = Request(
@@ -95,14 +97,14 @@ class Guard:
         if request.job is not None:
             request.luck = luck_of(request.job, time.time())
         request.inner = outer.is_admitted
-        request.paid = outer.is_admitted_by(self._driver) and tenant == outer.tenant
+        request.paid = parent is not None and tenant == parent.request.tenant
         return request
 
     def _offer(self, owner: object, request: Request) -> Permit | Ticket | Refusal | None:
         """None when no permit is needed."""
         if self._driver.off or current().held_permit(self._driver, self._work.lane, owner):
             return None
-        parent = current().parent_permit(self._driver, self._work.lane) if request.paid else None
+        parent = current().parent_permit(self._driver, self._work.lane)
         # A framework runs its routes in tasks and threads of its choice. A block's own tasks are its fan-out.
         if parent is not None and not (parent.request.block and isinstance(owner, asyncio.Task)):
             return self._driver.offer_inner(request, parent)
@@ -114,8 +116,8 @@ class Guard:
         if isinstance(answer, Refusal):
             raise refused_midway(answer)
         outer, serving = current(), Serving(self._driver, answer, request)
-        if answer is not None and request.paid:
-            answer.tab = outer.tab
+        if answer is not None and request.paid and (parent := outer.permit_from(self._driver)):
+            answer.tab = parent.tab
         shared = None if answer else outer.held_permit(self._driver, self._work.lane, owner)
         context = serving.begin(owner, outer, shared)
         self._entries.setdefault(frame, []).append((owner, serving))

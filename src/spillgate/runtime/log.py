@@ -1,6 +1,7 @@
 """The log: a line when shedding starts, now and then, and when it stops; never one for each refusal."""
 
 import logging
+import traceback
 from collections.abc import Callable
 from typing import Generic, ParamSpec, TypeVar
 
@@ -16,6 +17,8 @@ from spillgate.admission.request import EVENT_LOOP
 from spillgate.terms import Reason
 
 logger = logging.getLogger("spillgate")
+
+_READ_REQUESTS = ("tenant", "trust", "rules")
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -74,10 +77,17 @@ class Hook(Generic[P, T]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return self._function(*args, **kwargs)
-        except Exception:
+        except Exception as error:
             if not self._logged:
                 self._logged = True
-                logger.exception(
-                    "the %s function failed; using %r whenever it does", self._name, self._fallback
-                )
+                self._log(error)
             return self._fallback
+
+    def _log(self, error: Exception) -> None:
+        """A function of a request may fail on a credential, as with a KeyError, and then quotes it."""
+        message, details = "the %s function failed; using %r whenever it does", (self._name, self._fallback)
+        if self._name not in _READ_REQUESTS or type(error) is LookupError:
+            logger.error(message, *details, exc_info=error)
+        else:
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            logger.error(message + "\n%s%s", *details, frames, type(error).__name__)

@@ -28,6 +28,12 @@ def _arbiters() -> Iterator[Any]:
             yield frame.f_locals["self"]
 
 
+def port_stays_open() -> bool:
+    """Whether a supervisor holds this worker's port until it has exited. That of `spillgate run` lets go."""
+    is_spawned = "multiprocessing" in sys.modules and sys.modules["multiprocessing"].parent_process()
+    return WORKERS not in os.environ and bool(is_spawned or gunicorn_master())
+
+
 def sibling_store() -> tuple[Store, int] | None:
     """A store that only this server's workers share, and their number. None where there is only one."""
     workers, _, folder = os.environ.get(WORKERS, "1:").partition(":")

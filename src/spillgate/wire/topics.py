@@ -1,5 +1,6 @@
 """What a request's body asks for, where one path serves things that fail apart: a model, or an MCP tool."""
 
+import json
 import re
 
 from spillgate.wire.mcp import read_envelope
@@ -12,5 +13,9 @@ def topic_of(body: bytes) -> str:
     if b'"jsonrpc"' in body[:256]:
         envelope = read_envelope(body)
         return f"{envelope.method} {envelope.tool}"
-    found = _MODEL.search(body)
-    return found[1].decode("latin-1") if found else ""
+    if len(found := _MODEL.findall(body)) < 2:
+        return found[0].decode("latin-1") if found else ""
+    try:  # the others are in a tool's arguments, or the like
+        return str(json.loads(body)["model"])[:128]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return ""

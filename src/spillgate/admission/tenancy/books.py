@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from spillgate.admission.lane import Lane, Permit, Route, Ticket
 from spillgate.admission.limit.in_force import Basis
-from spillgate.admission.request import IDLE_LANES, READS, Request
+from spillgate.admission.request import IDLE_LANES, READS, SUBSCRIPTIONS, Request
 from spillgate.admission.tenancy.fair import FairQueue
 from spillgate.admission.tenancy.ledger import Accounts, Ledger
 from spillgate.admission.tenancy.plans import Plan, plan_of
@@ -42,23 +42,42 @@ class Books:
     def over_quota(self, request: Request, asking: bool, now: float) -> bool:
         return _is_metered(request) and self.quotas.wait(request.tenant, asking, now) > 0
 
+    def awaits_price(self, request: Request, now: float) -> bool:
+        return _is_metered(request) and self.quotas.awaits_price(request.tenant, request.route, now)
+
     def count(self, request: Request, now: float) -> None:
         if _is_metered(request):
             self.quotas.count(request.tenant, now)
 
     def seat(self, permit: Permit, route: Route, now: float) -> None:
         if route.lane.name in IDLE_LANES:
+            if route.lane.name == SUBSCRIPTIONS and permit.tab is not None:
+                self.quotas.note_subscribed(permit.request.tenant, permit.tab, now)
             return
         queue = self.queue_of(route.lane, now)
         if route.watch is not None and route.lane.limit.basis is Basis.PROVEN:
             permit.place = queue.ledger.pool.enter(now)
         account = permit.account = queue.account_of(permit.request, now)
         queue.ledger.start(account)
-        if not permit.excused and (purse := self.quotas.purse_of(permit.request.tenant, now)) is not None:
+        unnamed = permit.request.paid and not permit.request.block
+        if not (permit.excused or unnamed) and (purse := self.quotas.purse_of(permit.request.tenant, now)):
             permit.purse = purse
-            if _is_metered(permit.request):
-                permit.tab = permit.tab or Tab(route.name)
-            self.quotas.start(purse, permit.tab if _is_metered(permit.request) else None, now)
+            self.quotas.start(purse, now)
+            self.open_tab(permit, now)
+
+    def open_tab(self, permit: Permit, now: float) -> None:
+        """It stays open while the work is out of its slot."""
+        request = permit.request
+        needs_one = (permit.tab is None or permit.tab.closed) and _is_metered(request)
+        if needs_one and (purse := self.quotas.purse_of(request.tenant, now)) is not None:
+            permit.tab = Tab(request.route)
+            self.quotas.open_tab(purse, permit.tab, now)
+
+    def close_tab(self, permit: Permit, served: bool, now: float) -> None:
+        if permit.tab is not None and not permit.tab.closed and _is_metered(permit.request):
+            idle = permit.route is None or permit.route.lane.name in IDLE_LANES
+            held = permit.worked + (0.0 if idle else now - permit.started)
+            self.quotas.close_tab(permit.request.tenant, permit.tab, served, held, now)
 
     def unseat(self, permit: Permit, route: Route, ended: bool, now: float) -> None:
         account, purse, permit.account, permit.purse = permit.account, permit.purse, None, None
@@ -71,8 +90,7 @@ class Books:
             account.ledger.stop(account, held, waited, now)
             self.queue_of(route.lane, now).released(account, now)
         if purse is not None:
-            tab, served = permit.tab if _is_metered(permit.request) else None, permit.outcome is SERVED
-            self.quotas.stop(purse, tab, permit.worked + now - permit.started, served if ended else None, now)
+            self.quotas.stop(purse, now)
 
     def forget_running(self) -> None:
         self._accounts = Roster()

@@ -48,17 +48,17 @@ class Bucket:
         "allowance",
         "asked",
         "drain",
-        "guessed",
         "held",
         "most_room",
         "outage",
+        "unpriced",
     )
 
     def __init__(self, allowance: Allowance, share: float, most_room: float, now: float) -> None:
         self.allowance = allowance
         self.drain = 0  # used a second: for slot-seconds, the slots held
         self.asked = 0  # since the last report
-        self.guessed = 0.0  # set aside for work whose cost is not known at all
+        self.unpriced: dict[str, int] | None = None  # by route: running work whose cost is not known at all
         self.held = 0.0  # slot-seconds that running work has yet to drain
         self.most_room = most_room
         self.outage = False  # of the fleet's store
@@ -97,10 +97,19 @@ class Bucket:
         self._tokens -= amount
         self._unreported += amount
 
-    def likely_cost(self, usual: float | None) -> float:
+    def count_unpriced(self, route: str, change: int) -> None:
+        counts = self.unpriced or {}
+        if (count := counts.pop(route, 0) + change) > 0:
+            counts[route] = count
+        self.unpriced = counts or None
+
+    def may_be_spent(self, route: str, now: float) -> bool:
+        """Whether the route's unpriced work may well use all that is left."""
+        count = self.unpriced.get(route, 0) if self.unpriced else 0
+        return count > 0 and count * GUESS * self.allowance.burst >= self.left(now)
+
+    def likely_cost(self, usual: float) -> float:
         """Of work that costs `usual` over all tenants. This tenant's may have been dearer or cheaper."""
-        if usual is None:
-            return GUESS * self.allowance.burst * self._room
         return usual * self._billed / self._expected if self._expected else usual
 
     def learn_cost(self, billed: float, usual: float) -> None:

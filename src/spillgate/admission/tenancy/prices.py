@@ -1,19 +1,21 @@
 """What running work is expected to cost, since the bill comes only at its end.
 
 Each route has a usual cost of each resource, learned from all tenants. Until it has one, a request may cost
-anything, so a quarter of the burst is set aside for it, and a tenant has only a few running at once.
+anything. Each is then counted as a quarter of the burst, so a tenant has at most four running on that route,
+and the rest wait for the first bill. That guess is never charged, and holds back no other route.
 """
 
 from dataclasses import dataclass, field
 
 SMOOTHING = 1 / 8
 GUESS = 1 / 4  # of a burst
+FREE = 4  # answers that cost nothing, after which a route is taken to be free
 MOST_PRICES = 8192
 
 
 def next_look_at_price(waited: float) -> float:
     """Seconds until a request that waits for a bill should ask again."""
-    return min(1.0, max(0.01, waited / 8))
+    return min(1.0, max(0.02, waited / 8))
 
 
 @dataclass(slots=True, eq=False)
@@ -23,8 +25,8 @@ class Tab:
     route: str
     reserved: dict[str, float] = field(default_factory=dict)  # set aside, and not billed yet
     billed: dict[str, float] = field(default_factory=dict)
-    guessed: set[str] = field(default_factory=set)  # where the route had no usual cost
-    closed: bool = False
+    unpriced: set[str] = field(default_factory=set)  # where the route had no usual cost
+    closed: bool = True
 
 
 class Prices:
@@ -32,13 +34,14 @@ class Prices:
         self._usual: dict[tuple[str, str], tuple[float, int]] = {}  # with how many requests it rests on
 
     def usual(self, route: str, resource: str) -> float | None:
-        known = self._usual.get((route, resource))
-        return known and known[0]
+        usual, count = self._usual.get((route, resource), (0.0, 0))
+        return usual if usual or count >= FREE else None
 
     def learn(self, route: str, resource: str, amount: float, *, late: bool = False) -> float:
         """Returns the new usual cost. A `late` amount belongs to work that was counted already."""
         usual, count = self._usual.get((route, resource), (0.0, 0))
-        count = max(1, count + (not late)) if usual else 1  # a first bill shows more than any free request
+        first_bill = amount > 0 and not usual  # which shows more than any free answer
+        count = 1 if first_bill else max(1, count + (not late))
         usual += (amount if late else amount - usual) * max(SMOOTHING, 1 / count)
         if len(self._usual) >= MOST_PRICES:
             self._usual.clear()

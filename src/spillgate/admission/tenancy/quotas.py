@@ -69,10 +69,10 @@ class Quotas:
             longest = max(longest, bucket.wait(now))
         return longest
 
-    def awaits_price(self, tenant: str | None, now: float) -> bool:
-        """Whether the tenant would be within its quotas, but for guesses at what running work will cost."""
+    def awaits_price(self, tenant: str | None, route: str, now: float) -> bool:
+        """Whether a request must wait to learn what those before it cost."""
         purse = self.purse_of(tenant, now)
-        return purse is not None and all(each.left(now) + each.guessed > 0 for each in purse.buckets.values())
+        return purse is not None and any(each.may_be_spent(route, now) for each in purse.buckets.values())
 
     def left(self, tenant: str | None, resource: str, tab: Tab | None, now: float) -> float | None:
         """What the work with this tab may still use. None if there is no such quota."""
@@ -102,55 +102,55 @@ class Quotas:
     def reserve(self, tenant: str | None, resource: str, amount: float, tab: Tab, now: float) -> None:
         """The work's own estimate of what it has yet to use replaces ours."""
         if (bucket := self._bucket(tenant, resource, now)) is not None and not tab.closed:
-            _set_aside(bucket, resource, tab, 0.0, now)
-            tab.guessed.discard(resource)
+            _stop_guessing(bucket, resource, tab)
             _set_aside(bucket, resource, tab, amount, now)
 
-    def start(self, purse: Purse, tab: Tab | None, now: float) -> None:
-        """Work that is part of other work has no tab of its own."""
+    def start(self, purse: Purse, now: float) -> None:
+        """Work has taken a slot."""
         purse.running += 1
         self._purses.pin(purse.tenant, purse)
-        for resource, bucket in purse.buckets.items():
+        if bucket := purse.buckets.get(SLOT_SECONDS):
             bucket.advance(now)
-            bucket.drain += resource == SLOT_SECONDS
-            # The rate pays for that many slots as they run.
-            if tab is None or resource == REQUESTS or 0 < bucket.drain <= bucket.allowance.rate:
-                continue
-            usual = self._prices.usual(tab.route, resource)
-            if usual is None and resource == CPU_SECONDS:  # it is billed as it is used, and no faster
-                continue
-            if usual is None:
-                tab.guessed.add(resource)
-            _set_aside(
-                bucket, resource, tab, max(0.0, bucket.likely_cost(usual) - tab.billed.get(resource, 0)), now
-            )
-        if tab is not None:
-            tab.closed = False
+            bucket.drain += 1
 
-    def stop(self, purse: Purse, tab: Tab | None, held: float, served: bool | None, now: float) -> None:
-        """`served` is None for work that has only left its slot for a while."""
+    def stop(self, purse: Purse, now: float) -> None:
         self.purse_of(purse.tenant, now)
-        for resource, bucket in purse.buckets.items():
+        if bucket := purse.buckets.get(SLOT_SECONDS):
             bucket.advance(now)
-            bucket.drain -= resource == SLOT_SECONDS
-            if tab is not None:
-                self._settle_tab(bucket, resource, tab, held, served, now)
-        if tab is not None:
-            tab.closed = served is not None
+            bucket.drain -= 1
         purse.running -= 1
         if not purse.running:
             self._purses.rest(purse.tenant, purse)
 
-    def _settle_tab(
-        self, bucket: Bucket, resource: str, tab: Tab, held: float, served: bool | None, now: float
-    ) -> None:
-        _set_aside(bucket, resource, tab, 0.0, now)
-        tab.guessed.discard(resource)
-        if served is None or resource == REQUESTS:
-            return
-        billed = tab.billed.pop(resource, held * served if resource == SLOT_SECONDS else 0.0)
-        if served or billed:  # an error that cost nothing says nothing of the work
-            bucket.learn_cost(billed, self._prices.learn(tab.route, resource, billed))
+    def open_tab(self, purse: Purse, tab: Tab, now: float) -> None:
+        tab.closed = False
+        for resource, bucket in purse.buckets.items():
+            # The rate pays for as many slots as they run.
+            if resource == REQUESTS or (resource == SLOT_SECONDS and bucket.drain <= bucket.allowance.rate):
+                continue
+            if (usual := self._prices.usual(tab.route, resource)) is not None:
+                _set_aside(bucket, resource, tab, bucket.likely_cost(usual), now)
+            elif resource != CPU_SECONDS:  # which is billed as it is used, and no faster
+                tab.unpriced.add(resource)
+                bucket.count_unpriced(tab.route, 1)
+
+    def note_subscribed(self, tenant: str | None, tab: Tab, now: float) -> None:
+        """It holds no slot from now on, and its bill may never come, so nobody should wait for that."""
+        purse = self.purse_of(tenant, now)
+        for resource, bucket in purse.buckets.items() if purse else ():
+            _stop_guessing(bucket, resource, tab)
+            if resource == SLOT_SECONDS:
+                _set_aside(bucket, resource, tab, 0.0, now)
+
+    def close_tab(self, tenant: str | None, tab: Tab, served: bool, held: float, now: float) -> None:
+        """`held` is for how long it had a slot."""
+        purse, tab.closed = self.purse_of(tenant, now), True
+        for resource, bucket in purse.buckets.items() if purse else ():
+            _stop_guessing(bucket, resource, tab)
+            _set_aside(bucket, resource, tab, 0.0, now)
+            billed = tab.billed.pop(resource, held * served if resource == SLOT_SECONDS else 0.0)
+            if resource != REQUESTS and (served or billed):  # an error that cost nothing says nothing
+                bucket.learn_cost(billed, self._prices.learn(tab.route, resource, billed))
 
     def forget_running(self) -> None:
         self._purses, self.news = Roster(), OrderedDict()
@@ -175,11 +175,15 @@ class Quotas:
             bucket.settle(statement, now)
 
 
+def _stop_guessing(bucket: Bucket, resource: str, tab: Tab) -> None:
+    if resource in tab.unpriced:
+        tab.unpriced.remove(resource)
+        bucket.count_unpriced(tab.route, -1)
+
+
 def _set_aside(bucket: Bucket, resource: str, tab: Tab, amount: float, now: float) -> None:
     """Make this the amount that is set aside for the tab."""
     change, tab.reserved[resource] = amount - tab.reserved.get(resource, 0.0), amount
-    if resource in tab.guessed:
-        bucket.guessed = max(0.0, bucket.guessed + change)
     if resource == SLOT_SECONDS:  # those are spent as the work runs
         bucket.held = max(0.0, bucket.held + change)
     elif change:

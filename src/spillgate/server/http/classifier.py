@@ -1,5 +1,6 @@
 """Sorts a request by its method and path and the operator's rules."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -104,8 +105,9 @@ class Classifier:
         """Not before the first request, as routes may be added after the middleware."""
         router = self._router = router_of(self._app, scope.get("app"))
         # FastAPI puts its `root_path` into the scope only when it is called.
-        roots = (getattr(layer, "root_path", None) for layer in layers_of(self._app))
-        self._own_root = next((root for root in roots if isinstance(root, str)), "")
+        fastapi = getattr(sys.modules.get("fastapi"), "FastAPI", ())
+        apps: list[Any] = [layer for layer in layers_of(self._app) if isinstance(layer, fastapi)]
+        self._own_root = apps[0].root_path if apps else ""
         routes = [(each.methods, each.path) for each in router.templates]
         for pattern in self._table.unmatched(routes) if routes else ():
             logger.warning("the rule for %r matches none of the app's routes", pattern)

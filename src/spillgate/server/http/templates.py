@@ -20,6 +20,7 @@ PROOF = 3  # successful answers that earn it
 MOST_CANDIDATES = 1024
 ANY_METHOD = r"\S+"
 
+_LANGUAGE = "(?#language)^"  # marks the pattern of Django's `i18n_patterns`
 _WORD = re.compile(r"[a-zA-Z_.-]{0,32}|v\d")
 _USUAL_PREFIX = re.compile(r"(/(api|internal|system|ops|v\d+|[_-]))+(?=/)")
 
@@ -83,7 +84,7 @@ def _starlette_routes(routes: list[Any], mount: str, mount_regex: str) -> Iterat
             yield from _starlette_routes(inner or [], mount, mount_regex)  # a Host
             continue
         path = mount + route.path
-        regex = mount_regex + re.sub(r"\(\?P<\w+>", "(?:", _unanchored(compiled.pattern))
+        regex = mount_regex + _without_names(_unanchored(compiled.pattern))
         if inner is None:
             agent = needs_no_http_guard(getattr(route, "endpoint", None))
             yield Template(path, mount, "{" not in path, agent, _methods(route)), regex
@@ -98,18 +99,18 @@ def _flask_routes(url_map: Any) -> Iterator[tuple[Template, str]]:
     """Narrow rules come first, as they do in werkzeug."""
     rows = []
     for rule in url_map.iter_rules():
-        parts = re.split(r"<(?:(\w+)(?:\(.*?\))?:)?\w+>", rule.rule)
-        holes = [_flask_hole(url_map.converters.get(name)) for name in parts[1::2]]
-        regex = "".join(re.escape(text) + hole for text, hole in zip(parts[::2], [*holes, ""], strict=True))
-        template = Template(rule.rule, literal=not holes, methods=_methods(rule))
-        rows.append(((".+" in holes, len(holes), holes.count("[^/]+")), template, regex))
+        parts = re.split(r"<(?:\w+(?:\(.*?\))?:)?(\w+)>", rule.rule)
+        texts, converters = parts[::2], [rule._converters[name] for name in parts[1::2]]
+        holes = [f"(?:{_without_names(each.regex)})" for each in converters]
+        regex = "".join(re.escape(text) + hole for text, hole in zip(texts, [*holes, ""], strict=True))
+        regex = regex if rule.strict_slashes else regex.removesuffix("/") + "/?"
+        order = [(-text.count("/"), each.weight) for text, each in zip(texts, converters, strict=False)]
+        rows.append((order, Template(rule.rule, literal=not holes, methods=_methods(rule)), regex))
     return ((template, regex) for _, template, regex in sorted(rows, key=lambda row: row[0]))
 
 
-def _flask_hole(converter: Any) -> str:
-    if getattr(converter, "regex", None) == r"\d+":
-        return r"-?\d+"
-    return "[^/]+" if getattr(converter, "part_isolating", True) else ".+"
+def _without_names(regex: str) -> str:
+    return re.sub(r"\(\?P<\w+>", "(?:", regex)
 
 
 def _methods(route: object) -> frozenset[str]:
@@ -133,7 +134,7 @@ class _Django:
             self._routes = list(self._walk(sys.modules["django.urls"].get_resolver().url_patterns, "/", ()))
         except Exception:  # the app will say what is wrong with its URLs
             self._routes = []
-        self.templates = [Template(name) for name, _ in self._routes]
+        self.templates = [Template(_reach_of(name, steps)) for name, steps in self._routes]
 
     def _walk(
         self, entries: list[Any], name: str, steps: tuple[re.Pattern[str], ...]
@@ -141,7 +142,8 @@ class _Django:
         for entry in entries:
             own, step = _unanchored(str(entry.pattern)), entry.pattern.regex
             if hasattr(entry.pattern, "language_prefix"):
-                own, step = "<path:language>", re.compile(r"^(?:[a-z]{2,3}(?:-\w+)*/)?")
+                codes = (re.escape(code) for code, _ in sys.modules["django.conf"].settings.LANGUAGES)
+                own, step = "", re.compile(f"{_LANGUAGE}(?:(?:{'|'.join(codes)})/)?")
             if hasattr(entry, "url_patterns"):
                 yield from self._walk(entry.url_patterns, name + own, (*steps, step))
             else:
@@ -157,6 +159,13 @@ class _Django:
             else:
                 return Template(name, literal=name == path)
         return UNMATCHED
+
+
+def _reach_of(name: str, steps: tuple[re.Pattern[str], ...]) -> str:
+    """A Django route's template, with a `*` where it also matches more than its name shows."""
+    if any(step.pattern.startswith(_LANGUAGE) for step in steps):
+        return "/*"
+    return name if steps[-1].pattern.endswith(("$", r"\Z")) else f"{name}*"
 
 
 def _prefix_length(path: str) -> int:

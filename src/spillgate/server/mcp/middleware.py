@@ -50,14 +50,14 @@ class ShedMiddleware(middleware.ShedMiddleware):
             return await super().__call__(scope, receive, send)
         envelope = Envelope()
         if scope["method"] == "POST" and header(scope, b"expect") is None:
-            envelope, receive = await _peek_at_envelope(receive)
+            envelope, receive = await _peek_at_envelope(receive, bool(self._tools))
         scope = {**scope, _ENVELOPE: envelope}
         if (session := header(scope, b"mcp-session-id")) is not None:
             if envelope.cancels is not None:
                 self._sessions.cancel(session, envelope.cancels)
             elif header(scope, b"last-event-id") is not None:
                 self._sessions.note_resumption(session)
-            elif envelope.id is not None and not envelope.is_housekeeping:
+            elif envelope.method and not envelope.is_housekeeping:
                 with self._sessions.following(session, envelope.id, scope):
                     return await super().__call__(scope, receive, send)
         return await super().__call__(scope, receive, send)
@@ -87,13 +87,15 @@ class ShedMiddleware(middleware.ShedMiddleware):
         return answer[0], with_body(answer[1], b"application/json", body), body
 
 
-async def _peek_at_envelope(receive: Receive) -> tuple[Envelope, Receive]:
-    """The start of a long body will do. Only one that claims to need no slot is read on, to check that."""
+async def _peek_at_envelope(receive: Receive, needs_tool: bool) -> tuple[Envelope, Receive]:
+    """The start of a long body will do, unless it claims to need no slot, or lacks the tool of a rule."""
     body, whole, receive = await peek(receive, READ_AHEAD)
     if whole:
         return read_envelope(body), receive
     envelope = read_envelope(body, partial(from_json, allow_partial="trailing-strings"))
-    if not envelope.is_housekeeping:
+    if not (
+        envelope.is_housekeeping or (needs_tool and envelope.method == "tools/call" and not envelope.tool)
+    ):
         return envelope, receive
     body, whole, receive = await peek(receive, LARGEST_BODY)
     return read_envelope(body) if whole else Envelope(), receive

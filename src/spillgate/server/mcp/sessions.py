@@ -5,22 +5,25 @@ when its caller only disconnects, so it must keep its slot until the answer.
 """
 
 import asyncio
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from spillgate.server.asgi.answers import send_answer
+from spillgate.server.asgi.inbox import peek
 from spillgate.server.asgi.types import App, Message, Receive, Scope, Send
-from spillgate.wire.mcp import RequestId, cancelled_error
+from spillgate.wire.mcp import LARGEST_BODY, RequestId, cancelled_error, read_envelope
 
 LONGEST_UNHEARD = 300.0  # seconds that a slot is kept for a tool whose caller has gone
+MOST_CANCELS = 100
 
 _OPEN = "spillgate.mcp.open"
 
 
 class OpenRequest:
-    def __init__(self, request_id: RequestId) -> None:
-        self.id = request_id
-        self.cancelled = False
+    def __init__(self, request_id: RequestId | None) -> None:
+        self.id = request_id  # None until it is admitted, if it comes at the end of a long body
+        self.cancels: deque[RequestId] = deque(maxlen=MOST_CANCELS)  # that name it, or may
         self.unanswerable = asyncio.Event()  # no answer will come on its own connection
 
 
@@ -32,7 +35,7 @@ class Sessions:
         self._open: dict[bytes, set[OpenRequest]] = {}  # by session, while they wait or run
 
     @contextmanager
-    def following(self, session: bytes, request_id: RequestId, scope: Scope) -> Iterator[None]:
+    def following(self, session: bytes, request_id: RequestId | None, scope: Scope) -> Iterator[None]:
         request = scope[_OPEN] = OpenRequest(request_id)
         requests = self._open.setdefault(session, set())
         requests.add(request)
@@ -45,8 +48,9 @@ class Sessions:
 
     def cancel(self, session: bytes, request_id: RequestId) -> None:
         for request in self._open.get(session, ()):
+            if request.id in (request_id, None):
+                request.cancels.append(request_id)
             if request.id == request_id:
-                request.cancelled = True
                 request.unanswerable.set()
 
     def note_resumption(self, session: bytes) -> None:
@@ -57,7 +61,10 @@ class Sessions:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if (request := scope.get(_OPEN)) is None:
             return await self.app(scope, receive, send)
-        if request.cancelled:
+        if request.id is None:
+            body, _, receive = await peek(receive, LARGEST_BODY)
+            request.id = read_envelope(body).id
+        if request.id is not None and request.id in request.cancels:
             body = cancelled_error(request.id)
             headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
             return await send_answer(scope, send, 200, headers, body)
