@@ -43,7 +43,7 @@ def throughput():
 
 
 def refusals():
-    for app in ("no_queue", "strict_queue"):
+    for app in ("no_queue", "shedding"):
         apps = "benchmarks.refusers:bare", f"benchmarks.refusers:{app}"
         ratio, rate, _ = alternate(*apps, "/work", "--lifespan", "off")
         yield f"refusals, {app}", mark(f"{ratio:.0%} of {rate:,.0f}/s", ratio >= 0.8), "80%"

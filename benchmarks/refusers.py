@@ -1,4 +1,4 @@
-"""Two apps that refuse everything with the same bytes: a full shedder, and the least that ASGI allows."""
+"""Apps that refuse everything with the same bytes: full shedders, and the least that ASGI allows."""
 
 import asyncio
 
@@ -21,4 +21,5 @@ async def hold_the_slot(scope, receive, send):
 
 
 no_queue = ShedMiddleware(hold_the_slot, shedder=Shedder(limit=1, max_wait=0))
-strict_queue = ShedMiddleware(hold_the_slot, shedder=Shedder(limit=1))
+# wrk is a closed loop, which a queue would simply keep. One that overflows begins to shed, as in a flood.
+shedding = ShedMiddleware(hold_the_slot, shedder=Shedder(limit=1, max_queue=8))

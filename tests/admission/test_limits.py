@@ -1,10 +1,14 @@
 """Fixed limits, lanes and the pressure function."""
 
 import asyncio
+from random import Random
 
 import pytest
 
 from spillgate import Criticality, Reason, Shedder
+from spillgate.admission.gate import Gate
+from spillgate.admission.policy import Policy
+from spillgate.admission.request import Request
 from tests.support.virtual import now, virtual
 from tests.support.work import Job, begin, finish, run
 
@@ -92,3 +96,12 @@ async def test_endless_route_and_lane_names_leave_state_bounded_and_counts_right
     assert snapshot.in_flight == 1
     assert len(snapshot.lanes) <= 64
     assert sum(len(lane.routes) for lane in snapshot.lanes) < 1200
+
+
+def test_work_that_takes_no_time_by_the_clock_is_served():
+    gate = Gate(Policy(), Random(0).random)
+
+    for number in range(100_000):
+        gate.release(gate.offer(Request(), number / 1e4), number / 1e4)
+
+    assert sum(gate.tally.admitted) == 100_000

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from spillgate.terms import SERVED, Outcome
 
 CLIP = 2.0  # times the mean root: the most that one request's root counts for
+LEAST_ROOT = 1e-3  # of a microsecond: a coarse clock gives latencies of 0, and baselines are divided by
 MEMORY = 200  # requests that a baseline remembers, or 30 service times' worth if that is more
 UNSURE = 16  # requests: a baseline that rests on fewer may be far too low
 RANGE = 6  # times longer or shorter than usual that work of one kind takes, and more if it is widely spread
@@ -51,7 +52,7 @@ class Baseline:
 
     def start(self, latency: float) -> None:
         self.weight, self._ceiling = 1, inf
-        self.latency = self.mean = self._raw_mean = max(latency, 1e-6)
+        self.latency = self.mean = self._raw_mean = max(latency, LEAST_ROOT**2)
         self.root = self._raw_root = sqrt(self.latency)
 
     def learn(self, latency: float) -> None:
@@ -61,8 +62,9 @@ class Baseline:
         change = (ratio if ratio < CLIP else CLIP) - 1
         if latency < self.latency * self.range:
             self._variance += (change * change - self._variance) / (weight + 1)
-        raw = self._raw_root = self._raw_root + (self.root * (1 + change) - self._raw_root) / weight
-        root = self.root = (raw if raw < self._ceiling else self._ceiling) or 1e-3
+        raw = self._raw_root + (self.root * (1 + change) - self._raw_root) / weight
+        raw = self._raw_root = raw if raw > LEAST_ROOT else LEAST_ROOT
+        root = self.root = raw if raw < self._ceiling else self._ceiling
         self.latency = root * root
 
     def learn_mean(self, latency: float) -> None:
@@ -73,7 +75,7 @@ class Baseline:
     def review(self, elapsed: float, throughput: float) -> None:
         """The ceiling keeps a queue that grows slowly from being taken for the baseline."""
         spread = self.spread
-        self.mean = max(self.latency, self._raw_mean * (self.root / (self._raw_root or self.root)) ** 2)
+        self.mean = max(self.latency, self._raw_mean * (self.root / (self._raw_root or 1.0)) ** 2)
         self.range = RANGE * exp(spread)
         self.shortest = max(self.latency / self.range, self.mean / RANGE / 2)
         self.quick = 10 * self.latency / self.range if CLIP**2 * self.latency > self.mean else 2 * self.mean
