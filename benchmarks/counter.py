@@ -5,9 +5,9 @@ import os
 from benchmarks.services import bare
 
 
-def capped(inner=bare):
-    """An app factory for uvicorn. The cap comes from the environment's CAP."""
-    cap, in_flight = int(os.environ["CAP"]), 0
+def capped(inner=bare, cap=None):
+    """An app factory for uvicorn. By default the cap comes from the environment's CAP."""
+    cap, in_flight = cap or int(os.environ["CAP"]), 0
 
     async def app(scope, receive, send):
         nonlocal in_flight

@@ -324,3 +324,13 @@ def long_spike(seconds, stated):
     situation.load(10, 3)
     situation.load(10 + seconds, 0.5)
     return situation.scenario(10 + seconds, 10)
+
+
+def in_sight(scenario):
+    """The same on one process whose pools are its own. None if it has no pool."""
+    pools = {
+        name: each.model_copy(update={"local": True}) for name, each in scenario.bottlenecks.items() if each.kind == "pool"
+    }
+    changes = [each for each in scenario.changes if not each.join and (each.restart or 1) == 1]
+    update = {"bottlenecks": scenario.bottlenecks | pools, "replicas": Replicas(), "changes": changes}
+    return scenario.model_copy(update=update) if pools else None

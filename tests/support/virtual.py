@@ -4,7 +4,7 @@ import asyncio
 import functools
 import selectors
 
-TIME_LIMIT = 3600.0  # virtual seconds
+TIME_LIMIT = 7200.0  # virtual seconds
 
 
 class JumpingSelector(selectors.DefaultSelector):

@@ -36,6 +36,9 @@ class Directory:
         self.routes[lane, name] = route
         return route
 
+    def learners(self) -> list[Learner]:
+        return [group for group in self._groups.values() if isinstance(group, Learner)]
+
     def follow(self, policy: Policy, now: float) -> None:
         """Work in flight keeps its slots, and a limit that is still learned keeps what it has learned."""
         self._policy = policy

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from spillgate.terms import Reason
 
+MOST_NAMED = 3  # routes
+
 
 @dataclass(frozen=True, slots=True)
 class SheddingStarted:
@@ -48,4 +50,26 @@ class LimitChanged:
     evidence: str
 
 
-Event = SheddingStarted | SheddingContinues | SheddingStopped | LimitChanged
+@dataclass(frozen=True, slots=True)
+class QueueSeen:
+    """Admitted requests were found waiting. As an event, it has led to refusals."""
+
+    routes: tuple[str, ...]  # the one with the most waiters first
+    waiting: int
+    kind: str  # what they wait for, such as "a SQLAlchemy pool"
+    place: str | None  # in the service's own code, such as "db.py:41"
+    limit: int | None = None  # in an event
+
+    def __str__(self) -> str:
+        names = [repr(name)[1:-1] or "admit()" for name in self.routes[:MOST_NAMED]]
+        others = f" and {len(self.routes) - MOST_NAMED} more" if self.routes[MOST_NAMED:] else ""
+        noun, verb = ("request", "waits") if self.waiting == 1 else ("requests", "wait")
+        place = f", at {self.place}" if self.place else ""
+        return f"{self.waiting} {noun} of {', '.join(names)}{others} {verb} for {self.kind}{place}"
+
+
+class LookWanted:
+    """Concurrency has grown. The driver may look where admitted work waits, and tell `Gate.see`."""
+
+
+Event = SheddingStarted | SheddingContinues | SheddingStopped | LimitChanged | QueueSeen

@@ -12,6 +12,7 @@ from spillgate.admission.directory import Directory
 from spillgate.admission.events import LimitChanged
 from spillgate.admission.lane import Lane, Permit, Route, Ticket
 from spillgate.admission.limit.in_force import Basis
+from spillgate.admission.limit.sight import Sighting
 from spillgate.admission.metering import Metering
 from spillgate.admission.parking import Parking
 from spillgate.admission.policy import Policy
@@ -302,6 +303,20 @@ class Gate:
         permit.hung_up = True
         if permit.route is not None and permit.route.watch is not None:
             permit.route.watch.hung_up(permit, now)
+
+    def first_piece(self, permit: Permit, now: float) -> None:
+        """A streamed answer has sent its first content."""
+        permit.streaming = True
+        if permit.route is not None and permit.route.watch is not None:
+            permit.route.watch.first_piece(permit, now)
+
+    def see(self, sightings: list[Sighting], now: float) -> None:
+        """Take in what a look has found, after a `LookWanted`."""
+        if self._scheduler.books is not None:
+            waiting = {permit for each in sightings if len(each.permits) > 1 for permit in each.permits}
+            self._scheduler.books.refund_waiting(waiting, now)
+        for learner in self._directory.learners():
+            learner.see(sightings, now)
 
     def push_back(self, permit: Permit, now: float) -> None:
         """A shared upstream refused a call that this work made, so its lane should run less at once."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import Protocol
 
+from spillgate.admission.events import QueueSeen
 from spillgate.admission.limit.in_force import HARD_CAP, Basis, Limit
 from spillgate.admission.limit.timing import Sample
 from spillgate.admission.queue.headroom import Headroom
@@ -46,6 +47,7 @@ class Permit:
     worked: float = 0.0  # seconds that it held a slot before it stalled on its caller
     overdue: bool = False  # it had waited for longer than its work usually takes
     hung_up: bool = False
+    streaming: bool = False  # its answer has had a first piece
     account: Account | None = None  # its tenant's, while it holds a slot
     place: int | None = None  # in the pool of its account's ledger, under a learned limit
     purse: Purse | None = None
@@ -83,6 +85,8 @@ class Watch(Protocol):
 
     def end(self, permit: Permit, outcome: Outcome | None, now: float) -> None: ...
 
+    def first_piece(self, permit: Permit, now: float) -> None: ...
+
     def hung_up(self, permit: Permit, now: float) -> None: ...
 
     def review(self, now: float) -> None: ...
@@ -118,6 +122,8 @@ class Lane:
     __slots__ = (
         "__weakref__",
         "_prospects",
+        "bottleneck",
+        "by_looks",
         "crowded_delay",
         "delay",
         "headroom",
@@ -144,6 +150,8 @@ class Lane:
         self.waiting_since = 0.0  # when its queue was last empty
         self.stuck = 0  # of those in flight: left behind by later requests, and added to the limit
         self.refused = 0  # for lack of room
+        self.bottleneck: QueueSeen | None = None  # what its admitted requests are seen to wait for
+        self.by_looks = False  # looks account for all of their waiting
         self.queue: Queue[Ticket] = Queue()
         self.waits = WaitPolicy(max_wait)
         self.headroom = Headroom()

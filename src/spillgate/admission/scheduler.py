@@ -11,7 +11,7 @@ What must stay true:
 from collections.abc import Callable
 from math import inf
 
-from spillgate.admission.events import Event, SheddingStarted
+from spillgate.admission.events import Event, LookWanted, SheddingStarted
 from spillgate.admission.hint import quota_hint, retry_hint
 from spillgate.admission.lane import Lane, Permit, Route, Ticket
 from spillgate.admission.limit.in_force import Basis, Limit
@@ -39,7 +39,7 @@ class Scheduler:
         self.tally = Tally(policy.shadow)
         self.recorder: Recorder | None = None  # until something observes
         self.route_of: Callable[[str, str], Route]
-        self.outbox: list[Ticket | Event] = []  # answered tickets and events, for the driver to deliver
+        self.outbox: list[Ticket | Event | LookWanted] = []  # for the driver; the tickets are answered
         self.held_back_until = -inf  # parked requests were let go just before this
         self.paused_until = -inf  # backlogs wait, so that the event loop can catch up,
         self.paused: dict[Lane, None] = {}  # in these lanes

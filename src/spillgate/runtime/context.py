@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from dataclasses import replace
 from functools import partial
 from math import inf
@@ -129,6 +129,18 @@ class RequestContext:
 
 OUTSIDE = RequestContext()
 CURRENT: ContextVar[RequestContext] = ContextVar("spillgate")
+ON_THREADS: dict[int, RequestContext] = {}  # a thread's own context cannot be read from another
+
+
+class PermitHolders:
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+
+    def in_context(self, context: Context) -> Permit | None:
+        return context.get(CURRENT, OUTSIDE).permit_from(self._driver)
+
+    def on_thread(self, ident: int) -> Permit | None:
+        return ON_THREADS.get(ident, OUTSIDE).permit_from(self._driver)
 
 
 def current() -> RequestContext:

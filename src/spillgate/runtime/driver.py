@@ -15,7 +15,7 @@ from math import inf
 from typing import ClassVar, TypeVar
 from weakref import WeakSet
 
-from spillgate.admission.events import Event, LimitChanged, SheddingStarted
+from spillgate.admission.events import Event, LimitChanged, LookWanted, SheddingStarted
 from spillgate.admission.gate import Gate
 from spillgate.admission.lane import Permit, Ticket
 from spillgate.admission.policy import Policy
@@ -26,6 +26,7 @@ from spillgate.runtime.cpu import Meter
 from spillgate.runtime.forks import after_fork, fork_safe_lock
 from spillgate.runtime.link import Link, Store
 from spillgate.runtime.log import Hook
+from spillgate.runtime.lookout import Holders, Lookout
 from spillgate.runtime.options import Options
 from spillgate.runtime.pacer import Pacer
 from spillgate.runtime.siblings import sibling_store
@@ -50,6 +51,7 @@ class Driver:
         sink: Callable[[Event], None],
         store: Store | None,
         meter: Meter,
+        holders: Callable[["Driver"], Holders],
     ) -> None:
         self.gate = Gate(policy := options.policy(), chance, _unix_time if clock is time.monotonic else float)
         self.clock = clock
@@ -59,6 +61,7 @@ class Driver:
         self._pacers: dict[asyncio.AbstractEventLoop, Pacer] = {}
         self.limit_changes: deque[tuple[float, LimitChanged]] = deque(maxlen=MOST_CHANGES)
         self._meter = meter
+        self.lookout = Lookout(clock, holders(self), partial(self.call, self.gate.see))
         self.link = None if store is None else Link(store, self.gate.open_books().quotas, self.lock, clock)
         self._note(options, policy)
         self.leaving = False  # readiness fails, although work is still taken
@@ -200,6 +203,10 @@ class Driver:
         """The answer to a request with a deadline has begun."""
         permit.answered = permit.answered or self.clock()
 
+    def first_piece(self, permit: Permit) -> None:
+        """A streamed answer has sent its first content."""
+        self.call(self.gate.first_piece, permit)
+
     def hung_up(self, permit: Permit) -> None:
         """The caller of running work has gone. The work goes on, and keeps its slot."""
         self.call(self.gate.hung_up, permit)
@@ -268,7 +275,9 @@ class Driver:
             items = outbox.copy()
             outbox.clear()
         for item in items:
-            if not isinstance(item, Ticket):
+            if isinstance(item, LookWanted):
+                self.lookout.look_soon()
+            elif not isinstance(item, Ticket):
                 if isinstance(item, LimitChanged):
                     self.limit_changes.append((self.clock(), item))
                 self._sink(item)

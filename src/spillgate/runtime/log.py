@@ -8,6 +8,7 @@ from typing import Generic, ParamSpec, TypeVar
 from spillgate.admission.events import (
     Event,
     LimitChanged,
+    QueueSeen,
     Ranking,
     SheddingContinues,
     SheddingStarted,
@@ -35,6 +36,10 @@ def log_event(event: Event, *, shadow: bool) -> None:
             names = _ranked("routes", event.routes) + _ranked("tenants", event.tenants)
             logger.warning(
                 "%sshedding %s: %s %d requests in %.1f s%s", prefix, state, verb, refused, lasted, names
+            )
+        case QueueSeen():
+            logger.warning(
+                "%s%s; the limit %s %s", prefix, event, "would be" if shadow else "is", event.limit
             )
         case LimitChanged(routes, before, after, evidence):
             logger.debug("limit of %r went from %d to %s: %s", routes, before, after, evidence)

@@ -10,10 +10,11 @@ from typing import Generic, TypeVar
 
 from spillgate.admission.lane import Permit
 from spillgate.admission.request import Request
-from spillgate.runtime.context import CURRENT, OUTSIDE, RequestContext, current, owner
+from spillgate.runtime.context import CURRENT, ON_THREADS, OUTSIDE, RequestContext, current, owner
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.escapes import escaped_refusal, outcome_of, relayed
 from spillgate.terms import Outcome, Refusal
+from spillgate.wire.streams import has_content
 
 T = TypeVar("T")
 
@@ -21,7 +22,7 @@ T = TypeVar("T")
 class Serving:
     """`permit` is None for work that needs none of its own. `vouched` is the request that the work sees."""
 
-    __slots__ = ("_driver", "_token", "_vouched", "context", "escaped", "permit", "refusal")
+    __slots__ = ("_driver", "_thread", "_token", "_vouched", "context", "escaped", "permit", "refusal")
 
     def __init__(self, driver: Driver, permit: Permit | None, vouched: Request) -> None:
         self.permit = permit  # None again once it is released
@@ -31,6 +32,7 @@ class Serving:
         self._driver = driver
         self._vouched = vouched
         self._token: Token[RequestContext] | None = None  # while the request is current
+        self._thread: int | None = None  # that has been given over to it
 
     def begin(
         self, task_or_thread: object, outer: RequestContext | None, borrowed: Permit | None = None
@@ -39,7 +41,14 @@ class Serving:
         permit = self.permit or borrowed
         context = self.context = RequestContext(self._driver, self._vouched, permit, task_or_thread, outer)
         self._token = CURRENT.set(context)
+        if type(task_or_thread) is int and ON_THREADS.setdefault(task_or_thread, context) is context:
+            self._thread = task_or_thread
         return context
+
+    def note_piece(self) -> None:
+        """Call when a streamed answer has some content to send. Only the first call counts."""
+        if self.permit is not None and not self.permit.streaming:
+            self._driver.first_piece(self.permit)
 
     def count_as(self, outcome: Outcome) -> None:
         if self.permit is not None:
@@ -62,6 +71,9 @@ class Serving:
 
     def _leave(self) -> None:
         token, self._token = self._token, None
+        if self._thread is not None:
+            ON_THREADS.pop(self._thread, None)
+            self._thread = None
         if token is not None:
             try:  # noqa: SIM105 (every request comes here, and `suppress` is slower)
                 CURRENT.reset(token)
@@ -88,7 +100,7 @@ class Pieces(Generic[T]):
         self._serving = serving
         self._done: Callable[[], None] | None = done
         self._items: Iterator[T] | None = None
-        self._exhausted = False
+        self._exhausted, self._first = False, True
 
     def __iter__(self) -> Iterator[T]:
         return self
@@ -97,10 +109,14 @@ class Pieces(Generic[T]):
         with self._serving:
             self._items = iter(self._source) if self._items is None else self._items
             try:
-                return next(self._items)
+                piece = next(self._items)
             except Exception:
                 self._exhausted = True
                 raise
+        if self._first and (not isinstance(piece, bytes) or has_content(piece)):
+            self._first = False
+            self._serving.note_piece()
+        return piece
 
     def close(self) -> None:
         done, self._done = self._done, None

@@ -8,7 +8,7 @@ from typing import Any
 from spillgate.admission.events import Event
 from spillgate.admission.policy import Policy
 from spillgate.runtime.checks import is_count, is_number, is_plain_function, require, tier
-from spillgate.runtime.context import METER
+from spillgate.runtime.context import METER, PermitHolders
 from spillgate.runtime.draining import drain_on_sigterm, until_idle
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.guard import Guard, Work
@@ -72,7 +72,7 @@ class Shedder:
         self._on_event = on_event and Hook("on_event", on_event, None)
         options = self.tuning.options
         store = None if options.fleet is None else _store_at(options.fleet)
-        self.driver = Driver(options, clock, pressure, self._report, store, METER)
+        self.driver = Driver(options, clock, pressure, self._report, store, METER, PermitHolders)
         self.tuning.start(self.driver.follow)
 
     @property

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from spillgate.admission.events import LimitChanged
+from spillgate.admission.events import LimitChanged, QueueSeen
 from spillgate.admission.limit.in_force import Basis
 from spillgate.admission.request import IDLE_LANES, STALLED, SUBSCRIPTIONS
 from spillgate.runtime.driver import Driver
@@ -20,6 +20,7 @@ class LaneSnapshot:
     queued: int
     ramp: int | None  # while there is no limit: how many may run before newcomers are briefly delayed
     stuck: int  # of those in flight: left behind by later requests, and added to the limit
+    bottleneck: QueueSeen | None  # what its admitted requests are seen to wait for; `str()` words it
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +55,9 @@ def take_snapshot(driver: Driver, mode: Mode) -> Snapshot:
             value = lane.limit.value
             limit, ramp = (None, value) if lane.limit.basis is Basis.UNPROVEN else (value, None)
             load = lane.in_flight, lane.queue.size
-            lanes.append(LaneSnapshot(lane.name, tuple(routes), limit, *load, ramp, lane.stuck))
+            lanes.append(
+                LaneSnapshot(lane.name, tuple(routes), limit, *load, ramp, lane.stuck, lane.bottleneck)
+            )
     by_reason: Counter[Reason] = Counter()
     by_criticality: Counter[Criticality] = Counter()
     for tier, counts in zip(

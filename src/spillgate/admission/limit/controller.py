@@ -5,30 +5,34 @@
     WATCH --all late, demand surged-->  HOLD      HOLD  --fresh requests overtake---->  WATCH
     WATCH --backlog keeps growing---->  HOLD      HOLD  --calm, or stalled and steady>  OPEN
     WATCH --callers give up---------->  HOLD      HOLD  --a first baseline was wrong->  OPEN
-    WATCH --recovered, or level------>  OPEN      any   --a queue is seen directly--->  HOLD
+    WATCH --recovered, or level------>  OPEN      HOLD  --a queue in sight is all---->  SEEN
+    OPEN, WATCH --a flooded queue is in sight-->  SEEN  --what is behind it is slow-->  HOLD
 
-Nothing that leads to HOLD needs a cut to have any effect, so it works on each of many processes that fill
-one queue. `trend` judges the backlog in WATCH, and `held` has the value of the limit in HOLD.
+SEEN dips and ends as HOLD does. Nothing that leads to either needs a cut to have any effect, so it works on
+each of many processes that fill one queue. `trend` judges the backlog in WATCH, and `held` has the value of
+the limit.
 """
 
 from enum import Enum
 from typing import NamedTuple
 
-from spillgate.admission.limit.dips import DEPTH
+from spillgate.admission.limit.dips import DEPTH, SOON
 from spillgate.admission.limit.held import GAIN, HeldLimit
-from spillgate.admission.limit.readings import ALREADY_LATE, NOTHING, Reading, Window
+from spillgate.admission.limit.readings import ALREADY_LATE, NOTHING, Reading, Sight, Window
 from spillgate.admission.limit.trend import Trend
 
 LEAVING = 0.3  # the share of late requests whose callers give up, when waiting for more signs is pointless
 MOST_MISTAKES = 2  # limits that are let go as needless, after which only a growing backlog sets another
 CALM = 16  # latencies with room to spare, after which the limit ends
 STALL = 4  # latencies in which nothing ends
+IN_SIGHT = "the queue is in sight"
 
 
 class State(Enum):
     OPEN = "open"
     WATCH = "watch"
     HOLD = "hold"
+    SEEN = "seen"
     DIP = "dip"
 
 
@@ -46,7 +50,7 @@ class Controller:
         self.window = NOTHING
         self.unloaded = 1.0  # the slowdown with no queue, by which the routes' baselines are wrong
         self.trend: Trend  # in WATCH
-        self.held: HeldLimit  # in HOLD and DIP
+        self.held: HeldLimit  # in HOLD, SEEN and DIP
         self._enforcing = enforcing
         self._entered = 0.0  # when the present state began
         self._mistakes = 0
@@ -57,11 +61,10 @@ class Controller:
         return self.step.state is State.WATCH and self.trend.reference is not None
 
     def review(self, reading: Reading) -> Step:
+        sight = reading.sight
         match self.step.state:
-            case State.OPEN | State.WATCH if waiting := reading.waiting_inside:
-                step = self._begin_holding(
-                    reading, reading.in_flight - waiting, f"{waiting} requests wait in a queue"
-                )
+            case State.OPEN | State.WATCH if sight and sight.flooded and self._mistakes < MOST_MISTAKES:
+                step = self._begin_holding(reading, reading.in_flight - sight.waiting, IN_SIGHT, sight)
             case State.OPEN | State.WATCH if not reading.late:
                 step = Step(State.OPEN, None, "requests are on time again")
             case State.WATCH | State.HOLD if reading.hits_outweigh and not self._may_be_cheaper(reading):
@@ -74,8 +77,10 @@ class Controller:
                 step = Step(State.WATCH, None, "most requests are late")
             case State.WATCH:
                 step = self._watch(reading)
-            case State.HOLD:
+            case State.HOLD | State.SEEN:
                 self.held.observe(reading)
+                if sight is not None:
+                    self.held.see(reading, sight)
                 step = self._end_of_hold(reading) or self._hold(reading)
             case State.DIP:
                 step = self._dip(reading)
@@ -109,16 +114,17 @@ class Controller:
             self.window = trend.next_cohort(reading)
         return self.step
 
-    def _begin_holding(self, reading: Reading, knee: float, reason: str) -> Step:
-        self.held, self.window = HeldLimit(reading, knee), NOTHING
+    def _begin_holding(self, reading: Reading, knee: float, reason: str, sight: Sight | None = None) -> Step:
+        self.held, self.window = HeldLimit(reading, knee, sight), NOTHING
         return self._holding(reason)
 
     def _holding(self, reason: str, mistaken: bool = False) -> Step:
-        return Step(State.HOLD, max(1, round(self.held.limit)) + self.held.extra, reason, mistaken)
+        state = State.SEEN if self.held.in_sight else State.HOLD
+        return Step(state, max(1, round(self.held.limit)) + self.held.extra, reason, mistaken)
 
     def _end_of_hold(self, reading: Reading) -> Step | None:
         now, cohort, held, latency = reading.now, reading.cohort, self.held, self.held.latency(reading)
-        if held.was_needless(reading):
+        if not held.in_sight and held.was_needless(reading):
             self.unloaded = cohort.slowdown
             return Step(State.OPEN, None, "its first requests were quicker than most", mistaken=True)
         # While latency is high others may be filling the queue, and they need this process to dip with them.
@@ -126,7 +132,8 @@ class Controller:
             return Step(State.OPEN, None, "demand has stayed below the limit")
         if now - max(reading.last_end, held.last_pressed) > STALL * latency * max(1.0, 4 / held.limit):
             return Step(State.OPEN, None, "nothing ends, and the backlog is not growing")
-        two_speeds = reading.overtaken or (cohort.left_out > 0.4 and cohort.quick_end < GAIN * self.unloaded)
+        two_speeds = cohort.left_out > 0.4 and cohort.quick_end < GAIN * self.unloaded and not held.in_sight
+        two_speeds |= reading.overtaken
         if two_speeds and self._mistakes <= MOST_MISTAKES:
             self._mistakes += 1
             return self._let_go(reading, "fresh requests pass the slow ones, so those are in no queue")
@@ -148,6 +155,8 @@ class Controller:
         held.keep_a_trickle(reading)
         due = held.dips.is_due(reading.wall, latency) and self._enforcing
         in_use = reading.now - held.last_busy < latency or held.is_slow
+        if held.in_sight:  # a dip can only show a further queue behind this one, so it is not urgent
+            in_use = reading.pressed and reading.now - held.began > SOON * latency
         if not held.drained:
             held.drain(reading)
             if held.drained:
@@ -155,11 +164,13 @@ class Controller:
         elif due and in_use and held.measured and not held.doubling:
             held.extra, held.drained, held.measured, self.window = 0, False, not held.dips.unsure, NOTHING
             depth = held.dips.depth if reading.pressed or reading.queued else DEPTH
-            return Step(State.DIP, max(1, int(held.limit * depth + 0.4)), "measuring the baseline again")
+            limit = depth * (GAIN * held.knee if held.in_sight else held.limit)
+            return Step(State.DIP, max(1, int(limit + 0.4)), "measuring the baseline again")
         elif reading.cohort.complete:
             mistaken = held.learn(reading, self.window)
             self.window = held.next_cohort(reading)
-            return self._holding(f"latency is {held.slowdown / self.unloaded:.1f}x its baseline", mistaken)
+            slow = f"latency is {held.slowdown / self.unloaded:.1f}x its baseline"
+            return self._holding(IN_SIGHT if held.in_sight else slow, mistaken)
         return self._holding(self.step.reason)
 
     def _dip(self, reading: Reading) -> Step:

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Iterable
 from itertools import islice
-from math import inf, sqrt
+from math import inf
 
+from spillgate.admission.events import QueueSeen
 from spillgate.admission.lane import Lane
-from spillgate.admission.limit.controller import Controller, Step
-from spillgate.admission.limit.held import GAIN
-from spillgate.admission.limit.readings import ALREADY_LATE, Reading, Usual
-from spillgate.admission.limit.route_stats import CHANCE, FEW, LATE, OVERDUE, RouteStats
+from spillgate.admission.limit.controller import Controller, State, Step
+from spillgate.admission.limit.held import GAIN, SPARE
+from spillgate.admission.limit.readings import ALREADY_LATE, Reading, Sight, Usual, beyond_chance
+from spillgate.admission.limit.route_stats import CHANCE, FEW, LATE, OVERDUE, SURGE, RouteStats
+from spillgate.admission.limit.sight import Sightings
 from spillgate.admission.limit.timing import UNSURE, Baseline, Mark, Measure, Sample, measure
 from spillgate.terms import SERVED
 
-SURGE, RISE = 1.7, 1.15  # times the earlier throughput: lately, and over the long run
+RISE = 1.15  # times the earlier throughput, over the long run
 UNSERVED = 0.3  # the share of a surge that must be piling up; with less, throughput has followed it
 FEWEST_HITS = 0.3  # as a share: fewer are only the quick end of a long tail
 FAILING = 0.4  # the share of requests that, if they fail in a surge, show a full pool as lateness would
@@ -25,6 +27,10 @@ class Group:
         self.lane = lane  # its members are in it only while there is a limit
         self.members: dict[RouteStats, Mark] = {}  # with their counts from when they turned late
         self.controller = Controller(enforcing=enforcing)
+        self.sightings = Sightings()
+        self.first_piece = 0.0  # the usual time to it, while the members go by that
+        self.seen: QueueSeen | None = None  # the longest line that was found last
+        self.logged = False  # whether the log has named it
         self.next_review = -inf
         self.late_since = now
         self.service_time = 0.0  # of its members' requests, in their recent mix
@@ -50,6 +56,10 @@ class Group:
         return self.controller.step.limit is not None
 
     @property
+    def in_sight(self) -> bool:
+        return self.limited and self.controller.held.in_sight
+
+    @property
     def usual_rate(self) -> float:
         return sum(mark.throughput for mark in self.members.values())
 
@@ -64,6 +74,7 @@ class Group:
 
     def remove(self, stats: RouteStats) -> None:
         del self.members[stats]
+        self.sightings.forget(stats)
         self._mix.pop(stats.baseline, None)
         self._cohort = [each for each in self._cohort if each.baseline is not stats.baseline]
 
@@ -87,6 +98,7 @@ class Group:
         baseline, latency = sample.baseline, sample.time(now)
         self._served, self._last_served = self._served + 1, now
         self._work += baseline.mean
+        self.sightings.note_served(stats, sample, now)
         self._mix[baseline] = self._mix.get(baseline, 0.0) + 1
         overdue = OVERDUE * max(1.0, self.controller.unloaded)
         if latency < overdue * baseline.latency:
@@ -99,7 +111,7 @@ class Group:
             self._overtaking += (passed - self._overtaking) / 4
 
     def review(self, now: float, wall: float) -> Step:
-        usual = self._usual()
+        usual = self._usual(now)
         self.service_time = usual.service_time
         self.next_review = now + usual.service_time / (4 + 4 * usual.spread**2)
         if now - self._work_since > RECENT * usual.service_time:
@@ -120,6 +132,9 @@ class Group:
             self._last_end,
             self._last_served,
         )
+        reading.sight = self._sight(reading)
+        if self.first_piece:
+            self.next_review = min(self.next_review, now + self.first_piece / 2)
         if self.limited:
             self._read_under_limit(reading)
         else:
@@ -148,11 +163,31 @@ class Group:
         self.service_time *= factor
         self.controller.rescale()
 
-    def _usual(self) -> Usual:
+    def note_look(self, waiting: set[Sample], now: float) -> None:
+        in_flight = sum(len(stats.running) for stats in self.members)
+        self.sightings.note_look(waiting, in_flight, self.controller.step.state is State.DIP, now)
+
+    def _sight(self, reading: Reading) -> Sight | None:
+        """First pieces tell more than a look, as they include the wait at any pool."""
+        flooded, now = self.sightings.flooded, reading.now
+        sight = self.sightings.take(self.in_sight)
+        streams = [(stats, pieces) for stats in self.members if (pieces := stats.streams(now))]
+        if len(streams) < len(self.members):
+            self.first_piece = 0.0
+            return sight
+        self.first_piece = max(pieces.usual for _, pieces in streams)
+        waiting = sum(len(pieces.overdue(reversed(stats.running), 1, now)) for stats, pieces in streams)
+        not_streamed = sum(max(0.0, pieces.gap - 1) for _, pieces in streams)
+        turn = reading.usual.service_time / max(1, reading.in_flight - waiting)  # between two admissions
+        room = (GAIN - 1) * self.first_piece / turn + SPARE / 2 + not_streamed
+        return Sight(waiting, flooded, room, RECENT * max(self.first_piece, turn))
+
+    def _usual(self, now: float) -> Usual:
         mix = [(baseline, count) for baseline, count in self._mix.items() if baseline.weight]
         total = sum(count for _, count in mix)
         if not total:
-            return Usual(self.service_time or 1.0, 1.0, 1.0, 0.0, 0.0, 0.0)
+            so_far = max(stats.time_so_far(now) for stats in self.members)
+            return Usual(so_far or self.service_time or 1.0, 1.0, 1.0, 0.0, 0.0, 0.0)
         service_time = sum(each.mean * count for each, count in mix) / total
         return Usual(
             service_time,
@@ -258,7 +293,3 @@ def _exceeds(routes: Iterable[RouteStats], rate: Callable[[RouteStats], float], 
         offered += each.offered - each.late_since.offered
         expected += rate(each) * (now - each.late_since.at)
     return beyond_chance(offered, expected)
-
-
-def beyond_chance(count: float, expected: float) -> bool:
-    return count > expected + 2 * sqrt(max(0.0, expected)) + 2

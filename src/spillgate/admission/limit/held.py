@@ -1,13 +1,14 @@
 """The value of a limit, from when it is set until it is let go.
 
-It follows one law, as TCP Vegas does: the gain, times throughput, times the baseline. The rest of this module
-is for when the baseline is wrong, and the law alone would cut for ever.
+It follows one law, as TCP Vegas does: the gain, times throughput, times the baseline. Where the queue is in
+sight and explains all of the delay, the knee need not be inferred: it is those in flight less those waiting.
+The rest of this module is for when the baseline is wrong, and the law alone would cut for ever.
 """
 
 from math import exp, inf, log, sqrt
 
 from spillgate.admission.limit.dips import SOON, SOONEST, Dips
-from spillgate.admission.limit.readings import Reading, Window, enough
+from spillgate.admission.limit.readings import Reading, Sight, Window, enough
 from spillgate.admission.limit.timing import UNSURE
 
 GAIN = 1.5  # the limit over the knee, and so the latency over the baseline
@@ -18,16 +19,25 @@ SQUEEZED = 0.6  # of the last confirmed limit: a cut this deep should have lower
 DEEP_CUT, RELIEF = 3, 2.2  # cutting a real queue's pile to a third lowers latency by more than this factor
 
 
+def room_for(knee: float, sight: Sight | None = None) -> float:
+    """How many requests a limit lets wait inside the service."""
+    return (GAIN - 1) * knee + SPARE if sight is None or sight.room is None else sight.room
+
+
 class HeldLimit:
-    def __init__(self, reading: Reading, knee: float) -> None:
-        self.limit = GAIN * knee + SPARE
+    def __init__(self, reading: Reading, knee: float, sight: Sight | None = None) -> None:
+        self.limit = knee + room_for(knee, sight)
+        self.in_sight = sight is not None  # the limit follows a queue in sight, and not the law
+        self._seen_knee, self._saw_at = knee, reading.now
+        self._waiting_share = (self.limit - knee) / self.limit if sight else 0.0  # of those in flight, lately
         self.dips = Dips(reading)
         self.slowdown = GAIN  # of the latest cohorts
-        self._began = reading.now
+        self.began = reading.now
         self.last_busy = reading.now  # when the limit was last nearly reached
         self.last_pressed = reading.now  # when the backlog was last growing, or empty
         self.drained = False  # the work that was in flight beyond the limit has ended
-        self.tentative = self.dips.unsure  # it rests on a few requests, and no cohort has borne it out yet
+        # It rests on a few requests, and no cohort has borne it out yet.
+        self.tentative = self.dips.unsure and not self.in_sight
         self.measured = not self.tentative  # false while an unsure baseline has had no cohort since a dip
         self.doubling = False  # a young baseline has proved too low, and the knee is being sought anew
         self.extra = 0  # slots that make room for the next probe
@@ -43,7 +53,7 @@ class HeldLimit:
     @property
     def knee(self) -> float:
         """The slots that do useful work."""
-        return max(self.limit - SPARE, SPARE) / GAIN
+        return max(self._seen_knee, 1.0) if self.in_sight else max(self.limit - SPARE, SPARE) / GAIN
 
     @property
     def is_slow(self) -> bool:
@@ -68,6 +78,21 @@ class HeldLimit:
         if reading.pressed or not reading.queued:
             self.last_pressed = reading.now
 
+    def see(self, reading: Reading, sight: Sight) -> None:
+        """Move the limit towards the knee in sight. Under the law, that can only lower it."""
+        elapsed, self._saw_at, in_flight = reading.now - self._saw_at, reading.now, reading.in_flight
+        weight = min(0.5, elapsed / self.latency(reading))
+        self._waiting_share += (sight.waiting / max(1, in_flight) - self._waiting_share) * weight
+        knee = max(0.0, (self.limit if abs(in_flight - self.limit) < 1.5 else in_flight) - sight.waiting)
+        if sight.waiting or knee > self._seen_knee:
+            self._seen_knee += (knee - self._seen_knee) * weight
+        room = room_for(knee, sight)
+        change = knee + room - self.limit
+        if sight.waiting > room if change < 0 else self.in_sight:
+            self.limit = max(
+                1.0, self.limit + change * (min(0.5, elapsed / sight.pace) if sight.pace else weight)
+            )
+
     def was_needless(self, reading: Reading) -> bool:
         """Whether a deep cut has left requests as slow as they were in the pile."""
         cut = self._pile / max(self.limit, 1.0)
@@ -79,7 +104,7 @@ class HeldLimit:
 
     def drain(self, reading: Reading) -> None:
         """No request shows the latency under the limit yet, but throughput shows the knee."""
-        if reading.now > self._began + self.latency(reading):
+        if reading.now > self.began + self.latency(reading) and not self.in_sight:
             knee = max(reading.busy, min(reading.usual.busy, self.knee))
             self.limit = self._confirmed = GAIN * knee + SPARE
         self.drained = reading.in_flight <= self.limit + 1
@@ -98,7 +123,7 @@ class HeldLimit:
         """
         latency = reading.usual.service_time * min(self.slowdown, 2 * GAIN * self.dips.unloaded)
         longest = max(3 * (1 + reading.usual.spread**2) * latency, 1.0)
-        if reading.last_served > self._began and not self.drained:
+        if reading.last_served > self.began and not self.drained:
             longest = inf
         if reading.now - reading.last_start > min((1 + self._probes) * latency, longest):
             beyond = max(0, reading.in_flight - round(self.limit))
@@ -115,6 +140,8 @@ class HeldLimit:
         if not cohort.count:
             return False
         slowdown, error = max(cohort.slowdown, 1e-3), reading.usual.spread / sqrt(cohort.count)
+        if self._goes_by_sight(reading, slowdown, error):
+            return False
         binds = self._last_full >= window.start
         if not self.doubling and self._is_unrelieved(reading, RELIEF):
             dips.suppose(slowdown, cohort.count)
@@ -144,6 +171,24 @@ class HeldLimit:
         if raised := self.dips.unloaded > GAIN * before:
             self.limit = max(self.limit, self._confirmed)
         return raised
+
+    def _goes_by_sight(self, reading: Reading, slowdown: float, error: float) -> bool:
+        """A pool may be full because the database behind it is. Then its holders are slow too."""
+        dips, holders = self.dips, slowdown * (1 - self._waiting_share)
+        is_seen = self.in_sight or (
+            self._waiting_share > 0.01 and self._saw_at > reading.now - self.latency(reading)
+        )
+        if is_seen and dips.unsure:
+            dips.suppose(max(holders, 1e-3), reading.cohort.count)
+        # It takes more to leave than to come back, so that noise does not make it flap.
+        most = GAIN * exp(2 * error) if self.in_sight else sqrt(GAIN)
+        harmless = self._loss - dips.loss < MOST_LOSS / (1 if self.in_sight else 4)
+        self.in_sight = is_seen and holders < most * dips.unloaded and harmless
+        if self.in_sight:
+            self.doubling = self.tentative = False
+            self._timed += reading.cohort.count
+            self.slowdown, self._confirmed = sqrt(self.slowdown * slowdown), self.limit
+        return self.in_sight
 
     def _is_unrelieved(self, reading: Reading, relief: float) -> bool:
         """Whether requests are late even under the limit, so that the first baseline must be too low."""

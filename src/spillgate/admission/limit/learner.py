@@ -6,16 +6,30 @@ alone may have too few requests to go by, and a route is split off only on evide
 """
 
 from collections.abc import Callable
-from math import inf
+from dataclasses import replace
+from math import inf, sqrt
 
-from spillgate.admission.events import LimitChanged
+from spillgate.admission.events import LimitChanged, LookWanted, QueueSeen
 from spillgate.admission.lane import Lane, Permit, Route
 from spillgate.admission.limit.controller import State, Step
-from spillgate.admission.limit.group import SURGE, Group, beyond_chance
+from spillgate.admission.limit.first_pieces import FirstPieces
+from spillgate.admission.limit.group import Group
 from spillgate.admission.limit.held import GAIN
 from spillgate.admission.limit.in_force import HARD_CAP, Basis, Limit
-from spillgate.admission.limit.route_stats import CHANCE, FEW, LATE, PROOF, RAMP_FLOOR, STUCK, RouteStats
-from spillgate.admission.limit.timing import Mark
+from spillgate.admission.limit.readings import beyond_chance
+from spillgate.admission.limit.route_stats import (
+    CHANCE,
+    FEW,
+    LATE,
+    OVERDUE,
+    PROOF,
+    RAMP_FLOOR,
+    STUCK,
+    SURGE,
+    RouteStats,
+)
+from spillgate.admission.limit.sight import Sighting, Waiters, count_of, is_flooded, starts_a_limit
+from spillgate.admission.limit.timing import Mark, Sample
 from spillgate.admission.scheduler import Scheduler
 from spillgate.terms import SERVED, Outcome
 
@@ -25,6 +39,9 @@ QUICK = 0.001  # seconds: quicker routes are not watched for hang-ups, and pass 
 COLD_DELAY = 1.0  # seconds that the ramp may delay a request, while the route is young
 COLD_WAIT = 20.0  # the same in a growing crowd, while nothing at all has been served
 YOUNG = 5  # service times
+LOOKS = 8  # in a service time, while they find waiters
+RAREST_LOOK = 8.0  # seconds, or a service time, to which looks that find nothing back off
+SHARES_THE_WAIT = 0.2  # of a route's requests in flight: with fewer waiting, the queue is little to it
 
 
 class Learner:
@@ -45,6 +62,7 @@ class Learner:
         self._watches: dict[RouteStats, RouteWatch] = {}
         self._suspects: dict[RouteWatch, None] = {}
         self._groups: list[Group] = []
+        self._asked = -inf  # for a look
 
     def new_route(self, name: str) -> Route:
         route = Route(name, self._new_lane())
@@ -71,19 +89,120 @@ class Learner:
         if watch.route.lane.queue.size:
             self._scheduler.dispatch(watch.route.lane, now)
 
+    def ask_for_a_look(self, interval: float, now: float) -> bool:
+        """False if another route has just done so."""
+        if due := now - self._asked >= interval:
+            self._asked = now
+            self._scheduler.outbox.append(LookWanted())
+        return due
+
+    def see(self, sightings: list[Sighting], now: float) -> None:
+        """Take in a look. Routes that wait for one object come under one limit."""
+        found: dict[Group, set[Sample]] = {}
+        for sighting in sightings:
+            waiters = self._waiters_of(sighting)
+            if waiters and (group := self._group_for(sighting, waiters, now)) is not None:
+                waiting = found.setdefault(group, set())
+                own = {stats: samples for stats, samples in waiters.items() if stats in group.members}
+                if count_of(own) > len(waiting):
+                    self._name_queue(group, own, sighting.kind, sighting.place)
+                waiting.update(*own.values())
+        for group in list(self._groups):
+            group.note_look(found.get(group, set()), now)
+            if group.sightings.flooded or group.limited:
+                self._steer(group, now)
+            if group.in_sight and not group.first_piece:
+                self._part_with_bystanders(group, now)
+
+    def see_streams(self, watch: "RouteWatch", pieces: FirstPieces, now: float) -> None:
+        """The same, for a route with no limit whose first pieces may be overdue."""
+        stats = watch.stats
+        late = {stats: pieces.overdue(reversed(stats.running), OVERDUE, now)}
+        if count_of(late) >= FEW * pieces.gap and is_flooded(late, watch.own_lane.queue.size, now):
+            group = watch.group or self._new_group(now)
+            if watch.group is None:
+                self._join(watch, group, now)
+            group.sightings.flooded, group.next_review = True, now
+
+    def _waiters_of(self, sighting: Sighting) -> Waiters:
+        waiters: Waiters = {}
+        for permit in sighting.permits:
+            watch, sample = permit.route and permit.route.watch, permit.sample
+            ours = isinstance(watch, RouteWatch) and watch.stats in self._watches
+            if (
+                ours
+                and isinstance(watch, RouteWatch)
+                and sample
+                and sample.number
+                and sample in watch.stats.running
+            ):
+                waiters.setdefault(watch.stats, set()).add(sample)
+        return waiters
+
+    def _group_for(self, sighting: Sighting, waiters: Waiters, now: float) -> Group | None:
+        """The group that this queue belongs to, if it is one. The routes that it delays join that."""
+        delayed = {
+            stats: samples
+            for stats, samples in waiters.items()
+            if len(samples) > SHARES_THE_WAIT * len(stats.running)
+        }
+        watches = [self._watches[stats] for stats in delayed]
+        group = next(
+            (each for each in self._groups if each.limited and sighting.key in each.sightings.keys), None
+        )
+        if group is None and count_of(waiters) < 2:  # a request's own semaphore
+            return None
+        for watch in watches:
+            watch.look_interval = 0.0
+        groups = [each for each in self._groups if any(watch.group is each for watch in watches)]
+        group = group or next((each for each in groups if each.limited), None)
+        if group is None:
+            if not delayed or not starts_a_limit(
+                delayed, sum(each.own_lane.queue.size for each in watches), now
+            ):
+                return None
+            group = self._new_group(now)
+            group.sightings.flooded = True
+        if sighting.key not in group.sightings.keys:
+            group.sightings.keys.append(sighting.key)
+        for watch in watches if group.in_sight or group.sightings.flooded else ():
+            if watch.group is not group and (group is not watch.apart_from or count_of(delayed) > PROOF):
+                if watch.group is not None:
+                    self._leave(watch, watch.group)
+                self._join(watch, group, now)
+        return group
+
+    def _name_queue(self, group: Group, waiters: Waiters, kind: str, place: str | None) -> None:
+        ranked = sorted(waiters, key=lambda stats: -len(waiters[stats]))
+        routes = tuple(self._watches[stats].route.name for stats in ranked)
+        group.seen = QueueSeen(routes, count_of(waiters), kind, place)
+
+    def _part_with_bystanders(self, group: Group, now: float) -> None:
+        for watch in self._members(group):
+            if group.sightings.do_wait([watch.stats]) is False:
+                watch.stats.misjudged, watch.apart_from = True, group
+                if len(group.members) == 1:
+                    self._announce(group, Step(State.OPEN, None, "most requests do not wait in that queue"))
+                self._set_free(watch, group, now)
+
+    def _new_group(self, now: float) -> Group:
+        self._groups.append(group := Group(self._new_lane(), now, enforcing=self._enforcing))
+        return group
+
     def _regroup(self, watch: "RouteWatch", now: float) -> None:
         group, held = watch.group, [each for each in self._groups if each.limited]
         if group is not None and group.limited:
             if len(group.members) > 1 and _stands_apart(watch, group, now):
                 watch.apart_from = group
                 return self._leave(watch, group)
-            held = held[: held.index(group)]  # it may still join an older one
-        if joined := next((each for each in held if _belongs(watch, each, now)), None):
+            held = [] if group.in_sight else held[: held.index(group)]  # it may still join an older one
+        if joined := next((each for each in held if not each.in_sight and _belongs(watch, each, now)), None):
             if group is not None:
                 self._leave(watch, group)
             self._join(watch, joined, now)
         elif group is None:
-            watch.stats.learning = not held  # what a route learns beside a flood may be that flood's queue
+            # What a route learns beside a flood may be that flood's queue, unless that queue is in sight.
+            watch.stats.learning = all(each.in_sight for each in held)
             self._suspect(watch, now)
         return None
 
@@ -102,7 +221,7 @@ class Learner:
             ]
             if sum(each.stats.evidence - CHANCE for each in late) < PROOF + len(self._watches) / 8:
                 return
-        self._groups.append(group := Group(self._new_lane(), now, enforcing=self._enforcing))
+        group = self._new_group(now)
         for each in late:
             self._join(each, group, now)
 
@@ -125,14 +244,17 @@ class Learner:
 
     def _dissolve(self, group: Group, now: float) -> None:
         for watch in self._members(group):
-            self._leave(watch, group)
-            stats = watch.stats
             if group.controller.unloaded != 1:
-                stats.rescale(group.controller.unloaded)
-            stats.forget_lateness()
-            stats.ramp = max(stats.ramp, 2 * (watch.own_lane.in_flight + watch.own_lane.queue.size))
-            watch.set_ramp(now)
-            self._scheduler.dispatch(watch.own_lane, now)
+                watch.stats.rescale(group.controller.unloaded)
+            self._set_free(watch, group, now)
+
+    def _set_free(self, watch: "RouteWatch", group: Group, now: float) -> None:
+        self._leave(watch, group)
+        stats = watch.stats
+        stats.forget_lateness()
+        stats.ramp = max(stats.ramp, 2 * (watch.own_lane.in_flight + watch.own_lane.queue.size))
+        watch.set_ramp(now)
+        self._scheduler.dispatch(watch.own_lane, now)
 
     def _steer(self, group: Group, now: float) -> None:
         before, lane = group.controller.step, group.lane
@@ -145,7 +267,8 @@ class Learner:
             lane.limit.set(min(HARD_CAP, step.limit + lane.stuck), Basis.PROVEN)
             lane.service_time = group.service_time * group.controller.unloaded
             lane.rate = max(group.controller.held.knee / lane.service_time, group.usual_rate)
-            lane.waits.tentative = group.controller.held.tentative
+            lane.waits.tentative, lane.waits.first_piece = group.controller.held.tentative, group.first_piece
+            self._show_queue(group, now)
             if before.limit is None:
                 lane.waits.inside_since = group.late_since
                 for watch in self._members(group):
@@ -160,10 +283,28 @@ class Learner:
                 self._scheduler.transfer(watch.route, watch.own_lane)
                 self._scheduler.dispatch(watch.own_lane, now)
 
+    def _show_queue(self, group: Group, now: float) -> None:
+        """The log hears of it once, when it has led to refusals."""
+        lane = group.lane
+        if group.first_piece and not group.sightings.keys:
+            late = {
+                stats: samples
+                for stats in group.members
+                if stats.first_pieces
+                and (samples := stats.first_pieces.overdue(reversed(stats.running), 1, now))
+            }
+            if count_of(late) > (group.seen.waiting if group.seen and not group.logged else 0):
+                self._name_queue(group, late, "a first piece", None)
+        lane.by_looks = group.in_sight and not group.first_piece
+        lane.bottleneck = group.seen if group.in_sight or group.sightings.do_wait(group.members) else None
+        if lane.bottleneck is not None and lane.refused and not group.logged:
+            group.logged = True
+            self._scheduler.outbox.append(replace(lane.bottleneck, limit=lane.limit.value))
+
     def _report(self, group: Group, before: Step, step: Step) -> None:
         if step.mistaken and self._scheduler.recorder is not None:
             self._scheduler.recorder.lanes[self._name].false["experiment"] += group.lane.refused
-        if step.mistaken or (before.state is State.DIP and step.state is State.HOLD):
+        if step.mistaken or (before.state is State.DIP and step.state is not State.DIP):
             group.lane.refused = 0
         # The slot that is lent to a probe is no change of the limit.
         if (step.state, step.reason) != (before.state, before.reason) or step.state is State.DIP:
@@ -198,6 +339,8 @@ class RouteWatch:
             None  # a limit that it is not under, with its counts back then
         )
         self.quick = False
+        self.look_interval = 0.0  # it doubles with each look that finds none of this route waiting
+        self._looked, self._load_then = -inf, 0
         self._learner = learner
         self._next_review = -inf
 
@@ -211,6 +354,11 @@ class RouteWatch:
         sample = permit.sample = self.stats.begin(now - permit.worked, kind, not permit.worked)
         if self.group is not None and (self.group.begin(sample) or not self.group.limited):
             permit.watched |= not self.quick
+
+    def first_piece(self, permit: Permit, now: float) -> None:
+        if permit.sample is not None and permit.sample.number:
+            pieces = self.stats.first_pieces = self.stats.first_pieces or FirstPieces()
+            pieces.note(permit.sample, self.group is not None and self.group.limited, now)
 
     def hung_up(self, permit: Permit, now: float) -> None:
         if permit.sample is not None:
@@ -243,7 +391,27 @@ class RouteWatch:
         leisurely = self.quick and self.group is None and not self.route.lane.queue.size
         self._next_review = now + max(baseline.latency / 8, 4 * QUICK if leisurely else QUICK / 4)
         self.set_ramp(now)
+        if not self.quick:
+            self._seek_a_queue(now)
         self._learner.review(self, now)
+
+    def _seek_a_queue(self, now: float) -> None:
+        stats, group = self.stats, self.group
+        if stats.first_pieces is not None and (pieces := stats.streams(now)):
+            self._next_review = min(self._next_review, now + pieces.usual / 2)
+            if group is None or not group.limited:
+                self._learner.see_streams(self, pieces, now)
+        load, usual = len(stats.running) + self.own_lane.queue.size, stats.mark.long_run * stats.baseline.mean
+        if group is None and load <= usual + 3 * sqrt(usual) + FEW:
+            self._load_then = 0
+            return
+        time = stats.time_so_far(now)
+        if load > 1.25 * self._load_then or (group is not None and group.in_sight and group.sightings.keys):
+            self.look_interval = 0.0
+        least = max(time / LOOKS, QUICK)
+        if now - self._looked >= self.look_interval and self._learner.ask_for_a_look(least, now):
+            self._looked, self._load_then = now, max(load, self._load_then)
+            self.look_interval = min(2 * max(least, self.look_interval), max(RAREST_LOOK, time))
 
     def set_ramp(self, now: float) -> None:
         """Until it is known whether a crowd is a flood, the ramp keeps it from piling up in the service."""

@@ -1,7 +1,7 @@
 """All that the controller is told, and what it asks to have measured next."""
 
 from dataclasses import dataclass
-from math import inf
+from math import inf, sqrt
 from typing import NamedTuple
 
 from spillgate.admission.limit.timing import Measure
@@ -18,6 +18,16 @@ class Usual(NamedTuple):
     busy: float  # throughput times service time: the slots that were in use
 
 
+class Sight(NamedTuple):
+    """Direct evidence of a queue."""
+
+    waiting: float  # of the requests in flight
+    flooded: bool  # that is reason enough for a limit
+    # For streams, whose users feel every wait before the first piece:
+    room: float | None = None  # how many may wait
+    pace: float | None = None  # the seconds over which the limit should follow
+
+
 @dataclass(slots=True)
 class Reading:
     now: float
@@ -30,6 +40,7 @@ class Reading:
     last_end: float  # and when one last ended
     last_served: float = -inf  # and when one was last served
     hits_outweigh: bool = False  # a limit would refuse more cache hits than it would save of the rest
+    sight: Sight | None = None  # when there is news of a queue
     # Without a limit:
     late: bool = True  # most recent requests are
     demand_rose: bool = False  # by more than chance explains, over the long run
@@ -44,8 +55,6 @@ class Reading:
     pile: float = inf  # on an unsure baseline: the slowdown just before the limit, unless callers left then
     overtaken: bool = False  # fresh requests keep their usual pace while most others are long overdue
     longest: float = 0.0  # the usual service time of the work that has been in its slots longest
-    # Direct evidence: admitted requests that are known to wait in a queue of the service's own.
-    waiting_inside: int = 0
 
 
 class Window(NamedTuple):
@@ -63,3 +72,7 @@ ALREADY_LATE = Window(-inf, -inf, 1)  # the late requests that are running now
 def enough(spread: float, least: int, most: int) -> int:
     """How many requests give a standard error of a quarter."""
     return min(most, max(least, round((4 * spread) ** 2)))
+
+
+def beyond_chance(count: float, expected: float) -> bool:
+    return count > expected + 2 * sqrt(max(0.0, expected)) + 2

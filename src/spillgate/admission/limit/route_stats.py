@@ -10,6 +10,7 @@ from collections.abc import Hashable
 from itertools import islice
 from math import exp, expm1, log, sqrt
 
+from spillgate.admission.limit.first_pieces import FirstPieces
 from spillgate.admission.limit.timing import CLIP, MEMORY, Baseline, Mark, Sample, measure
 from spillgate.terms import SERVED, Outcome
 
@@ -19,6 +20,7 @@ LATE_BY_CHANCE = 0.1, 0.3  # the same when there is none: it is measured, within
 PROOF = 16.0  # the evidence, as a log likelihood ratio, at which a route counts as late
 CHANCE = PROOF / 4  # what a healthy route often reaches
 FEW = 4  # requests that make a first baseline, or show that a tenant's work is of another length
+SURGE = 1.7  # times the earlier throughput
 OVERDUE = 3  # service times
 STUCK = 10  # service times that a request must have been running for a later one to leave it behind
 PILE_TOP = 24  # requests that are kept, to show how slow a pile was
@@ -35,7 +37,9 @@ class RouteStats:
         self.running: dict[Sample, None] = {}  # oldest first, without the stuck ones
         self.latest: deque[Sample] = deque(maxlen=PILE_TOP)  # to begin, whether or not they have ended
         self.stuck = 0
-        self.offered = self.served = 0
+        self.offered = self.begun = self.served = 0
+        self.first_pieces: FirstPieces | None = None  # once it has streamed an answer
+        self.misjudged = False  # a queue in sight has proved to delay only some of its requests
         self.mark = Mark()  # as of the last review
         self.ramp = float(RAMP_FLOOR)  # twice the most that have been in flight when one was served on time
         self.evidence = 0.0  # that its requests wait in a queue
@@ -70,6 +74,15 @@ class RouteStats:
         new = [baseline for baseline in self._kinds.values() if baseline.weight < FEW]
         return sum(each.baseline in new for each in self.running) if new else 0
 
+    def time_so_far(self, now: float) -> float:
+        """Its service time, or until it has a baseline, the age of its oldest request."""
+        oldest = next(iter(self.running), None)
+        return self.baseline.mean or (0.0 if oldest is None else now - oldest.started)
+
+    def streams(self, now: float) -> FirstPieces | None:
+        pieces = self.first_pieces
+        return pieces if pieces is not None and pieces.tell(self.time_so_far(now)) else None
+
     def present_latency(self, now: float) -> float:
         """That of its last request, or the age of its oldest if that is more."""
         oldest = next(iter(self.running), None)
@@ -86,13 +99,18 @@ class RouteStats:
         sample = Sample(started, baseline, kind, len(self.running), self.mark)
         self.running[sample] = None
         if fresh:
+            sample.number = self.begun = self.begun + 1
             self.latest.append(sample)
             self._unjudged.append(sample)
         return sample
 
     def miss(self, sample: Sample, at: float) -> None:
         """Its caller gave up. Anyone can do that at once, so it counts only after a reasonable wait."""
-        if not sample.missed and at - sample.started > sample.baseline.latency:
+        pieces = self.streams(at)
+        reasonable = (
+            sample.baseline.latency if pieces is None or pieces.has_come(sample) else OVERDUE * pieces.usual
+        )
+        if not sample.missed and at - sample.started > reasonable:
             sample.missed = True
             self.leaving += (1 - self.leaving) / 16
 
@@ -173,6 +191,9 @@ class RouteStats:
             return
         if len(self.running) >= FEW:
             self._find_long_kind(now)
+        if (pieces := self.first_pieces) is not None:
+            waiting_inside = len(pieces.overdue(reversed(self.running), 0, now))
+            pieces.review(len(self.running) - waiting_inside, elapsed / baseline.mean)
         self._judge(now)
         self._learn(now)
         baseline.review(elapsed, last.throughput)

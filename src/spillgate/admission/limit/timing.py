@@ -116,6 +116,8 @@ class Sample:
     kind: Hashable  # its tenant and tier
     crowd: int  # of its route in flight, when it began
     mark: Mark
+    number: int = 0  # in the order in which its route's requests began; 0 if it has run before
+    seen_waiting: bool = False  # for a pool, by a look
     latency: float | None = None  # None while it runs
     outcome: Outcome | None = None  # None, once it has ended, if its time says nothing
     missed: bool = False  # its caller gave up, or its deadline passed

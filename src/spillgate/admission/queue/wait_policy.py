@@ -112,6 +112,7 @@ class WaitPolicy:
     def __init__(self, max_wait: float | None) -> None:
         self.max_wait = max_wait
         self.service_time = 0.0  # how long a slot is held; 0 until known
+        self.first_piece = 0.0  # how soon a streamed answer usually begins; 0 for other work
         self.shed_below = 0  # the tiers under this one are being shed
         self.tentative = False  # the limit, and so the rate, may well be too low
         self.overload_began = 0.0
@@ -132,6 +133,11 @@ class WaitPolicy:
     def bound(self) -> float:
         """The seconds of work past which a growing backlog is refused."""
         return max(1 / self._haste, 2 * self.service_time) if self.max_wait is None else self.max_wait
+
+    @property
+    def _answer_time(self) -> float:
+        """How long callers expect to hear nothing."""
+        return min(self.service_time, max(BOUND / 2, 2 * self.first_piece) if self.first_piece else inf)
 
     @property
     def memory(self) -> float:
@@ -178,7 +184,7 @@ class WaitPolicy:
     def note_giving_up(self, waiter: Waiter, oldest: Waiter, now: float) -> None:
         """A hasty caller among patient ones says nothing about the queue, and must not harden it for them."""
         waited = now - waiter.since
-        if waiter.patient and waited > 0.8 * (now - oldest.since) and waited > self.service_time / 2:
+        if waiter.patient and waited > 0.8 * (now - oldest.since) and waited > self._answer_time / 2:
             self._gave_up += 1
             self._bearable = waited
 
@@ -199,7 +205,7 @@ class WaitPolicy:
             return True
         if now - self.last_loss[oldest.request.criticality] < self.memory:
             return True
-        bearable = max(self.service_time, self._bearable / 2, self._stated(oldest))
+        bearable = max(self._answer_time, self._bearable / 2, self._stated(oldest))
         return 0 < bearable < now - oldest.since and self._growth.growing
 
     def longest_wait(self, waiter: Waiter) -> float:

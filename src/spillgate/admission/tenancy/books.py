@@ -1,6 +1,7 @@
 """Charges permits to their tenants. It is opened by the first request that names one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from math import inf
 
 from spillgate.admission.lane import Lane, Permit, Route, Ticket
 from spillgate.admission.limit.in_force import Basis
@@ -14,6 +15,7 @@ from spillgate.admission.tenancy.roster import Roster
 from spillgate.terms import SERVED
 
 SPARED = 0.3  # of a limit with no queue: what is kept for tenants below their share, while they need it
+LONGEST_GAP = 0.5  # seconds between two looks at a flood
 
 
 def _is_metered(request: Request) -> bool:
@@ -25,6 +27,7 @@ class Books:
     def __init__(self, plans: Mapping[str, Plan]) -> None:
         self.quotas = Quotas(plans)
         self._accounts: Accounts = Roster()
+        self._looked = -inf
 
     def queue_of(self, lane: Lane, now: float) -> FairQueue[Ticket]:
         """The lane's queue, which is made a fair one first if need be."""
@@ -87,10 +90,20 @@ class Books:
             waited = (
                 0.0 if place is None else account.ledger.pool.leave(place, held, served, route.least, now)
             )
-            account.ledger.stop(account, held, waited, now)
+            account.ledger.stop(account, held, 0.0 if route.lane.by_looks else waited, now)
             self.queue_of(route.lane, now).released(account, now)
         if purse is not None:
             self.quotas.stop(purse, now)
+
+    def refund_waiting(self, permits: Iterable[Permit], now: float) -> None:
+        """A look has found these waiting. Each stands for all the waiting since the look before."""
+        elapsed, self._looked = now - self._looked, now
+        for permit in permits:
+            if permit.route is not None and permit.route.lane.by_looks and permit.account is not None:
+                waited = min(elapsed, max(LONGEST_GAP, now - permit.started))
+                permit.account.ledger.refund(permit.account, waited, now)
+                if permit.purse is not None:
+                    self.quotas.refund(permit.purse, waited, now)
 
     def forget_running(self) -> None:
         self._accounts = Roster()

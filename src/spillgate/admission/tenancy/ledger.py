@@ -99,6 +99,10 @@ class Ledger:
         self.horizon = max(HORIZON * held, self.horizon * FADING)
         self._longest = max(held / account.weight, self._longest * FADING)
 
+    def refund(self, account: Account, seconds: float, now: float) -> None:
+        self._update(account, now)
+        account.used -= seconds / account.weight
+
     def charge(self, account: Account, seconds: float, now: float) -> None:
         """For use that holds no slot here, such as time on the event loop."""
         account.used += seconds / account.weight

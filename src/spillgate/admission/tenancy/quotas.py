@@ -122,6 +122,11 @@ class Quotas:
         if not purse.running:
             self._purses.rest(purse.tenant, purse)
 
+    def refund(self, purse: Purse, seconds: float, now: float) -> None:
+        """Its work has spent this much of its time in a slot waiting."""
+        if bucket := purse.buckets.get(SLOT_SECONDS):
+            bucket.spend(-seconds, now)
+
     def open_tab(self, purse: Purse, tab: Tab, now: float) -> None:
         tab.closed = False
         for resource, bucket in purse.buckets.items():

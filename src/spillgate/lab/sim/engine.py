@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from spillgate.admission.events import LimitChanged
+from spillgate.admission.events import LimitChanged, LookWanted
 from spillgate.admission.lane import Permit, Ticket
+from spillgate.admission.limit.sight import Sighting
 from spillgate.admission.request import Request
 from spillgate.backoff.call import Attempt, LocalRefusal
 from spillgate.files.reading import InputError
@@ -259,9 +260,17 @@ class _Engine:
                 elif item.answer is not None and not job.settled:
                     job.settled = True
                     self._refuse(job.index, job.stream, item.answer, now)
+            elif isinstance(item, LookWanted):
+                self._at(now, self._look, replica)
             elif isinstance(item, LimitChanged) and replica.number == 1:
                 self._limits.append((now, item))
         outbox.clear()
+
+    def _look(self, replica: Replica, now: float) -> None:
+        assert replica.gate is not None
+        found = [Sighting(each, "a pool", None, each.waiters_in_sight()) for each in self._stations]
+        replica.gate.see([each for each in found if each.permits], now + replica.skew)
+        self._deliver(replica, now)
 
     def _finish(self, job: Job, now: float) -> None:
         if not job.settled and now - job.sent <= self._routes[job.stream].timeout:

@@ -32,10 +32,11 @@ class Bottleneck(Model):
     thrash: float = Field(default=0.0, ge=0, le=10)  # cpu: overhead added for each further `size` at work
     slowdown: float = Field(default=2.0, ge=1, le=100)  # batch: of a full batch, against one request alone
     give_up: Seconds | None = None  # pool: a request that has waited this long for a slot fails
+    local: bool = False  # pool: it is in the service's own process, where its waiters can be seen
 
     @model_validator(mode="after")
     def _keys_fit_the_kind(self) -> Self:
-        for key, kind in (("thrash", "cpu"), ("slowdown", "batch"), ("give_up", "pool")):
+        for key, kind in (("thrash", "cpu"), ("slowdown", "batch"), ("give_up", "pool"), ("local", "pool")):
             if key in self.model_fields_set and self.kind != kind:
                 raise ValueError(f"{key} applies only to kind = {kind!r}")
         return self
@@ -176,6 +177,8 @@ class Scenario(Model):
                     raise ValueError(f"{where}.route: there is no route named {part.route!r}")
                 if part.rate is not None and [route.rate is not None for route in named] != [True]:
                     raise ValueError(f"{where}.rate: {part.route!r} must name exactly one route, with a rate")
+        if self.replicas.count > 1 and any(each.local for each in self.bottlenecks.values()):
+            raise ValueError("bottlenecks: replicas share every bottleneck, so none can be local")
         if len({change.join for change in self.changes if change.join}) == self.replicas.count:
             raise ValueError("changes: at least one replica must be there from the start, with no join")
         return self

@@ -50,6 +50,10 @@ class Station:
         self._line.append(job)
         self._update(now)
 
+    def waiters_in_sight(self) -> set[Permit]:
+        line = self._line if self._spec is not None and self._spec.local else ()
+        return {job.permit for job in line if job.permit is not None and not job.over}
+
     def finish(self, now: float) -> Job:
         """End the job that is due."""
         job = heappop(self._marks)[2]

@@ -14,6 +14,7 @@ from spillgate.server.asgi.types import Message, Receive, Send
 from spillgate.terms import SERVED, Outcome
 from spillgate.wire.promise import REFUSED
 from spillgate.wire.refusals import DO_NOT_RETRY
+from spillgate.wire.streams import has_content
 
 GRACE = 2  # sweeps that may find a request waiting before it gives up its slot; a body often lags its headers
 BODIES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
@@ -123,6 +124,8 @@ class Exchange:
             self.answered = True
             self._permit.outcome = self._outcome
             self._context.end()
+        elif not self._permit.streaming and self._outcome is SERVED and has_content(message.get("body", b"")):
+            self._driver.first_piece(self._permit)
         stalls = self._stalls
         stalls.waiting.add(self)
         if not stalls.armed:

@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 
 from spillgate.admission.lane import Permit
+from spillgate.runtime.serving import Serving
 from spillgate.runtime.shedder import Shedder
 from spillgate.runtime.waiting import admit
 from spillgate.server.grpc.calls import (
@@ -58,10 +59,11 @@ class AioShedInterceptor(grpc.aio.ServerInterceptor):
 
         async def generated(argument: Any, context: Any) -> AsyncGenerator[Any, None]:
             async with (
-                _admitted(call_in(context), context),
+                _admitted(call_in(context), context) as serving,
                 aclosing(behaviour(argument, context)) as responses,
             ):
                 async for response in responses:
+                    serving.note_piece()
                     yield response
 
         if inspect.isasyncgenfunction(behaviour):
@@ -142,14 +144,14 @@ def _on_a_thread(behaviour: Behaviour) -> Behaviour:
 
 
 @asynccontextmanager
-async def _admitted(call: Call, context: Any) -> AsyncIterator[None]:
+async def _admitted(call: Call, context: Any) -> AsyncIterator[Serving]:
     call.answer = await admit(call.driver, call.request, call.driver.paced)
     if not isinstance(call.answer, Permit):
         await context.abort(*call.refusal())
     serving = call.serving()
     try:
         with serving:
-            yield
+            yield serving
     except Exception:
         if serving.refusal is None:
             raise

@@ -1,0 +1,120 @@
+"""Direct evidence: admitted requests that a look has found waiting for a pool in this process.
+
+Waiters alone prove little. They may be behind one hot key, in a stall, or there by chance. So a queue starts
+a limit only if it delays everybody and its waiters come faster than it can serve them. Under a limit, each
+request that ends shows whether its route still waits there.
+"""
+
+from collections import deque
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from itertools import takewhile
+from math import expm1, inf
+
+from spillgate.admission.lane import Permit
+from spillgate.admission.limit.held import room_for
+from spillgate.admission.limit.readings import Sight, beyond_chance
+from spillgate.admission.limit.route_stats import FEW, SURGE, RouteStats
+from spillgate.admission.limit.timing import Sample
+
+MOST_PASSED = 0.25  # requests that have passed a queue by, for each that waits in it
+MOST_WAIT = 0.6  # the share of a route's requests that must wait, for it to stay under the limit
+VOTES = 24  # requests over which that is measured
+MOST_KEYS = 8  # queues that a group remembers
+
+Waiters = dict[RouteStats, set[Sample]]
+
+
+@dataclass(slots=True)
+class Sighting:
+    """What a look has found in front of one object."""
+
+    key: Hashable  # stands for the object
+    kind: str  # such as "a SQLAlchemy pool"
+    place: str | None = None  # in the service's own code
+    permits: set[Permit] = field(default_factory=set)
+
+
+def count_of(waiters: Waiters) -> int:
+    return sum(map(len, waiters.values()))
+
+
+def delays_everybody(waiters: Waiters) -> bool:
+    """Whether the requests that began after the oldest waiter have mostly joined it."""
+    passed = 0.0
+    for stats, samples in waiters.items():
+        oldest = min(each.number for each in samples)
+        running = sum(1 for _ in takewhile(lambda each: each.number >= oldest, reversed(stats.running)))  # noqa: B023
+        # One that is at work may be between two waits, or not have come to the queue yet.
+        passed += stats.begun - oldest + 1 - running + MOST_PASSED * (running - len(samples))
+    return passed <= MOST_PASSED * (count_of(waiters) - FEW + 1)
+
+
+def is_flooded(waiters: Waiters, held_back: int, now: float) -> bool:
+    """Whether demand has passed the capacity. In a stall or an outage there are waiters too, but no more
+    arrivals than usual. `held_back` have arrived, and wait at a ramp."""
+    count = count_of(waiters)
+    knee = sum(len(stats.running) for stats in waiters) - count
+    arrived, served, capacity, surge = held_back, 0, 0.0, 0.0
+    for stats, samples in waiters.items():
+        oldest = min(samples, key=lambda each: each.number)
+        arrived += stats.begun - oldest.number + 1
+        served += stats.served - oldest.mark.served
+        surge += SURGE * oldest.mark.throughput * (now - oldest.started)
+        capacity += knee * len(samples) / count * (now - oldest.started) / (stats.baseline.mean or 1e-9)
+    # A line that moves at full speed, and is as long as all that is at work, has doubled the latency.
+    stands = count >= max(knee, 3 * FEW) and served > capacity / 2
+    return knee > 0 and (stands or beyond_chance(arrived, min(capacity, surge)))
+
+
+def starts_a_limit(waiters: Waiters, held_back: int, now: float) -> bool:
+    count = count_of(waiters)
+    knee = sum(len(stats.running) for stats in waiters) - count
+    least = max(room_for(knee), FEW * (4 if any(stats.misjudged for stats in waiters) else 1))
+    return count >= least and delays_everybody(waiters) and is_flooded(waiters, held_back, now)
+
+
+class Sightings:
+    """What the looks have shown of one group."""
+
+    def __init__(self) -> None:
+        self.keys: deque[Hashable] = deque(maxlen=MOST_KEYS)
+        self.flooded = False  # the next reading is to start a limit
+        self._waiting: int | None = None  # at the last look, until a reading has taken it
+        self._share = 0.0  # of those in flight
+        self._looked = self._interval = inf
+        self._since = inf  # when the present run of looks that found waiters began
+        self._votes: dict[RouteStats, tuple[float, float]] = {}  # seen waiting, and expected to be
+
+    def note_look(self, waiting: set[Sample], in_flight: int, dipping: bool, now: float) -> None:
+        for sample in waiting:
+            sample.seen_waiting = True
+        self._waiting, self._interval, self._looked = len(waiting), abs(now - self._looked), now
+        if dipping or (not waiting and in_flight >= 2 * FEW):  # a few slots often have no line, by chance
+            self._since = inf
+        elif waiting:
+            self._since, self._share = min(self._since, now), len(waiting) / max(1, in_flight)
+
+    def note_served(self, stats: RouteStats, sample: Sample, now: float) -> None:
+        if sample.started >= self._since:
+            # Looks may be rarer than requests, so even one that waits is seen only with this chance.
+            chance = -expm1(-self._share * sample.time(now) / max(self._interval, now - self._looked, 1e-9))
+            seen, expected = self._votes.get(stats, (0.0, 0.0))
+            kept = 1 - chance / VOTES
+            self._votes[stats] = seen * kept + sample.seen_waiting, expected * kept + chance
+
+    def forget(self, stats: RouteStats) -> None:
+        self._votes.pop(stats, None)
+
+    def do_wait(self, routes: Iterable[RouteStats]) -> bool | None:
+        """Whether most of their requests wait in a queue that is in sight. None until enough have ended."""
+        votes = [self._votes[stats] for stats in routes if stats in self._votes]
+        seen, expected = sum(each[0] for each in votes), sum(each[1] for each in votes)
+        return None if expected < VOTES / 2 else seen > MOST_WAIT * expected
+
+    def take(self, trusted: bool) -> Sight | None:
+        """Each look is read once."""
+        waiting, flooded, self._waiting, self.flooded = self._waiting, self.flooded, None, False
+        if waiting is None or not (trusted or flooded or self.do_wait(self._votes)):
+            return None
+        return Sight(waiting, flooded)

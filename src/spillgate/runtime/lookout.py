@@ -1,0 +1,101 @@
+"""Looks where admitted work waits, when the gate asks for that and the CPU budget allows."""
+
+import asyncio
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
+from contextvars import Context
+from math import inf
+from typing import Any, Protocol
+from weakref import WeakSet, ref
+
+from spillgate.admission.lane import Permit
+from spillgate.admission.limit.sight import Sighting
+from spillgate.runtime import stacks
+from spillgate.runtime.log import Hook
+
+BUDGET = 0.01  # of one core
+SAVED = 2.0  # seconds' worth of it that may be spent at once, as a flood begins
+
+
+class Holders(Protocol):
+    """Tells which permit some work runs under."""
+
+    def in_context(self, context: Context) -> Permit | None: ...
+
+    def on_thread(self, ident: int) -> Permit | None: ...
+
+
+class Lookout:
+    def __init__(
+        self, clock: Callable[[], float], holders: Holders, report: Callable[[list[Sighting]], None]
+    ) -> None:
+        self.looks = 0
+        self.seconds = 0.0  # that they have taken
+        self._clock = clock
+        self._holders = holders
+        self._report = report
+        self._find = Hook("look", self._sightings, None)
+        self._paid_until = -inf
+        self._loop: ref[asyncio.AbstractEventLoop] | None = None  # the last that asked
+        # A task that is blocked on the same future has not moved, so an open long poll is read only once.
+        self._of_no_interest: WeakSet[asyncio.Future[Any]] = WeakSet()
+
+    def look_soon(self) -> None:
+        """Tasks can be read only on their own loop."""
+        now = self._clock()
+        if now < self._paid_until:
+            return
+        self._paid_until = max(self._paid_until, now - SAVED)
+        if (loop := asyncio._get_running_loop()) is not None:
+            self._loop = ref(loop)
+        elif self._loop is not None:
+            loop = self._loop()
+        if loop is None or not loop.is_running():
+            self._look()
+        else:
+            with suppress(RuntimeError):  # it has just closed
+                loop.call_soon_threadsafe(self._look, context=Context())
+
+    def _look(self) -> None:
+        if (began := self._clock()) < self._paid_until:
+            return
+        if (sightings := self._find()) is not None:
+            self._report(sightings)
+        took = self._clock() - began
+        self.looks, self.seconds = self.looks + 1, self.seconds + took
+        self._paid_until += took / BUDGET
+
+    def _sightings(self) -> list[Sighting] | None:
+        found: dict[Hashable, Sighting] = {}
+        for permit, wait in (*self._waiting_tasks(), *self._waiting_threads()):
+            if (sighting := found.get(wait.key)) is None:
+                sighting = found[wait.key] = Sighting(wait.key, wait.kind, wait.place)
+            sighting.permits.add(permit)
+        return list(found.values())
+
+    def _waiting_tasks(self) -> Iterator[tuple[Permit, stacks.Wait]]:
+        """A request may run in a child task, so tasks are told apart by their contexts."""
+        for task in asyncio.all_tasks() if asyncio._get_running_loop() else ():
+            future = stacks.blocked_on(task)
+            if future is None or future in self._of_no_interest:
+                continue
+            context = stacks.context_of_task(task, future)
+            permit = None if context is None else self._holders.in_context(context)
+            if permit is not None and (wait := stacks.wait_of_task(task, future)):
+                yield permit, wait
+            else:
+                self._of_no_interest.add(future)
+
+    def _waiting_threads(self) -> Iterator[tuple[Permit, stacks.Wait]]:
+        frames = sys._current_frames()
+        del frames[threading.get_ident()]  # or this frame would refer to itself
+        for ident, frame in frames.items():
+            if (wait := stacks.wait_of_thread(frame)) is not None:
+                context = stacks.context_of_thread(frame)
+                permit = self._holders.on_thread(ident) or (
+                    None if context is None else self._holders.in_context(context)
+                )
+                if permit is not None:
+                    yield permit, wait

@@ -1,0 +1,173 @@
+"""Reads from a stack whether its task or thread waits in a known queue. It patches and imports no library.
+
+A library that is unknown, or whose functions have been renamed, matches no line of the table.
+"""
+
+import asyncio
+import concurrent.futures
+import gc
+import sysconfig
+from collections.abc import Hashable, Iterator, Sequence
+from contextvars import Context
+from functools import partial
+from itertools import pairwise
+from os.path import basename
+from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
+from typing import Any, NamedTuple
+
+
+class Known(NamedTuple):
+    kind: str  # what is waited for, in the log's words
+    package: str
+    function: str  # its qualified name. The stack of a waiter has this frame,
+    calling: str | None = None  # and, if the function also does other things, this one right inside it
+    queue: str = "self"  # the local variable that tells one such queue from another
+
+
+# A waiter is matched with the outermost of its frames that has a line here.
+KNOWN = (
+    Known("a semaphore", "asyncio", "Semaphore.acquire"),
+    Known("a semaphore", "anyio", "Semaphore.acquire"),
+    Known("a semaphore", "threading", "Semaphore.acquire"),
+    Known("a capacity limiter", "anyio", "CapacityLimiter.acquire_on_behalf_of"),
+    Known(
+        "a thread",
+        "anyio",
+        "AsyncIOBackend.run_sync_in_worker_thread",
+        "CapacityLimiter.acquire_on_behalf_of",
+        "limiter",
+    ),
+    Known(
+        "a thread",
+        "anyio",
+        "AsyncIOBackend.run_sync_in_worker_thread",
+        "CapacityLimiter.__aenter__",
+        "limiter",
+    ),
+    Known("a thread", "asyncio", "to_thread", queue="loop"),
+    Known("a SQLAlchemy pool", "sqlalchemy", "QueuePool._do_get", "Queue.get"),
+    Known("a SQLAlchemy pool", "sqlalchemy", "QueuePool._do_get", "AsyncAdaptedQueue.get"),
+    Known("an asyncpg pool", "asyncpg", "Pool._acquire.<locals>._acquire_impl", "Queue.get"),
+    Known("a psycopg pool", "psycopg_pool", "ConnectionPool._getconn_unchecked", "WaitingClient.wait"),
+    Known("a psycopg pool", "psycopg_pool", "AsyncConnectionPool._getconn_unchecked", "WaitingClient.wait"),
+    Known("an httpx pool", "httpcore", "ConnectionPool.handle_request", "PoolRequest.wait_for_connection"),
+    Known(
+        "an httpx pool",
+        "httpcore",
+        "AsyncConnectionPool.handle_async_request",
+        "AsyncPoolRequest.wait_for_connection",
+    ),
+    Known("an aiohttp pool", "aiohttp", "BaseConnector._wait_for_available_connection"),
+)
+_FUNCTIONS = {known.function for known in KNOWN}
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), __file__.rpartition("runtime")[0], "<")
+
+
+class Wait(NamedTuple):
+    key: Hashable  # the same for all who wait for one object
+    kind: str
+    frames: Sequence[FrameType]  # those outside the library's, outermost first
+
+    @property
+    def place(self) -> str | None:
+        """The innermost line of the service's own code."""
+        for frame in reversed(self.frames):
+            file = frame.f_code.co_filename
+            if not (file.startswith(_LIBRARY_FOLDERS) or "-packages" in file):
+                return f"{basename(file)}:{frame.f_lineno}"  # noqa: PTH119
+        return None
+
+
+def wait_of_task(task: asyncio.Task[Any], future: asyncio.Future[Any]) -> Wait | None:
+    """`future` is the one that it is blocked on."""
+    frames = list(_frames_of_coroutine(task.get_coro()))
+    if frames and frames[-1].f_code.co_qualname == "to_thread" and _has_its_thread(future):
+        return None
+    return _match(frames)
+
+
+def wait_of_thread(innermost: FrameType) -> Wait | None:
+    return _match(_frames_up_to(innermost))
+
+
+def blocked_on(task: asyncio.Task[Any]) -> asyncio.Future[Any] | None:
+    """None for a task that is running, or about to."""
+    future: asyncio.Future[Any] | None = getattr(task, "_fut_waiter", None)
+    return None if future is None or future.done() else future
+
+
+def context_of_task(task: asyncio.Task[Any], future: asyncio.Future[Any]) -> Context | None:
+    if (get_context := getattr(task, "get_context", None)) is not None:
+        return get_context()  # type: ignore[no-any-return]
+    # Python 3.11 has it only beside the callback that will wake the task.
+    return next(
+        (context for call, context in _callbacks(future) if getattr(call, "__self__", None) is task), None
+    )
+
+
+def context_of_thread(innermost: FrameType) -> Context | None:
+    """That of the job which a thread of anyio's pool, or of `to_thread`, is running."""
+    for frame in _frames_up_to(innermost):
+        name, found = frame.f_code.co_qualname, None
+        if name in ("WorkerThread.run", "WorkerThread._run_job"):
+            found = frame.f_locals.get("context")
+        elif name == "_WorkItem.run" and isinstance(
+            job := getattr(frame.f_locals.get("self"), "fn", None), partial
+        ):
+            found = getattr(job.func, "__self__", None)
+        if isinstance(found, Context):
+            return found
+    return None
+
+
+def _match(frames: Sequence[FrameType]) -> Wait | None:
+    names = [frame.f_code.co_qualname for frame in frames]
+    for depth, (name, inner) in enumerate(pairwise([*names, ""])) if _FUNCTIONS.intersection(names) else ():
+        for known in KNOWN if name in _FUNCTIONS else ():
+            module = frames[depth].f_globals.get("__name__", "")
+            if known.function == name and known.calling in (None, inner) and module.startswith(known.package):
+                return Wait(
+                    (known.kind, id(frames[depth].f_locals.get(known.queue))), known.kind, frames[:depth]
+                )
+    return None
+
+
+def _frames_up_to(innermost: FrameType | None) -> list[FrameType]:
+    frames = []
+    while innermost is not None:
+        frames.append(innermost)
+        innermost = innermost.f_back
+    return frames[::-1]
+
+
+def _frames_of_coroutine(awaited: Any) -> Iterator[FrameType]:
+    """Outermost first."""
+    while awaited is not None:
+        if type(awaited) is CoroutineType:
+            frame, awaited = awaited.cr_frame, awaited.cr_await
+        elif type(awaited) is AsyncGeneratorType:
+            frame, awaited = awaited.ag_frame, awaited.ag_await
+        elif type(awaited) is GeneratorType:
+            frame, awaited = awaited.gi_frame, awaited.gi_yieldfrom
+        else:  # what `anext()` and `__await__()` return has no attribute for the generator that it drives
+            inside = (each for each in gc.get_referents(awaited) if type(each) in _DRIVEN)
+            frame, awaited = None, next(inside, None) if type(awaited).__name__ in _WRAPPERS else None
+        if frame is not None:
+            yield frame
+            if frame.f_code.co_name == "greenlet_spawn":  # SQLAlchemy runs its blocking code in a greenlet
+                yield from _frames_up_to(getattr(frame.f_locals.get("context"), "gr_frame", None))
+
+
+_DRIVEN = CoroutineType, AsyncGeneratorType
+_WRAPPERS = "async_generator_asend", "async_generator_athrow", "coroutine_wrapper"
+
+
+def _callbacks(future: asyncio.Future[Any]) -> Sequence[tuple[Any, Context]]:
+    return getattr(future, "_callbacks", None) or ()
+
+
+def _has_its_thread(future: asyncio.Future[Any]) -> bool:
+    """A stack is the same whether its job runs or is queued. Only the executor's own future knows."""
+    cells = (cell for call, _ in _callbacks(future) for cell in getattr(call, "__closure__", None) or ())
+    jobs = (cell.cell_contents for cell in cells if isinstance(cell.cell_contents, concurrent.futures.Future))
+    return all(job.running() or job.done() for job in jobs)
