@@ -25,7 +25,7 @@ class Visit:
 
 
 class Stage:
-    """Callers, and the workers that they call. A handler is a function of `send`, and a hang-up cancels none."""
+    """Callers, and the workers that they call. As on uvicorn, a hang-up cancels no handler."""
 
     def __init__(self, guard, seed, workers=1, **options):
         self.visits, self.seed = [], seed
@@ -38,7 +38,9 @@ class Stage:
             await scope["handler"](receive, send)
 
         if guard is GUARDED:
-            return ShedMiddleware(app, shedder=shedder, tenant="header:X-Tenant" if shedder.policy.tenants else None)
+            return ShedMiddleware(
+                app, shedder=shedder, tenant="header:X-Tenant" if shedder.policy.tenants else None
+            )
         return app if guard == BARE else counter.capped(app, guard)
 
     async def flow(self, path, steps, handler_for, patience, headers=()):
@@ -127,7 +129,11 @@ async def onset(guard, seed, warm):
     flood = stage.since(start)
     first = min((each.at + each.heard for each in flood if each.status == 503), default=inf)
     ends = [each.at + each.heard for each in stage.visits if each.status == 200]
-    return (first - start) / time, stage.share(0, start), sum(start <= end < start + 20 * time for end in ends)
+    return (
+        (first - start) / time,
+        stage.share(0, start),
+        sum(start <= end < start + 20 * time for end in ends),
+    )
 
 
 async def own_semaphores(stage, random, time, patience):
@@ -233,8 +239,16 @@ def chatting(model, prompt_time, prompt_sigma, answer_time=10.0):
             await piece(b"data: last\n\n", more=False)
 
         await receive()
-        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]})
-        tasks = pinging, *others = [asyncio.create_task(each) for each in (keep_alive(), generate(), receive())]
+        await send(
+            {
+                "type": "http.response.start",
+                "status": 200,
+                "headers": [(b"content-type", b"text/event-stream")],
+            }
+        )
+        tasks = pinging, *others = [
+            asyncio.create_task(each) for each in (keep_alive(), generate(), receive())
+        ]
         await asyncio.wait(others, return_when=asyncio.FIRST_COMPLETED)
         for task in tasks:
             task.cancel()
@@ -247,7 +261,7 @@ def chatting(model, prompt_time, prompt_sigma, answer_time=10.0):
 
 
 async def chat(guard, seed, patience, load=2, workers=1, slots=32, seconds=300):
-    """Answers of about 10 s. Gives the median time to a first piece against that with no queue, and goodput."""
+    """Answers of about 10 s. Gives the median time to a first piece against unloaded, goodput, and served."""
     random, stage = Random(seed), Stage(guard, seed, workers)
     prompt, sigma, calm = log_uniform(random, 0.2, 1), random.uniform(0.2, 1), random.choice([0, 200, 200])
     capacity = slots / (10 + prompt)
@@ -256,4 +270,8 @@ async def chat(guard, seed, patience, load=2, workers=1, slots=32, seconds=300):
     served = [each for each in stage.since(calm) if each.status == 200]
     in_time = sum(each.at + each.heard < calm + seconds for each in served)
     unloaded = median(about(random, prompt, sigma) for _ in range(2001))
-    return median(each.heard for each in served) / unloaded, in_time / seconds / capacity, stage.share(200, calm)
+    return (
+        median(each.heard for each in served) / unloaded,
+        in_time / seconds / capacity,
+        stage.share(200, calm),
+    )

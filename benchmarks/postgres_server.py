@@ -23,7 +23,17 @@ def postgres(schema, **settings):
             shutil.chown(folder, USER, USER)
             how |= {"user": USER, "group": USER, "extra_groups": []}
         data, log = Path(folder, "data"), Path(folder, "log")
-        create = [programs / "initdb", "-D", data, "-U", USER, "--auth=trust", "--no-sync", "--no-locale"]
+        create = [
+            programs / "initdb",
+            "-D",
+            data,
+            "-U",
+            USER,
+            "--auth=trust",
+            "--no-sync",
+            "--no-locale",
+            "--encoding=UTF8",
+        ]
         subprocess.run(create, check=True, stdout=subprocess.DEVNULL, **how)
         settings |= {"listen_addresses": "", "unix_socket_directories": folder, "port": 5432, "fsync": "off"}
         options = [f"--{name}={value}" for name, value in settings.items()]
@@ -43,9 +53,12 @@ def postgres(schema, **settings):
             process.wait()
 
 
+def installed():
+    return [program.parent for program in Path("/usr/lib/postgresql").glob("*/bin/postgres")]
+
+
 def _programs():
     """The folder of the newest version that Debian's packages have installed."""
-    found = [program.parent for program in Path("/usr/lib/postgresql").glob("*/bin/postgres")]
-    if not found:
+    if not (found := installed()):
         raise SystemExit("This benchmark needs PostgreSQL: apt-get install postgresql")
     return max(found, key=lambda folder: float(folder.parent.name))

@@ -329,7 +329,9 @@ def long_spike(seconds, stated):
 def in_sight(scenario):
     """The same on one process whose pools are its own. None if it has no pool."""
     pools = {
-        name: each.model_copy(update={"local": True}) for name, each in scenario.bottlenecks.items() if each.kind == "pool"
+        name: each.model_copy(update={"local": True})
+        for name, each in scenario.bottlenecks.items()
+        if each.kind == "pool"
     }
     changes = [each for each in scenario.changes if not each.join and (each.restart or 1) == 1]
     update = {"bottlenecks": scenario.bottlenecks | pools, "replicas": Replicas(), "changes": changes}

@@ -7,20 +7,52 @@ tests:
         values: 0+6000x40
       - series: 'spillgate_requests_refused_total{job="a", mode="enforce", criticality="critical", reason="overload"}'
         values: 0+600x40
+      - series: 'spillgate_requests_abandoned_total{job="a", mode="enforce", criticality="critical"}'
+        values: 0+0x40
+      - series: 'spillgate_requests_finished_total{job="a", mode="enforce", criticality="critical", outcome="late"}'
+        values: 0+0x40
     alert_rule_test:
       - eval_time: 35m
         alertname: SpillgateCriticalWorkRefused
         exp_alerts:
           - exp_labels: {job: a, severity: critical}
             exp_annotations:
-              summary: Over 1% of critical work is refused for load. Add capacity, or mark more work as sheddable.
+              summary: Over 1% of critical work is lost. If that is for load, add capacity, or mark more work as sheddable.
+  # None of the three would be enough alone, nor any two.
   - interval: 1m
     input_series:
       - series: 'spillgate_requests_offered_total{job="a", mode="enforce", criticality="critical"}'
         values: 0+6000x40
+      - series: 'spillgate_requests_refused_total{job="a", mode="enforce", criticality="critical", reason="overload"}'
+        values: 0+0x40
+      - series: 'spillgate_requests_abandoned_total{job="a", mode="enforce", criticality="critical"}'
+        values: 0+25x40
+      - series: 'spillgate_requests_finished_total{job="a", mode="enforce", criticality="critical", outcome="late"}'
+        values: 0+25x40
+      - series: 'spillgate_requests_refused_total{job="a", mode="enforce", criticality="critical", reason="expired"}'
+        values: 0+25x40
+    alert_rule_test:
+      - eval_time: 35m
+        alertname: SpillgateCriticalWorkRefused
+        exp_alerts:
+          - exp_labels: {job: a, severity: critical}
+            exp_annotations:
+              summary: Over 1% of critical work is lost. If that is for load, add capacity, or mark more work as sheddable.
+  - interval: 1m
+    input_series:
+      - series: 'spillgate_requests_offered_total{job="a", mode="enforce", criticality="critical"}'
+        values: 0+6000x40
+      - series: 'spillgate_requests_refused_total{job="a", mode="enforce", criticality="critical", reason="overload"}'
+        values: 0+0x40
+      - series: 'spillgate_requests_abandoned_total{job="a", mode="enforce", criticality="critical"}'
+        values: 0+0x40
+      - series: 'spillgate_requests_finished_total{job="a", mode="enforce", criticality="critical", outcome="late"}'
+        values: 0+0x40
       - series: 'spillgate_requests_refused_total{job="a", mode="enforce", criticality="sheddable", reason="overload"}'
         values: 0+600x40
       - series: 'spillgate_requests_refused_total{job="a", mode="enforce", criticality="critical", reason="quota"}'
+        values: 0+600x40
+      - series: 'spillgate_requests_finished_total{job="a", mode="enforce", criticality="critical", outcome="stopped"}'
         values: 0+600x40
     alert_rule_test:
       - eval_time: 35m

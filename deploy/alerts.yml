@@ -2,15 +2,19 @@
 groups:
   - name: spillgate
     rules:
+      # Refused, left in the queue, or admitted and not answered in time. A tenant past its quota does not count.
       - alert: SpillgateCriticalWorkRefused
         expr: |
-          sum by (job) (rate(spillgate_requests_refused_total{mode="enforce", criticality=~"critical.*", reason=~"overload|stale|pressure"}[5m]))
-            / sum by (job) (rate(spillgate_requests_offered_total{mode="enforce", criticality=~"critical.*"}[5m])) > 0.01
+          (
+            sum by (job) (rate(spillgate_requests_refused_total{mode="enforce", criticality=~"critical.*", reason!="quota"}[5m]))
+            + sum by (job) (rate(spillgate_requests_abandoned_total{mode="enforce", criticality=~"critical.*"}[5m]))
+            + sum by (job) (rate(spillgate_requests_finished_total{mode="enforce", criticality=~"critical.*", lane!="subscriptions", outcome=~"late|abandoned|failed|upstream_overloaded"}[5m]))
+          ) / sum by (job) (rate(spillgate_requests_offered_total{mode="enforce", criticality=~"critical.*"}[5m])) > 0.01
         for: 5m
         labels:
           severity: critical
         annotations:
-          summary: Over 1% of critical work is refused for load. Add capacity, or mark more work as sheddable.
+          summary: Over 1% of critical work is lost. If that is for load, add capacity, or mark more work as sheddable.
 
       - alert: SpillgateFalseRefusals
         expr: |

@@ -1,7 +1,7 @@
 """The controller's transitions, on readings that are made by hand."""
 
 from spillgate.admission.limit.controller import Controller, State
-from spillgate.admission.limit.readings import Reading, Usual
+from spillgate.admission.limit.readings import Reading, Sight, Usual
 from spillgate.admission.limit.timing import Measure
 
 USUAL = Usual(service_time=1.0, spread=0.2, weight=200, age=1000, loss=0.0, busy=6.0)
@@ -24,9 +24,9 @@ def test_a_surge_in_which_all_are_late_gets_a_limit_past_the_knee():
 
 
 def test_a_queue_that_is_seen_directly_needs_no_other_sign():
-    step = Controller(enforcing=True).review(reading(0, in_flight=50, late=False, waiting_inside=30))
+    step = Controller(enforcing=True).review(reading(0, in_flight=50, late=False, sight=Sight(30, True)))
 
-    assert (step.state, step.limit) == (State.HOLD, 30)
+    assert (step.state, step.limit) == (State.SEEN, 30)
 
 
 def test_a_backlog_that_levels_off_is_a_slower_service():

@@ -7,6 +7,8 @@ import pytest
 
 
 def program(name):
-    if path := shutil.which(name) or shutil.which(name, path="/usr/sbin"):
-        return path
-    return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return shutil.which(name) or shutil.which(name, path="/usr/sbin") or missing(name)
+
+
+def missing(name):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")

@@ -9,8 +9,9 @@ import pytest
 
 from spillgate.admission.tenancy.bucket import Report
 from spillgate.admission.tenancy.plans import Allowance
-from spillgate.fleet.local import PREFIX, LocalStore
+from spillgate.fleet.local import LocalStore
 from spillgate.lab.process import serve
+from spillgate.runtime.siblings import PREFIX
 from tests.support.waiting import eventually
 
 SERVERS = {

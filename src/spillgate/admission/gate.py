@@ -12,7 +12,8 @@ from spillgate.admission.directory import Directory
 from spillgate.admission.events import LimitChanged
 from spillgate.admission.lane import Lane, Permit, Route, Ticket
 from spillgate.admission.limit.in_force import Basis
-from spillgate.admission.limit.sight import Sighting
+from spillgate.admission.limit.seeing import see
+from spillgate.admission.limit.sight import EVENT, Sighting
 from spillgate.admission.metering import Metering
 from spillgate.admission.parking import Parking
 from spillgate.admission.policy import Policy
@@ -170,7 +171,7 @@ class Gate:
             if route.watch is None or lane.queue.size or lane.waits.shed_below:
                 crowd = 0 if permit.sample is None else permit.sample.crowd
                 lane.note_release(permit.request.criticality, now - permit.started, crowd)
-        if permit.overdue and outcome is not None:
+        if permit.overdue and 2 * permit.overdue > now - permit.started and outcome is not None:
             too_late = (permit.answered or now) > permit.request.deadline and not permit.request.detached
             if too_late or permit.hung_up or outcome is Outcome.ABANDONED:
                 lane.waits.note_wasted()
@@ -313,10 +314,10 @@ class Gate:
     def see(self, sightings: list[Sighting], now: float) -> None:
         """Take in what a look has found, after a `LookWanted`."""
         if self._scheduler.books is not None:
-            waiting = {permit for each in sightings if len(each.permits) > 1 for permit in each.permits}
+            waiting = {permit for each in sightings if each.kind != EVENT for permit in each.permits}
             self._scheduler.books.refund_waiting(waiting, now)
         for learner in self._directory.learners():
-            learner.see(sightings, now)
+            see(learner, sightings, now)
 
     def push_back(self, permit: Permit, now: float) -> None:
         """A shared upstream refused a call that this work made, so its lane should run less at once."""

@@ -45,7 +45,7 @@ class Permit:
     arrived: float | None = None  # before any wait; set only while the gate is observed
     answered: float | None = None  # when its answer began; set only if it has a deadline
     worked: float = 0.0  # seconds that it held a slot before it stalled on its caller
-    overdue: bool = False  # it had waited for longer than its work usually takes
+    overdue: float = 0.0  # how long it had waited, if that was longer than its work usually takes
     hung_up: bool = False
     streaming: bool = False  # its answer has had a first piece
     account: Account | None = None  # its tenant's, while it holds a slot
@@ -318,8 +318,11 @@ class Lane:
             return oldest
         if self.limit.basis is _UNPROVEN and not self.waits.deserted:
             return oldest
-        return newest if self.waits.newest_first(oldest, now) else oldest
+        return newest if self._newest_first(oldest, now) else oldest
+
+    def _newest_first(self, oldest: Ticket, now: float) -> bool:
+        return self.waits.newest_first(oldest, self.in_flight - self.stuck, self.rate, now)
 
     def victim_for(self, newcomer: Ticket, now: float) -> Ticket | None:
-        victim = self.queue.victim_for(newcomer, self.waits.newest_first(self.queue.worst()[0], now))
+        victim = self.queue.victim_for(newcomer, self._newest_first(self.queue.worst()[0], now))
         return None if victim is None or victim.request.firm else victim

@@ -47,6 +47,5 @@ class Waiter:
     begun: bool = False  # its work has begun, so it goes before all others
     favoured: bool = False  # it may wait although its tier is being shed
     patient: bool = False  # it is part of the backlog whose growth is watched
-    set_aside: bool = (
-        False  # it was waiting when its tier was shed, and gets only slots that nobody else wants
-    )
+    set_aside: bool = False  # it was waiting when its tier was shed, and gets only slots that are left over
+    found: int = 0  # the size of the backlog when it came

@@ -180,7 +180,8 @@ class Scheduler:
         permit = Permit(request, None, now)
         if waited:
             self.tally.delayed += 1
-            permit.watched = permit.overdue = waited > route.lane.service_time > 0
+            if waited > route.lane.service_time > 0:
+                permit.watched, permit.overdue = True, waited
         if excused:
             permit.excused = True
         elif self.books is not None:

@@ -1,20 +1,18 @@
 """The fleet's store for the workers of one server: a SQLite file, with the arithmetic of the Redis script."""
 
-import os
-import shutil
 import sqlite3
 import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from hashlib import sha256
 from math import exp
 from pathlib import Path
 
 from spillgate.admission.tenancy.bucket import DEMAND_MEMORY, Report, Statement
+from spillgate.runtime.siblings import make_private
 
 _TABLE = "CREATE TABLE IF NOT EXISTS buckets (key PRIMARY KEY, balance, demand, at, expires)"
 _INDEX = "CREATE INDEX IF NOT EXISTS by_expiry ON buckets (expires)"
-PREFIX = "spillgate-quotas-"
 
 
 class LocalStore:
@@ -25,22 +23,13 @@ class LocalStore:
         self._workers = workers
 
     def exchange(self, reports: Sequence[Report], elapsed: float) -> tuple[list[Statement], float]:
-        with closing(sqlite3.connect(self._file(), timeout=1.0)) as database, database:
+        file = make_private(self._folder) / "quotas.sqlite"
+        with closing(sqlite3.connect(file, timeout=1.0)) as database, database:
             for statement in ("PRAGMA synchronous = OFF", "BEGIN IMMEDIATE", _TABLE, _INDEX):
                 database.execute(statement)
             now = time.monotonic()  # which all processes of a machine share
             database.execute("DELETE FROM buckets WHERE expires < ?", [now])
             return [self._settle(database, report, now) for report in reports], self._workers
-
-    def _file(self) -> Path:
-        """The folder's name can be guessed, so it must be one that only this user can write to."""
-        with suppress(FileExistsError):
-            self._folder.mkdir(0o700)
-            _remove_leftovers(self._folder.parent)
-        status = self._folder.lstat()
-        if os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o077):
-            raise PermissionError(f"{self._folder} is not private to this user")
-        return self._folder / "quotas.sqlite"
 
     def _settle(self, database: sqlite3.Connection, report: Report, now: float) -> Statement:
         rate, burst = report.allowance
@@ -56,14 +45,3 @@ class LocalStore:
         row = key, float(balance), demand, now, float(now + (burst - balance) / rate + 60)
         database.execute("REPLACE INTO buckets VALUES (?, ?, ?, ?, ?)", row)
         return Statement(balance, demand)
-
-
-def _remove_leftovers(parent: Path) -> None:
-    """gunicorn's master runs no code of ours, so the next one's workers clear up after it."""
-    for folder in parent.glob(f"{PREFIX}*") if os.name == "posix" else ():
-        try:
-            os.kill(int(folder.name.removeprefix(PREFIX)), 0)
-        except ProcessLookupError:
-            shutil.rmtree(folder, ignore_errors=True)
-        except (PermissionError, ValueError):
-            continue

@@ -10,10 +10,11 @@ from spillgate.admission.limit.in_force import Basis
 from spillgate.admission.records.histogram import Histogram
 from spillgate.admission.records.recorder import GOOD, LATE, LaneRecord
 from spillgate.admission.request import EVENT_LOOP, IDLE_LANES, QUOTAS
+from spillgate.observe.board import board_of
 from spillgate.runtime.calls import CALLS, live_callers
 from spillgate.runtime.checks import require
 from spillgate.runtime.shedder import Shedder
-from spillgate.terms import Criticality, Reason
+from spillgate.terms import Criticality, Outcome, Reason
 
 Labels = tuple[str, ...]
 
@@ -30,6 +31,7 @@ class Metric:
 _BY_TIER = "mode", "lane", "criticality"
 _BY_LANE = "mode", "lane"
 _REQUEST = "{request}"
+_ALERTED = GOOD, LATE, Outcome.ABANDONED, Outcome.FAILED, Outcome.UPSTREAM_OVERLOADED
 
 METRICS = (
     Metric("requests.offered", "counter", _REQUEST, _BY_TIER, "Requests that asked for a slot."),
@@ -42,13 +44,20 @@ METRICS = (
         "Refusals; in shadow mode, would-be ones.",
     ),
     Metric(
+        "requests.refused_by_route",
+        "counter",
+        _REQUEST,
+        ("mode", "route", "reason"),
+        "The same refusals, for the first 50 routes to have any.",
+    ),
+    Metric(
         "requests.abandoned", "counter", _REQUEST, _BY_TIER, "Requests whose caller left while they waited."
     ),
     Metric(
         "requests.finished",
         "counter",
         _REQUEST,
-        (*_BY_LANE, "outcome"),
+        (*_BY_TIER, "outcome"),
         "Admitted work that ended; good is goodput.",
     ),
     Metric("requests.retries", "counter", _REQUEST, _BY_LANE, "Requests that said that they were retries."),
@@ -102,7 +111,7 @@ class Source:
     def __init__(self, shedders: Sequence[Shedder]) -> None:
         for shedder in shedders:
             require(isinstance(shedder, Shedder), "each argument", "a Shedder", shedder)
-            shedder.driver.call(shedder.driver.gate.observe)
+            board_of(shedder.driver)
         self.shedders = shedders
 
     def read(self) -> Readings:
@@ -110,18 +119,22 @@ class Source:
             metric.name: defaultdict(Histogram if metric.kind == "histogram" else float) for metric in METRICS
         }
         for shedder in self.shedders:
-            shedder.driver.call(shedder.driver.gate.tick)
+            demand = board_of(shedder.driver).demand()
             with shedder.driver.lock:
-                _read_shedder(shedder, readings)
+                _read_shedder(shedder, demand, readings)
         _read_callers(readings)
         return readings
 
 
-def _read_shedder(shedder: Shedder, readings: Readings) -> None:
+def _read_shedder(shedder: Shedder, ratio: float | None, readings: Readings) -> None:
     gate, mode = shedder.driver.gate, shedder.mode
     recorder = gate.observe(shedder.driver.clock())
     for (in_shadow, name), record in recorder.records.items():
         _read_lane(record, ("shadow" if in_shadow else "enforce", name), readings)
+    for (in_shadow, route, reason), count in recorder.refused_by_route.items():
+        readings["requests.refused_by_route"]["shadow" if in_shadow else "enforce", route, reason.value] += (
+            count
+        )
     for lane in (*gate.lanes(), *gate.waiting_rooms):
         key = mode, lane.name
         readings["in_flight"][key] += lane.in_flight
@@ -130,7 +143,6 @@ def _read_shedder(shedder: Shedder, readings: Readings) -> None:
             readings["limit"][key] += lane.limit.value
         elif lane.limit.basis is Basis.UNPROVEN:
             readings["ramp"][key] += lane.limit.value if lane.queue.size else 0
-    ratio = recorder.demand.ratio
     for name, value in (
         ("loop.lag", recorder.loop_lag),
         ("demand", ratio or 0.0),
@@ -149,6 +161,8 @@ def _read_lane(record: LaneRecord, key: Labels, readings: Readings) -> None:
                 readings[f"requests.{name}"][*key, tier.label] += getattr(record, name)[tier]
             for reason in Reason:
                 readings["requests.refused"][*key, tier.label, reason.value] += record.refused[tier, reason]
+        for outcome in {*record.finished[tier], *(_ALERTED if record.offered[tier] else ())}:
+            readings["requests.finished"][*key, tier.label, str(outcome)] += record.finished[tier][outcome]
     for name, histogram in (
         ("queue.wait", record.wait),
         ("served.duration", record.latency),
@@ -158,8 +172,6 @@ def _read_lane(record: LaneRecord, key: Labels, readings: Readings) -> None:
             readings[name][key].absorb(histogram)
     if key[1] == EVENT_LOOP:
         return
-    for outcome in {GOOD, LATE, *record.finished}:
-        readings["requests.finished"][*key, str(outcome)] += record.finished[outcome]
     for evidence in ("slot_free", "experiment"):
         readings["refusals.false"][*key, evidence] += record.false[evidence]
     readings["requests.retries"][key] += record.retries

@@ -8,7 +8,7 @@ from contextlib import suppress
 from contextvars import Context
 from math import inf
 from typing import Any, Protocol
-from weakref import WeakSet, ref
+from weakref import WeakKeyDictionary, ref
 
 from spillgate.admission.lane import Permit
 from spillgate.admission.limit.sight import Sighting
@@ -17,6 +17,7 @@ from spillgate.runtime.log import Hook
 
 BUDGET = 0.01  # of one core
 SAVED = 2.0  # seconds' worth of it that may be spent at once, as a flood begins
+DELAY = 0.001  # seconds: a look is asked for as requests come and go, and those would not have settled yet
 
 
 class Holders(Protocol):
@@ -40,7 +41,9 @@ class Lookout:
         self._paid_until = -inf
         self._loop: ref[asyncio.AbstractEventLoop] | None = None  # the last that asked
         # A task that is blocked on the same future has not moved, so an open long poll is read only once.
-        self._of_no_interest: WeakSet[asyncio.Future[Any]] = WeakSet()
+        self._read: WeakKeyDictionary[asyncio.Future[Any], tuple[Permit, stacks.Wait] | None] = (
+            WeakKeyDictionary()
+        )
 
     def look_soon(self) -> None:
         """Tasks can be read only on their own loop."""
@@ -56,7 +59,7 @@ class Lookout:
             self._look()
         else:
             with suppress(RuntimeError):  # it has just closed
-                loop.call_soon_threadsafe(self._look, context=Context())
+                loop.call_soon_threadsafe(loop.call_later, DELAY, self._look, context=Context())
 
     def _look(self) -> None:
         if (began := self._clock()) < self._paid_until:
@@ -79,14 +82,23 @@ class Lookout:
         """A request may run in a child task, so tasks are told apart by their contexts."""
         for task in asyncio.all_tasks() if asyncio._get_running_loop() else ():
             future = stacks.blocked_on(task)
-            if future is None or future in self._of_no_interest:
+            if future is None:
                 continue
-            context = stacks.context_of_task(task, future)
-            permit = None if context is None else self._holders.in_context(context)
-            if permit is not None and (wait := stacks.wait_of_task(task, future)):
-                yield permit, wait
-            else:
-                self._of_no_interest.add(future)
+            if (found := self._read.get(future, False)) is False:
+                found = self._read_task(task, future)
+            if isinstance(found, tuple):
+                yield found
+
+    def _read_task(
+        self, task: asyncio.Task[Any], future: asyncio.Future[Any]
+    ) -> tuple[Permit, stacks.Wait] | None:
+        context = stacks.context_of_task(task, future)
+        permit = None if context is None else self._holders.in_context(context)
+        wait = None if permit is None else stacks.wait_of_task(task, future)
+        found = None if permit is None or wait is None else (permit, wait)
+        if wait is None or wait.lasts:
+            self._read[future] = found
+        return found
 
     def _waiting_threads(self) -> Iterator[tuple[Permit, stacks.Wait]]:
         frames = sys._current_frames()

@@ -1,31 +1,44 @@
-"""Finds the other workers of the server that runs this process: `spillgate run`, or gunicorn."""
+"""Finds the other workers of the server that runs this process: `spillgate run`, gunicorn or uvicorn."""
 
 import os
+import shutil
 import sys
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from tempfile import gettempdir
 from traceback import walk_stack
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 from spillgate.runtime.link import Store
 
 WORKERS = "_SPILLGATE_WORKERS"  # `spillgate run` sets it to "<how many>:<a private folder>"
+PREFIX = "spillgate-workers-"  # of a folder that is named for their master
 
 _numbers = count()  # workers make their shedders in the same order
 
 
+class Siblings(NamedTuple):
+    folder: Path  # that they share; see `make_private`
+    workers: int | None  # how many, where the server tells
+    master: int | None  # its process id, where it may have loaded the app itself
+
+
 def gunicorn_master() -> Any:
     """Its arbiter. A worker is forked from inside it, so it is on the main thread's stack in both."""
-    return next(_arbiters(), None) if "gunicorn.arbiter" in sys.modules else None
+    return next(
+        (each.f_locals["self"] for each in _main_frames("gunicorn.arbiter") if "self" in each.f_locals), None
+    )
 
 
-def _arbiters() -> Iterator[Any]:
-    for frame, _ in walk_stack(sys._current_frames().get(threading.main_thread().ident or 0)):
-        if frame.f_globals.get("__name__") == "gunicorn.arbiter" and "self" in frame.f_locals:
-            yield frame.f_locals["self"]
+def _main_frames(module: str) -> Iterator[FrameType]:
+    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    for frame, _ in walk_stack(innermost) if module in sys.modules else ():
+        if frame.f_globals.get("__name__") == module:
+            yield frame
 
 
 def port_stays_open() -> bool:
@@ -34,15 +47,47 @@ def port_stays_open() -> bool:
     return WORKERS not in os.environ and bool(is_spawned or gunicorn_master())
 
 
-def sibling_store() -> tuple[Store, int] | None:
-    """A store that only this server's workers share, and their number. None where there is only one."""
-    workers, _, folder = os.environ.get(WORKERS, "1:").partition(":")
-    if (master := gunicorn_master()) is not None:
-        workers = master.cfg.workers
-    if int(workers) < 2:
+def find_siblings() -> Siblings | None:
+    """None where this process is its server's only worker."""
+    if (master := gunicorn_master()) is not None:  # it learns its own id only after it has preloaded the app
+        pid = getattr(master, "pid", None) or os.getpid()
+        found = Siblings(Path(gettempdir(), f"{PREFIX}{pid}"), master.cfg.workers, pid)
+    elif WORKERS in os.environ:
+        workers, _, folder = os.environ[WORKERS].partition(":")
+        found = Siblings(Path(folder), int(workers), None)
+    elif any(_main_frames("uvicorn._subprocess")):
+        found = Siblings(Path(gettempdir(), f"{PREFIX}{os.getppid()}"), None, None)
+    else:
         return None
-    from spillgate.fleet.local import PREFIX, LocalStore
+    return None if found.workers == 1 else found
 
-    if master is not None:  # it learns its own id only after it has preloaded the app
-        folder = f"{gettempdir()}/{PREFIX}{getattr(master, 'pid', None) or os.getpid()}"
-    return LocalStore(Path(folder), str(next(_numbers)), int(workers)), int(workers)
+
+def sibling_store() -> tuple[Store, int] | None:
+    """A store that only this server's workers share, and their number."""
+    if (siblings := find_siblings()) is None or siblings.workers is None:
+        return None
+    from spillgate.fleet.local import LocalStore
+
+    return LocalStore(siblings.folder, str(next(_numbers)), siblings.workers), siblings.workers
+
+
+def make_private(folder: Path) -> Path:
+    """Its name can be guessed, so it must be one that only this user can write to."""
+    with suppress(FileExistsError):
+        folder.mkdir(0o700)
+        _remove_leftovers(folder.parent)
+    status = folder.lstat()
+    if os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o077):
+        raise PermissionError(f"{folder} is not private to this user")
+    return folder
+
+
+def _remove_leftovers(parent: Path) -> None:
+    """A master runs no code of ours, so the next one's workers clear up after it."""
+    for folder in parent.glob(f"{PREFIX}*") if os.name == "posix" else ():
+        try:
+            os.kill(int(folder.name.removeprefix(PREFIX)), 0)
+        except ProcessLookupError:
+            shutil.rmtree(folder, ignore_errors=True)
+        except (PermissionError, ValueError):
+            continue

@@ -15,6 +15,8 @@ from os.path import basename
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any, NamedTuple
 
+from spillgate.admission.limit.sight import EVENT
+
 
 class Known(NamedTuple):
     kind: str  # what is waited for, in the log's words
@@ -29,6 +31,7 @@ KNOWN = (
     Known("a semaphore", "asyncio", "Semaphore.acquire"),
     Known("a semaphore", "anyio", "Semaphore.acquire"),
     Known("a semaphore", "threading", "Semaphore.acquire"),
+    Known(EVENT, "asyncio", "Event.wait"),
     Known("a capacity limiter", "anyio", "CapacityLimiter.acquire_on_behalf_of"),
     Known(
         "a thread",
@@ -66,24 +69,20 @@ _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), __file__.rpartition("runtime")
 class Wait(NamedTuple):
     key: Hashable  # the same for all who wait for one object
     kind: str
-    frames: Sequence[FrameType]  # those outside the library's, outermost first
-
-    @property
-    def place(self) -> str | None:
-        """The innermost line of the service's own code."""
-        for frame in reversed(self.frames):
-            file = frame.f_code.co_filename
-            if not (file.startswith(_LIBRARY_FOLDERS) or "-packages" in file):
-                return f"{basename(file)}:{frame.f_lineno}"  # noqa: PTH119
-        return None
+    place: str | None  # the innermost line of the service's own code
+    lasts: bool = True  # for as long as its task is blocked on the same future
 
 
 def wait_of_task(task: asyncio.Task[Any], future: asyncio.Future[Any]) -> Wait | None:
     """`future` is the one that it is blocked on."""
     frames = list(_frames_of_coroutine(task.get_coro()))
-    if frames and frames[-1].f_code.co_qualname == "to_thread" and _has_its_thread(future):
+    if (wait := _match(frames)) is None:
         return None
-    return _match(frames)
+    if frames[-1].f_code.co_qualname == "to_thread":
+        return None if _has_its_thread(future) else wait._replace(lasts=False)
+    # Libraries wait for their sockets on events, each on its own.
+    alone = wait.kind == EVENT and len(getattr(frames[-1].f_locals.get("self"), "_waiters", ())) < 2
+    return None if alone else wait
 
 
 def wait_of_thread(innermost: FrameType) -> Wait | None:
@@ -126,9 +125,16 @@ def _match(frames: Sequence[FrameType]) -> Wait | None:
         for known in KNOWN if name in _FUNCTIONS else ():
             module = frames[depth].f_globals.get("__name__", "")
             if known.function == name and known.calling in (None, inner) and module.startswith(known.package):
-                return Wait(
-                    (known.kind, id(frames[depth].f_locals.get(known.queue))), known.kind, frames[:depth]
-                )
+                queue = frames[depth].f_locals.get(known.queue)
+                return Wait((known.kind, id(queue)), known.kind, _own_line(frames[:depth]))
+    return None
+
+
+def _own_line(frames: Sequence[FrameType]) -> str | None:
+    for frame in reversed(frames):
+        file = frame.f_code.co_filename
+        if not (file.startswith(_LIBRARY_FOLDERS) or "-packages" in file):
+            return f"{basename(file)}:{frame.f_lineno}"  # noqa: PTH119 (a `Path` would cost more than the rest)
     return None
 
 

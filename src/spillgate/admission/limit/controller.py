@@ -14,9 +14,9 @@ the limit.
 """
 
 from enum import Enum
+from math import inf
 from typing import NamedTuple
 
-from spillgate.admission.limit.dips import DEPTH, SOON
 from spillgate.admission.limit.held import GAIN, HeldLimit
 from spillgate.admission.limit.readings import ALREADY_LATE, NOTHING, Reading, Sight, Window
 from spillgate.admission.limit.trend import Trend
@@ -24,6 +24,7 @@ from spillgate.admission.limit.trend import Trend
 LEAVING = 0.3  # the share of late requests whose callers give up, when waiting for more signs is pointless
 MOST_MISTAKES = 2  # limits that are let go as needless, after which only a growing backlog sets another
 CALM = 16  # latencies with room to spare, after which the limit ends
+CALM_IN_SIGHT = 4  # the same for a limit that a look can set again at once
 STALL = 4  # latencies in which nothing ends
 IN_SIGHT = "the queue is in sight"
 
@@ -128,7 +129,8 @@ class Controller:
             self.unloaded = cohort.slowdown
             return Step(State.OPEN, None, "its first requests were quicker than most", mistaken=True)
         # While latency is high others may be filling the queue, and they need this process to dip with them.
-        if now - held.last_busy > CALM * latency and not held.is_slow:
+        calm = CALM_IN_SIGHT if held.in_sight else inf if held.is_slow else CALM
+        if now - held.last_busy > calm * latency:
             return Step(State.OPEN, None, "demand has stayed below the limit")
         if now - max(reading.last_end, held.last_pressed) > STALL * latency * max(1.0, 4 / held.limit):
             return Step(State.OPEN, None, "nothing ends, and the backlog is not growing")
@@ -154,17 +156,13 @@ class Controller:
         held, latency = self.held, self.held.latency(reading)
         held.keep_a_trickle(reading)
         due = held.dips.is_due(reading.wall, latency) and self._enforcing
-        in_use = reading.now - held.last_busy < latency or held.is_slow
-        if held.in_sight:  # a dip can only show a further queue behind this one, so it is not urgent
-            in_use = reading.pressed and reading.now - held.began > SOON * latency
         if not held.drained:
             held.drain(reading)
             if held.drained:
                 self.window = held.next_cohort(reading)
-        elif due and in_use and held.measured and not held.doubling:
+        elif held.wants_a_dip(reading) and due and held.measured and not held.doubling:
             held.extra, held.drained, held.measured, self.window = 0, False, not held.dips.unsure, NOTHING
-            depth = held.dips.depth if reading.pressed or reading.queued else DEPTH
-            limit = depth * (GAIN * held.knee if held.in_sight else held.limit)
+            limit = held.limit_in_a_dip(reading)
             return Step(State.DIP, max(1, int(limit + 0.4)), "measuring the baseline again")
         elif reading.cohort.complete:
             mistaken = held.learn(reading, self.window)

@@ -9,8 +9,7 @@ from math import expm1, sqrt
 
 from spillgate.admission.limit.timing import CLIP, LEAST_ROOT, Sample
 
-MEMORY = 64  # first pieces
-UNCROWDED = 0.9  # of the streams that are usually under way: a request that finds fewer has met no queue
+MEMORY = 32  # first pieces
 FAR = 6  # times the usual time: a new route does not learn from a crowded request that took longer
 RAREST = 4  # requests for each that streams, past which a route's first pieces say too little
 LONGEST_SHARE = 0.5  # of the whole answer's time, past which its first piece is no earlier evidence
@@ -26,8 +25,8 @@ class FirstPieces:
 
     def note(self, sample: Sample, limited: bool, now: float) -> None:
         took = now - sample.started
-        young = self._weight < MEMORY / 2 and not limited and took < FAR * (self.usual or took)
-        if young or sample.crowd + 1 < UNCROWDED * self._under_way:
+        young = self._weight < MEMORY and not limited and took < FAR * (self.usual or took)
+        if young or sample.crowd + 1 < self._under_way:  # there are slots for that many, so it met no queue
             self._weight = min(MEMORY, self._weight + 1)
             root = sqrt(self.usual or took)
             self.usual = max(LEAST_ROOT, root + (min(sqrt(took), CLIP * root) - root) / self._weight) ** 2

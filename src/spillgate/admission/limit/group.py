@@ -10,7 +10,7 @@ from spillgate.admission.limit.controller import Controller, State, Step
 from spillgate.admission.limit.held import GAIN, SPARE
 from spillgate.admission.limit.readings import ALREADY_LATE, Reading, Sight, Usual, beyond_chance
 from spillgate.admission.limit.route_stats import CHANCE, FEW, LATE, OVERDUE, SURGE, RouteStats
-from spillgate.admission.limit.sight import Sightings
+from spillgate.admission.limit.sight import Sightings, Waiters
 from spillgate.admission.limit.timing import UNSURE, Baseline, Mark, Measure, Sample, measure
 from spillgate.terms import SERVED
 
@@ -33,6 +33,7 @@ class Group:
         self.logged = False  # whether the log has named it
         self.next_review = -inf
         self.late_since = now
+        self.queue_began: float | None = None  # if that was seen
         self.service_time = 0.0  # of its members' requests, in their recent mix
         self.surged = False
         self.crowded_out = False  # it keeps to its limit, and is slow all the same
@@ -163,6 +164,11 @@ class Group:
         self.service_time *= factor
         self.controller.rescale()
 
+    def flooded_since(self, waiters: Waiters) -> None:
+        """These waiters are reason enough for a limit, which the next review sets."""
+        self.sightings.flooded, self.next_review = True, -inf
+        self.queue_began = min(each.started for samples in waiters.values() for each in samples)
+
     def note_look(self, waiting: set[Sample], now: float) -> None:
         in_flight = sum(len(stats.running) for stats in self.members)
         self.sightings.note_look(waiting, in_flight, self.controller.step.state is State.DIP, now)
@@ -233,6 +239,7 @@ class Group:
         lane.observe(reading.now)
         reading.routes = len(self.members)
         reading.queued, reading.pressed = lane.queue.size, lane.waits.pressed
+        reading.shedding = bool(lane.waits.shed_below)
         crowded = lane.in_flight > 2 * GAIN * controller.held.knee + 2
         self.overrun = (
             reading.in_flight > 2 * GAIN * controller.held.knee + 2

@@ -5,9 +5,9 @@ sight and explains all of the delay, the knee need not be inferred: it is those 
 The rest of this module is for when the baseline is wrong, and the law alone would cut for ever.
 """
 
-from math import exp, inf, log, sqrt
+from math import exp, hypot, inf, log, sqrt
 
-from spillgate.admission.limit.dips import SOON, SOONEST, Dips
+from spillgate.admission.limit.dips import DEEP, DEPTH, SOON, SOONEST, Dips
 from spillgate.admission.limit.readings import Reading, Sight, Window, enough
 from spillgate.admission.limit.timing import UNSURE
 
@@ -16,6 +16,7 @@ SPARE = 0.5  # slots on top, which pull the shares of several processes towards 
 MOST_LOSS = 0.15  # of admitted work, beyond the usual: the loss at which the gain has fallen to 1
 PRECISION = 0.12  # the standard error at which a cohort moves the limit half of the way
 SQUEEZED = 0.6  # of the last confirmed limit: a cut this deep should have lowered the latency
+SHRUNK = 0.9  # of the most streams that were under way: fewer may come of longer prompts, and not of a queue
 DEEP_CUT, RELIEF = 3, 2.2  # cutting a real queue's pile to a third lowers latency by more than this factor
 
 
@@ -29,10 +30,11 @@ class HeldLimit:
         self.limit = knee + room_for(knee, sight)
         self.in_sight = sight is not None  # the limit follows a queue in sight, and not the law
         self._seen_knee, self._saw_at = knee, reading.now
+        self._peak = 0.0  # of the knee of streams, lately
         self._waiting_share = (self.limit - knee) / self.limit if sight else 0.0  # of those in flight, lately
-        self.dips = Dips(reading)
+        self.dips = Dips(reading, in_sight=sight is not None)
         self.slowdown = GAIN  # of the latest cohorts
-        self.began = reading.now
+        self._began = reading.now
         self.last_busy = reading.now  # when the limit was last nearly reached
         self.last_pressed = reading.now  # when the backlog was last growing, or empty
         self.drained = False  # the work that was in flight beyond the limit has ended
@@ -71,7 +73,8 @@ class HeldLimit:
     def observe(self, reading: Reading) -> None:
         if not reading.cohort.complete:
             self.slowdown = max(self.slowdown, reading.cohort.slowdown)
-        if reading.pressed or reading.in_flight + reading.queued > 0.8 * self.limit + 1:
+        nearly_full = self.limit if self.in_sight else 0.8 * self.limit + 1
+        if reading.pressed or reading.in_flight + reading.queued > nearly_full:
             self.last_busy = reading.now
         if reading.queued or reading.in_flight >= round(self.limit):
             self._last_full = reading.now
@@ -86,12 +89,35 @@ class HeldLimit:
         knee = max(0.0, (self.limit if abs(in_flight - self.limit) < 1.5 else in_flight) - sight.waiting)
         if sight.waiting or knee > self._seen_knee:
             self._seen_knee += (knee - self._seen_knee) * weight
+        if sight.room is not None and self.drained:
+            self._peak = max(self._peak, self._seen_knee)
         room = room_for(knee, sight)
         change = knee + room - self.limit
+        if self._has_shrunk and room < sight.waiting < 4 * room:  # lost capacity would leave more waiting
+            change /= 8
         if sight.waiting > room if change < 0 else self.in_sight:
             self.limit = max(
                 1.0, self.limit + change * (min(0.5, elapsed / sight.pace) if sight.pace else weight)
             )
+
+    @property
+    def _has_shrunk(self) -> bool:
+        return self._seen_knee + 1 < SHRUNK * self._peak
+
+    def wants_a_dip(self, reading: Reading) -> bool:
+        """Call at every review. With the queue in sight, a dip can show only two things: a further queue,
+        which a new process took for its baseline; or that first pieces are slower for another reason."""
+        if not self.in_sight:
+            return reading.now - self.last_busy < self.latency(reading) or self.is_slow
+        if self._has_shrunk or (self.dips.depth == DEEP and not self._peak):
+            self.dips.hurry(SOONEST)
+        is_new = reading.usual.age < 2 * SOON and reading.now - self._began > SOON * self.latency(reading)
+        return reading.shedding and (self._has_shrunk or is_new)
+
+    def limit_in_a_dip(self, reading: Reading) -> float:
+        """Streams are held at their knee, where a shallow dip is enough to clear the queue."""
+        is_deep = (reading.pressed or reading.queued) and not (self.in_sight and self._peak)
+        return (self.dips.depth if is_deep else DEPTH) * (GAIN * self.knee if self.in_sight else self.limit)
 
     def was_needless(self, reading: Reading) -> bool:
         """Whether a deep cut has left requests as slow as they were in the pile."""
@@ -104,7 +130,7 @@ class HeldLimit:
 
     def drain(self, reading: Reading) -> None:
         """No request shows the latency under the limit yet, but throughput shows the knee."""
-        if reading.now > self.began + self.latency(reading) and not self.in_sight:
+        if reading.now > self._began + self.latency(reading) and not self.in_sight:
             knee = max(reading.busy, min(reading.usual.busy, self.knee))
             self.limit = self._confirmed = GAIN * knee + SPARE
         self.drained = reading.in_flight <= self.limit + 1
@@ -123,7 +149,7 @@ class HeldLimit:
         """
         latency = reading.usual.service_time * min(self.slowdown, 2 * GAIN * self.dips.unloaded)
         longest = max(3 * (1 + reading.usual.spread**2) * latency, 1.0)
-        if reading.last_served > self.began and not self.drained:
+        if reading.last_served > self._began and not self.drained:
             longest = inf
         if reading.now - reading.last_start > min((1 + self._probes) * latency, longest):
             beyond = max(0, reading.in_flight - round(self.limit))
@@ -162,11 +188,16 @@ class HeldLimit:
     def learn_from_dip(self, reading: Reading) -> bool:
         """The same, for a cohort that ran in a dip."""
         cohort, before = reading.cohort, self.dips.unloaded
+        error = reading.usual.spread / sqrt(cohort.count)
+        if self.in_sight and cohort.slowdown * exp(2 * error) < self.slowdown * (
+            1 - self._waiting_share
+        ) / sqrt(GAIN):
+            self.in_sight = False  # a pool's holders are quicker when there are fewer, so they wait behind it
+        self._peak = (self._peak + self._seen_knee) / 2 if self._peak else 0.0
         squeezed = self.limit < SQUEEZED * self._confirmed
         confirms = self.dips.learn(cohort, reading.usual.spread, self.slowdown, squeezed)
         self._confirmed *= (self.limit / self._confirmed) ** confirms
         if self._unhelped or cohort.slowdown > 2 * GAIN * before:
-            error = reading.usual.spread / sqrt(cohort.count)
             self._doubt_the_baseline(reading, max(cohort.slowdown, 1e-3), error)
         if raised := self.dips.unloaded > GAIN * before:
             self.limit = max(self.limit, self._confirmed)
@@ -174,16 +205,19 @@ class HeldLimit:
 
     def _goes_by_sight(self, reading: Reading, slowdown: float, error: float) -> bool:
         """A pool may be full because the database behind it is. Then its holders are slow too."""
-        dips, holders = self.dips, slowdown * (1 - self._waiting_share)
-        is_seen = self.in_sight or (
-            self._waiting_share > 0.01 and self._saw_at > reading.now - self.latency(reading)
-        )
-        if is_seen and dips.unsure:
-            dips.suppose(max(holders, 1e-3), reading.cohort.count)
+        dips, usual = self.dips, reading.usual
+        is_fresh = self._saw_at > reading.now - self.latency(reading)
+        if not (self.in_sight or (is_fresh and self._waiting_share > 0.01)):
+            return False
+        # The first overstates it where work is of two lengths, and the second while throughput is rising.
+        holders = min(slowdown * (1 - self._waiting_share), self._seen_knee / (reading.busy or 1e-9))
+        doubt = hypot(error, usual.spread / sqrt(max(1.0, usual.weight)) if dips.unsure else 0.0)
         # It takes more to leave than to come back, so that noise does not make it flap.
-        most = GAIN * exp(2 * error) if self.in_sight else sqrt(GAIN)
+        is_all = holders < (GAIN * exp(2 * doubt) if self.in_sight else sqrt(GAIN)) * dips.unloaded
         harmless = self._loss - dips.loss < MOST_LOSS / (1 if self.in_sight else 4)
-        self.in_sight = is_seen and holders < most * dips.unloaded and harmless
+        if is_all and dips.unsure:
+            dips.correct(max(holders, 1e-3), reading.cohort.count)
+        self.in_sight = harmless and (is_all or (self.in_sight and not reading.shedding))
         if self.in_sight:
             self.doubling = self.tentative = False
             self._timed += reading.cohort.count

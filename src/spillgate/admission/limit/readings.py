@@ -52,6 +52,7 @@ class Reading:
     routes: int = 1  # that share it
     queued: int = 0
     pressed: bool = False  # the backlog is growing, or requests are being refused
+    shedding: bool = False  # they are
     pile: float = inf  # on an unsure baseline: the slowdown just before the limit, unless callers left then
     overtaken: bool = False  # fresh requests keep their usual pace while most others are long overdue
     longest: float = 0.0  # the usual service time of the work that has been in its slots longest

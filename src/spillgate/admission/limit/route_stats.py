@@ -8,7 +8,7 @@ without (Page's CUSUM test). So a late request says little on a route where a qu
 from collections import deque
 from collections.abc import Hashable
 from itertools import islice
-from math import exp, expm1, log, sqrt
+from math import exp, expm1, inf, log, sqrt
 
 from spillgate.admission.limit.first_pieces import FirstPieces
 from spillgate.admission.limit.timing import CLIP, MEMORY, Baseline, Mark, Sample, measure
@@ -75,9 +75,11 @@ class RouteStats:
         return sum(each.baseline in new for each in self.running) if new else 0
 
     def time_so_far(self, now: float) -> float:
-        """Its service time, or until it has a baseline, the age of its oldest request."""
-        oldest = next(iter(self.running), None)
-        return self.baseline.mean or (0.0 if oldest is None else now - oldest.started)
+        """Its service time. Until it has a baseline, the ages of its requests stand for that."""
+        if self.baseline.mean or not self.running:
+            return self.baseline.mean
+        oldest, middle = next(iter(self.running)), next(islice(self.running, len(self.running) // 2, None))
+        return min(now - oldest.started, 1.5 * (now - middle.started) if self.served else inf)
 
     def streams(self, now: float) -> FirstPieces | None:
         pieces = self.first_pieces

@@ -8,7 +8,6 @@ request that ends shows whether its route still waits there.
 from collections import deque
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from itertools import takewhile
 from math import expm1, inf
 
 from spillgate.admission.lane import Permit
@@ -21,6 +20,8 @@ MOST_PASSED = 0.25  # requests that have passed a queue by, for each that waits 
 MOST_WAIT = 0.6  # the share of a route's requests that must wait, for it to stay under the limit
 VOTES = 24  # requests over which that is measured
 MOST_KEYS = 8  # queues that a group remembers
+
+EVENT = "an event"  # a kind of object that is no queue, as it wakes all of its waiters at once
 
 Waiters = dict[RouteStats, set[Sample]]
 
@@ -44,7 +45,7 @@ def delays_everybody(waiters: Waiters) -> bool:
     passed = 0.0
     for stats, samples in waiters.items():
         oldest = min(each.number for each in samples)
-        running = sum(1 for _ in takewhile(lambda each: each.number >= oldest, reversed(stats.running)))  # noqa: B023
+        running = sum(each.number >= oldest for each in stats.running)
         # One that is at work may be between two waits, or not have come to the queue yet.
         passed += stats.begun - oldest + 1 - running + MOST_PASSED * (running - len(samples))
     return passed <= MOST_PASSED * (count_of(waiters) - FEW + 1)
@@ -63,7 +64,7 @@ def is_flooded(waiters: Waiters, held_back: int, now: float) -> bool:
         surge += SURGE * oldest.mark.throughput * (now - oldest.started)
         capacity += knee * len(samples) / count * (now - oldest.started) / (stats.baseline.mean or 1e-9)
     # A line that moves at full speed, and is as long as all that is at work, has doubled the latency.
-    stands = count >= max(knee, 3 * FEW) and served > capacity / 2
+    stands = count >= max(knee, 3 * FEW) and 2 * served > capacity and arrived > capacity
     return knee > 0 and (stands or beyond_chance(arrived, min(capacity, surge)))
 
 
@@ -72,6 +73,22 @@ def starts_a_limit(waiters: Waiters, held_back: int, now: float) -> bool:
     knee = sum(len(stats.running) for stats in waiters) - count
     least = max(room_for(knee), FEW * (4 if any(stats.misjudged for stats in waiters) else 1))
     return count >= least and delays_everybody(waiters) and is_flooded(waiters, held_back, now)
+
+
+def are_polls(stats: RouteStats, waiting: set[Sample], now: float) -> bool:
+    """Whether most of a route's requests wait for one event and nothing else: meanwhile none has ended.
+
+    To the learned limit, long polls that all go quiet together look like a flood that nothing gets through.
+    """
+    middle = sorted(waiting, key=lambda each: each.number)[len(waiting) // 2]
+    quiet = stats.served == middle.mark.served and now - middle.started > stats.baseline.latency / 4 > 0
+    return quiet and len(waiting) > max(2 * FEW, len(stats.running) / 2)
+
+
+def is_one_key(stats: RouteStats, waiting: set[Sample]) -> bool:
+    """Whether most of a route's requests in flight wait in a line that its others are known to pass by."""
+    most = stats.misjudged and len(waiting) > max(2 * FEW, len(stats.running) / 2)
+    return most and not delays_everybody({stats: waiting})
 
 
 class Sightings:

@@ -164,7 +164,7 @@ class WaitPolicy:
             if waiter.since - self._last_join >= self.memory:
                 self._echoes = 0
         self._last_join = waiter.since
-        waiter.patient = True
+        waiter.patient, waiter.found = True, max(0, in_flight) + self.waiting + self._lost
         self._patient[request.criticality] += 1
         self.waiting += 1
         self._haste += (1 / max(BOUND, min(self._stated(waiter), LONGEST_WAIT)) - self._haste) * SMOOTHING
@@ -200,13 +200,16 @@ class WaitPolicy:
             return 0.0
         return (request.deadline - waiter.since) * 0.9 - 3 * self.service_time
 
-    def newest_first(self, oldest: Waiter, now: float) -> bool:
+    def newest_first(self, oldest: Waiter, in_flight: int, rate: float, now: float) -> bool:
         if oldest.request.criticality < self.shed_below or oldest.set_aside:
             return True
         if now - self.last_loss[oldest.request.criticality] < self.memory:
             return True
         bearable = max(self._answer_time, self._bearable / 2, self._stated(oldest))
-        return 0 < bearable < now - oldest.since and self._growth.growing
+        waited, backlog = now - oldest.since, in_flight + self.waiting + self._lost
+        # Had it been served in order it would be done by now, and passing it over has gained nothing.
+        starved = waited * rate > backlog and backlog < oldest.found * 1.1 + sqrt(oldest.found)
+        return 0 < bearable < waited and self._growth.growing and not starved
 
     def longest_wait(self, waiter: Waiter) -> float:
         if waiter.request.criticality < self.shed_below or self.max_wait is not None:

@@ -4,12 +4,16 @@ While a lane is saturated, what it finishes is its capacity. That tells what sha
 of each route takes, and the shares are remembered for when the overload has passed. Demand is then the
 offered rate times those shares, for the fullest bottleneck. A fixed limit gives the shares without any
 overload.
+
+Workers that share a bottleneck get uneven parts of it, so their own ratios differ widely. That of the whole
+service is all that they are offered over all that they can serve.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import expm1
+from typing import NamedTuple
 
 from spillgate.admission.lane import Lane, Route
 from spillgate.admission.limit.in_force import Basis
@@ -29,10 +33,37 @@ class Flow:
     bottleneck: object = None
 
 
+class Load(NamedTuple):
+    """One route of one process, in requests a second."""
+
+    route: str
+    offered: float
+    capacity: float  # in the present mix; what it has finished, while that is all that is known
+    bottleneck: int | None  # the same for routes that share one; None while the capacity is unknown
+
+
+def overall_ratio(processes: Sequence[Sequence[Load]]) -> float | None:
+    """For the fullest bottleneck that any of them knows."""
+    offered: defaultdict[str, float] = defaultdict(float)
+    capacity: defaultdict[str, float] = defaultdict(float)
+    bottlenecks: defaultdict[tuple[int, int], list[str]] = defaultdict(list)
+    for number, loads in enumerate(processes):
+        for load in loads:
+            offered[load.route] += load.offered
+            capacity[load.route] += load.capacity
+            if load.bottleneck is not None:
+                bottlenecks[number, load.bottleneck].append(load.route)
+    ratios = (
+        sum(offered[each] for each in routes) / (sum(capacity[each] for each in routes) or 1.0)
+        for routes in bottlenecks.values()
+    )
+    return max(ratios, default=None)
+
+
 class Demand:
     def __init__(self) -> None:
         self.flows: defaultdict[Route, Flow] = defaultdict(Flow)
-        self.ratio: float | None = None  # None while no capacity is known
+        self._fullness: dict[object, float] = {}  # by bottleneck
         self._age = 0.0
 
     def update(self, elapsed: float, loop_is_full: bool, now: float) -> None:
@@ -48,7 +79,17 @@ class Demand:
                 lanes[route.lane].append(route)
         for routes in lanes.values():
             self._learn(routes[0].lane, routes, loop_is_full, now)
-        self.ratio = max(map(_fullness, self._by_bottleneck()), default=None)
+        self._fullness = {flows[0].bottleneck: _fullness(flows) for flows in self._by_bottleneck()}
+
+    def loads(self) -> list[Load]:
+        loads, numbers = [], {each: number for number, each in enumerate(self._fullness)}
+        for route, flow in self.flows.items():
+            fullness = self._fullness.get(flow.bottleneck)
+            capacity = flow.offered_rate / fullness if fullness else flow.finished_rate
+            if route.lane.name not in IDLE_LANES:
+                name = f"{route.lane.name} {route.name}"
+                loads.append(Load(name, flow.offered_rate, capacity, numbers.get(flow.bottleneck)))
+        return loads
 
     def _learn(self, lane: Lane, routes: list[Route], loop_is_full: bool, now: float) -> None:
         flows = [self.flows[route] for route in routes]

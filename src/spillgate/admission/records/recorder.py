@@ -13,11 +13,13 @@ from spillgate.admission.records.histogram import Histogram
 from spillgate.admission.records.returns import Returns
 from spillgate.admission.records.usage import Usage
 from spillgate.admission.request import EVENT_LOOP, IDLE_LANES, Request
-from spillgate.terms import SERVED, Criticality, Reason, Refusal
+from spillgate.terms import SERVED, Criticality, Outcome, Reason, Refusal
 
 INTERVAL = 1.0  # seconds between moments
 HISTORY = 180  # moments
 GOOD, LATE = "good", "late"  # what being served divides into
+STOPPED = "stopped"  # a stream that its caller left after its first piece, which is no loss
+MOST_ROUTES, OTHER_ROUTES = 50, "(other)"  # that refusals are counted by
 
 _FOR_ROOM = (Reason.OVERLOAD, Reason.STALE)
 
@@ -42,7 +44,8 @@ class LaneRecord:
         self.admitted = [0] * len(Criticality)
         self.abandoned = [0] * len(Criticality)
         self.refused: Counter[tuple[Criticality, Reason]] = Counter()
-        self.finished: defaultdict[str, int] = defaultdict(int)  # quicker to add to than a Counter
+        # By tier and outcome. These are quicker to add to than a Counter.
+        self.finished: list[defaultdict[str, int]] = [defaultdict(int) for _ in Criticality]
         self.false: Counter[str] = Counter()
         self.retries = self.early = 0
         self.wait, self.latency, self.timeout = Histogram(), Histogram(), Histogram()
@@ -66,6 +69,8 @@ class Recorder:
             each: defaultdict(LaneRecord) for each in (False, True)
         }
         self.lanes = self._by_mode[shadow]
+        self.refused_by_route: Counter[tuple[bool, str, Reason]] = Counter()  # first: in shadow mode
+        self._named: dict[str, str] = {}
         self.demand = Demand()
         self.usage = Usage()
         self.history: deque[Moment] = deque(maxlen=HISTORY)
@@ -116,6 +121,9 @@ class Recorder:
         record, reason = self.lanes[route.lane.name], refusal.reason
         record.refused[request.criticality, reason] += 1
         self.usage.of(request).refused += 1
+        if route.name not in self._named and len(self._named) < MOST_ROUTES:
+            self._named[route.name] = route.name[:200].encode(errors="replace").decode()
+        self.refused_by_route[self.shadow, self._named.get(route.name, OTHER_ROUTES), reason] += 1
         if reason is Reason.QUOTA and request.attempt <= 1:  # no capacity would serve it
             self.demand.flows[route].offered -= 1
         if self.shadow:
@@ -133,12 +141,13 @@ class Recorder:
     def ended(self, permit: Permit, route: Route, now: float) -> None:
         request, outcome, lane = permit.request, permit.outcome, route.lane.name
         record = self.lanes[lane]
+        finished = record.finished[request.criticality]
         if outcome is not SERVED:
-            record.finished[outcome] += 1
+            finished[STOPPED if permit.streaming and outcome is Outcome.ABANDONED else outcome] += 1
         elif permit.hung_up or (now > request.deadline and not request.detached):
-            record.finished[LATE] += 1
+            finished[LATE] += 1
         else:
-            record.finished[GOOD] += 1
+            finished[GOOD] += 1
         if lane not in IDLE_LANES:
             self.demand.flows[route].finished += 1
             self.usage.of(request).slot_seconds += now - permit.started
@@ -153,7 +162,7 @@ class Recorder:
         records = self.records.values()
         totals = [
             sum(sum(each.offered) for each in records),
-            sum(each.finished.get(GOOD, 0) for each in records),
+            sum(tier.get(GOOD, 0) for each in records for tier in each.finished),
         ]
         totals += [
             sum(count for each in records for key, count in each.refused.items() if key[0] == tier)

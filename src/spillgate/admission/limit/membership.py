@@ -1,0 +1,65 @@
+"""Which routes share a limit whose queue is not in sight, as far as their latencies tell."""
+
+from spillgate.admission.limit.group import Group
+from spillgate.admission.limit.held import GAIN
+from spillgate.admission.limit.readings import beyond_chance
+from spillgate.admission.limit.route_stats import (
+    CHANCE,
+    FEW,
+    LATE,
+    PROOF,
+    STUCK,
+    SURGE,
+)
+from spillgate.admission.limit.route_watch import RouteWatch
+
+
+def belongs(watch: RouteWatch, group: Group, now: float) -> bool:
+    """Whether a route should come under a limit that already holds."""
+    stats, tier = watch.stats, _top_tier(watch.route.running)
+    if group is watch.apart_from and tier == _top_tier(group.lane.running):
+        return False
+    # A busy process slows even trivial work. But what ends in a tenth of the group's time met no queue.
+    if stats.baseline.weight and stats.present_latency(now) < group.service_time / 10:
+        return False
+    if stats.evidence >= (PROOF if watch.group is None else PROOF / 2):
+        # A pause of the process makes a quick route late for a moment.
+        lasting = stats.baseline.mean > group.service_time / 4 or (
+            stats.last_late - stats.late_since.at > STUCK * group.service_time and not stats.on_time
+        )
+        # Long, lesser work may be filling the pool for which it has needed a limit of its own.
+        lasting |= watch.group is not None and watch.group.limited and tier > _top_tier(group.lane.running)
+        # One that answers nothing while the others flow has a trouble of its own. So has one that is later
+        # than the group's short wait can explain.
+        explained = stats.baseline.latency < group.service_time * group.controller.unloaded
+        if lasting and (group.overrun or (explained and stats.served > stats.late_since.served)):
+            return True
+    # A rare route cannot prove anything. One request that waits like the group's will do, if none is prompt.
+    usual, oldest = LATE * stats.baseline.mean, next(iter(stats.running), None)
+    waits = oldest is not None and now - oldest.started > usual + LATE * group.service_time
+    none_prompt = stats.last_on_time < group.late_since - LATE * usual
+    if group.overrun and waits and none_prompt and (usual or len(stats.running) < FEW):
+        return True
+    if group.overrun and stats.evidence > CHANCE and stats.last_on_time < group.late_since:
+        return True
+    # Long requests can fill a pool while only short ones show the wait. So a route whose demand has surged
+    # is held too, if it is less critical or if the limit has not helped without it.
+    if watch.beside is None or watch.beside[0] is not group:
+        watch.beside = group, stats.mark._replace(at=now, offered=stats.offered)
+    then = watch.beside[1]
+    too_slow_to_tell = not 0 < LATE * stats.baseline.latency < (GAIN - 1) * group.service_time
+    surged = beyond_chance(stats.offered - then.offered, SURGE * then.long_run * (now - then.at))
+    return too_slow_to_tell and surged and (group.crowded_out or any(group.lane.running[tier + 1 :]))
+
+
+def stands_apart(watch: RouteWatch, group: Group, now: float) -> bool:
+    """Whether it is hung, or on time although the group's wait would have made it late."""
+    stats, time = watch.stats, group.service_time * group.controller.unloaded
+    if stats.stuck > PROOF / 2 and now - watch.last_served > STUCK * max(stats.baseline.mean, time):
+        return True
+    quick = LATE * stats.baseline.latency < (GAIN - 1) * time
+    return quick and stats.on_time > PROOF and now - stats.last_late > STUCK / 2 * time
+
+
+def _top_tier(running: list[int]) -> int:
+    return max((tier for tier, count in enumerate(running) if count), default=0)

@@ -1,0 +1,138 @@
+"""Hears of one route's requests. It sets the route's ramp, and asks for a look when concurrency has grown."""
+
+from math import inf, sqrt
+from typing import Protocol
+
+from spillgate.admission.lane import Lane, Permit, Route
+from spillgate.admission.limit.first_pieces import FirstPieces
+from spillgate.admission.limit.group import Group
+from spillgate.admission.limit.held import GAIN
+from spillgate.admission.limit.in_force import HARD_CAP
+from spillgate.admission.limit.route_stats import (
+    FEW,
+    RouteStats,
+)
+from spillgate.admission.limit.timing import Mark
+from spillgate.terms import SERVED, Outcome
+
+ABANDONED = Outcome.ABANDONED
+
+QUICK = 0.001  # seconds: quicker routes are not watched for hang-ups, and pass the event loop's queue
+COLD_DELAY = 1.0  # seconds that the ramp may delay a request, while the route is young
+COLD_WAIT = 20.0  # the same in a growing crowd, while nothing at all has been served
+YOUNG = 5  # service times
+LOOKS = 8  # in a service time, while they find waiters
+RAREST_LOOK = 8.0  # seconds, or a service time, to which looks that find nothing back off
+
+
+class Reviewer(Protocol):
+    """The learner, as a route sees it."""
+
+    def review(self, watch: "RouteWatch", now: float) -> None: ...
+
+    def ask_for_a_look(self, interval: float, now: float) -> bool: ...
+
+    def see_streams(self, watch: "RouteWatch", pieces: FirstPieces, now: float) -> None: ...
+
+
+class RouteWatch:
+    def __init__(self, learner: Reviewer, route: Route, own_lane: Lane) -> None:
+        self.route = route
+        self.own_lane = own_lane
+        self.stats = RouteStats()
+        self.group: Group | None = None
+        self.apart_from: Group | None = None
+        self.last_served = 0.0  # kept while it is in a group
+        self.beside: tuple[Group, Mark] | None = (
+            None  # a limit that it is not under, and its counts back then
+        )
+        self.quick = False
+        self.excused_until = -inf  # its lateness says nothing until then
+        self.look_interval = 0.0  # it doubles with each look that finds none of this route waiting
+        self._looked, self._load_then = -inf, 0
+        self._learner = learner
+        self._next_review = -inf
+
+    def offered(self, now: float) -> None:
+        if now >= self._next_review:
+            self.review(now)
+        self.stats.offered += 1
+
+    def begin(self, permit: Permit, now: float) -> None:
+        kind = permit.request.tenant, permit.request.criticality
+        sample = permit.sample = self.stats.begin(now - permit.worked, kind, not permit.worked)
+        if self.group is not None and (self.group.begin(sample) or not self.group.limited):
+            permit.watched |= not self.quick
+
+    def first_piece(self, permit: Permit, now: float) -> None:
+        if permit.sample is not None and permit.sample.number:
+            pieces = self.stats.first_pieces = self.stats.first_pieces or FirstPieces()
+            pieces.note(permit.sample, self.group is not None and self.group.limited, now)
+
+    def hung_up(self, permit: Permit, now: float) -> None:
+        if permit.sample is not None:
+            self.stats.miss(permit.sample, now)
+
+    def end(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
+        sample, permit.sample, stats = permit.sample, None, self.stats
+        if sample is None:  # it began under a fixed limit
+            return
+        if outcome is ABANDONED:
+            stats.miss(sample, now)
+        elif (permit.answered or now) > permit.request.deadline and not permit.request.detached:
+            stats.miss(sample, permit.request.deadline)
+        stats.end(sample, outcome, now)
+        if self.group is not None:
+            self.group.end(stats, sample, now)
+            self.last_served = now if outcome is SERVED else self.last_served
+        if now >= self._next_review:
+            self.review(now)
+        elif self.own_lane.queue.size:
+            self.set_ramp(now)
+
+    def review(self, now: float) -> None:
+        if now < self._next_review:
+            return
+        baseline = self.stats.baseline
+        self.stats.review(now, self.own_lane.queue.size)
+        self.quick = 0 < baseline.mean < QUICK
+        # Reviewing quick work eight times in each service time would cost more than the work.
+        leisurely = self.quick and self.group is None and not self.route.lane.queue.size
+        self._next_review = now + max(baseline.latency / 8, 4 * QUICK if leisurely else QUICK / 4)
+        self.set_ramp(now)
+        if not self.quick:
+            self._seek_a_queue(now)
+        self._learner.review(self, now)
+
+    def _seek_a_queue(self, now: float) -> None:
+        stats, group = self.stats, self.group
+        if stats.first_pieces is not None and (pieces := stats.streams(now)):
+            self._next_review = min(self._next_review, now + pieces.usual / 2)
+            if group is None or not group.limited:
+                self._learner.see_streams(self, pieces, now)
+        load, usual = len(stats.running) + self.own_lane.queue.size, stats.mark.long_run * stats.baseline.mean
+        if group is None and load <= usual + 3 * sqrt(usual) + FEW:
+            self._load_then = 0
+            return
+        time = stats.time_so_far(now)
+        if load > 1.25 * self._load_then or (group is not None and group.in_sight and group.sightings.keys):
+            self.look_interval = 0.0
+        least = max(time / LOOKS, QUICK)
+        if now - self._looked >= self.look_interval and self._learner.ask_for_a_look(least, now):
+            self._looked, self._load_then = now, max(load, self._load_then)
+            self.look_interval = min(2 * max(least, self.look_interval), max(RAREST_LOOK, time))
+
+    def set_ramp(self, now: float) -> None:
+        """Until it is known whether a crowd is a flood, the ramp keeps it from piling up in the service."""
+        lane, stats, group = self.own_lane, self.stats, self.group
+        only_slower = group is not None and (not group.surged or group.controller.late_work_ends)
+        lane.limit.set(
+            HARD_CAP if only_slower or now < self.excused_until else min(HARD_CAP, int(stats.ramp))
+        )
+        if not stats.baseline.weight:
+            return
+        time = self.route.service_time = lane.service_time = stats.baseline.mean
+        lane.rate = stats.mark.throughput
+        lane.crowded_delay = YOUNG * time if now - (stats.born or 0.0) < YOUNG * time else 0.0
+        overdue = lane.queue.size and stats.is_overdue(now)
+        lane.delay = max(GAIN * time if overdue else 0.0, min(COLD_DELAY, lane.crowded_delay))

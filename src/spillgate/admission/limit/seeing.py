@@ -1,0 +1,94 @@
+"""What a look does to a lane's groups: routes that wait for one object share a limit, and others do not."""
+
+from spillgate.admission.limit.group import Group
+from spillgate.admission.limit.learner import Learner
+from spillgate.admission.limit.route_stats import PROOF, STUCK, RouteStats
+from spillgate.admission.limit.route_watch import RAREST_LOOK, RouteWatch
+from spillgate.admission.limit.sight import (
+    EVENT,
+    Sighting,
+    Waiters,
+    are_polls,
+    count_of,
+    is_one_key,
+    starts_a_limit,
+)
+from spillgate.admission.limit.timing import Sample
+
+SHARES_THE_WAIT = 0.2  # of a route's requests in flight: with fewer waiting, the queue is little to it
+PASSED_BY = "most requests do not wait in that queue"
+
+
+def see(learner: Learner, sightings: list[Sighting], now: float) -> None:
+    found: dict[Group, set[Sample]] = {}
+    for sighting in sightings:
+        waiters = _waiters_of(learner, sighting)
+        for stats, samples in list(waiters.items()):
+            if sighting.kind == EVENT and are_polls(stats, samples, now):
+                _excuse(learner, stats, "its requests wait for an event", now)
+            elif sighting.kind != EVENT and is_one_key(stats, samples):
+                _excuse(learner, stats, PASSED_BY, now)
+                del waiters[stats]
+        if waiters and sighting.kind != EVENT and (group := _group_for(learner, sighting, waiters, now)):
+            waiting = found.setdefault(group, set())
+            members = {stats: samples for stats, samples in waiters.items() if stats in group.members}
+            if count_of(members) > len(waiting):
+                learner.name_queue(group, members, sighting.kind, sighting.place)
+            waiting.update(*members.values())
+    for group in list(learner.groups):
+        group.note_look(found.get(group, set()), now)
+        if group.sightings.flooded or group.limited:
+            learner.steer(group, now)
+        for watch in learner.members(group) if group.in_sight and not group.first_piece else ():
+            if group.sightings.do_wait([watch.stats]) is False:
+                watch.stats.misjudged, watch.apart_from = True, group
+                learner.set_free(watch, group, now, PASSED_BY)
+
+
+def _waiters_of(learner: Learner, sighting: Sighting) -> Waiters:
+    """Without those of other lanes, and those that have no place in their route's order."""
+    waiters: Waiters = {}
+    for permit in sighting.permits:
+        watch, sample = permit.route and permit.route.watch, permit.sample
+        if not (isinstance(watch, RouteWatch) and watch.stats in learner.watches):
+            continue
+        if sample is not None and sample.number and sample in watch.stats.running:
+            waiters.setdefault(watch.stats, set()).add(sample)
+    return waiters
+
+
+def _excuse(learner: Learner, stats: RouteStats, reason: str, now: float) -> None:
+    """Most of a route's requests are seen to wait for something that no limit would help with."""
+    watch = learner.watches[stats]
+    watch.excused_until, watch.look_interval = now + STUCK * stats.time_so_far(now) + RAREST_LOOK, 0.0
+    if watch.group is not None:
+        learner.set_free(watch, watch.group, now, reason)
+
+
+def _group_for(learner: Learner, sighting: Sighting, waiters: Waiters, now: float) -> Group | None:
+    """The group that this queue belongs to, if it is one. The routes that it delays join that."""
+    limited = [each for each in learner.groups if each.limited or each.sightings.flooded]
+    group = next((each for each in limited if sighting.key in each.sightings.keys), None)
+    if group is None and count_of(waiters) < 2:  # a request's own semaphore
+        return None
+    delayed = {
+        stats: own for stats, own in waiters.items() if len(own) > SHARES_THE_WAIT * len(stats.running)
+    }
+    watches = [learner.watches[stats] for stats in delayed]
+    for watch in watches:
+        watch.look_interval = 0.0
+    group = group or next((each for each in limited if any(watch.group is each for watch in watches)), None)
+    if group is None:
+        held_back = sum(each.own_lane.queue.size for each in watches)
+        if not (delayed and starts_a_limit(delayed, held_back, now)):
+            return None
+        group = learner.new_group(now)
+        group.flooded_since(delayed)
+    if sighting.key not in group.sightings.keys:
+        group.sightings.keys.append(sighting.key)
+    for watch in watches if group.in_sight or group.sightings.flooded else ():
+        if watch.group is not group and (group is not watch.apart_from or count_of(delayed) > PROOF):
+            if watch.group is not None:
+                learner.leave(watch, watch.group)
+            learner.join(watch, group, now)
+    return group

@@ -1,0 +1,74 @@
+"""Where the workers of one server post their figures, so that each can speak for the whole service.
+
+Each writes a file in their private folder once a second. A process that has no siblings writes nothing.
+"""
+
+import json
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+from spillgate.admission.records.demand import Load, overall_ratio
+from spillgate.runtime.chores import Chore
+from spillgate.runtime.driver import Driver
+from spillgate.runtime.siblings import find_siblings, make_private
+
+INTERVAL = 1.0  # seconds
+STALE = 5.0  # seconds without a post, after which a worker is taken to have gone
+
+_numbers = count()  # workers make their boards in the same order
+_boards: "WeakKeyDictionary[Driver, Board]" = WeakKeyDictionary()
+
+
+def board_of(driver: Driver) -> "Board":
+    return _boards.get(driver) or _boards.setdefault(driver, Board(driver))
+
+
+class Board:
+    def __init__(self, driver: Driver) -> None:
+        self._recorder = driver.call(driver.gate.observe)
+        self._driver = ref(driver)
+        self.topics: dict[str, Callable[[], Any]] = {"loads": self._loads}  # what this worker posts
+        self._siblings = find_siblings()
+        self._name = f"board{next(_numbers)}"
+        self._chore = Chore("board", INTERVAL, self._post)
+        if self._siblings is not None:
+            self._chore.start()
+
+    def read(self, topic: str) -> list[tuple[float, Any]]:
+        """What each worker says, with its age in seconds. This one comes first."""
+        posts = [(0.0, self.topics[topic]())]
+        with suppress(OSError):  # the chore logs what is wrong with the folder
+            files = make_private(self._siblings.folder).glob(f"{self._name}-*.json") if self._siblings else ()
+            for file in files:
+                with suppress(OSError, ValueError, KeyError):  # it has just gone, or is just starting
+                    post = json.loads(file.read_bytes())
+                    if (age := time.monotonic() - post["at"]) > STALE:
+                        file.unlink()
+                    elif post["pid"] != os.getpid():
+                        posts.append((age, post[topic]))
+        return posts
+
+    def demand(self) -> float | None:
+        """Offered load over capacity, for all workers together."""
+        return overall_ratio([[Load(*each) for each in loads] for _, loads in self.read("loads")])
+
+    def _loads(self) -> list[Load]:
+        if (driver := self._driver()) is None:
+            return []
+        driver.tick()
+        with driver.lock:
+            return self._recorder.demand.loads()
+
+    def _post(self) -> None:
+        assert self._siblings is not None
+        if os.getpid() == self._siblings.master:  # it has only preloaded the app
+            return
+        post = {topic: say() for topic, say in list(self.topics.items())}
+        draft = make_private(self._siblings.folder) / f"{self._name}-{os.getpid()}.draft"
+        draft.write_text(json.dumps({**post, "pid": os.getpid(), "at": time.monotonic()}))
+        draft.replace(draft.with_suffix(".json"))
