@@ -5,7 +5,8 @@ import os
 
 from fastapi import FastAPI, Request, WebSocket
 
-from spillgate import Backoff, Refused
+from spillgate import Backoff, Refused, Shedder, ShedMiddleware
+from spillgate.observe.status import StatusPage
 
 app = FastAPI()
 backoff = Backoff()
@@ -43,3 +44,10 @@ async def host(request: Request):
 async def echo(socket: WebSocket):
     await socket.accept()
     await socket.send_text(await socket.receive_text())
+
+
+def with_status():
+    """The same with the server half, for a plain uvicorn."""
+    shedder = Shedder()
+    app.mount("/status", StatusPage(shedder))
+    return ShedMiddleware(app, shedder=shedder)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from opentelemetry.sdk.metrics import MeterProvider
@@ -155,6 +156,20 @@ async def test_shadow_mode_is_a_label_of_its_own_and_counters_do_not_fall_when_i
 
     assert total("requests_refused_total", mode="shadow") == would == shedder.snapshot().would_refuse > 0
     assert total("requests_refused_total", mode="enforce") == shedder.snapshot().refused > 0
+
+
+def test_refusals_name_their_route_up_to_a_bound():
+    shedder, total = scraped(limit=1, max_wait=0)
+
+    def refused(route):
+        with pytest.raises(Refused), shedder.admit(route=route):
+            pass
+
+    with shedder.admit(), ThreadPoolExecutor(1) as elsewhere:
+        list(elsewhere.map(refused, ["search", *(f"r{number}" for number in range(99)), "search"]))
+
+    assert total("requests_refused_by_route_total", route="search", reason="overload") == 2
+    assert total("requests_refused_by_route_total", route="(other)") == 50
 
 
 def test_labels_stay_bounded_whatever_callers_send():

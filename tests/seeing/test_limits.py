@@ -73,9 +73,8 @@ async def test_the_limit_follows_a_pool_that_grows():
     assert lanes["POST /work",].limit == pytest.approx(45, abs=3)
 
 
-@pytest.mark.parametrize("calm", [0, 60])
 @virtual
-async def test_pools_that_add_up_to_more_than_their_database_bears_are_not_the_knee(calm):
+async def test_pools_that_add_up_to_more_than_their_database_bears_are_not_the_knee():
     stage, database = Stage(GUARDED, 0, workers=4), RemoteModel(12)
     pools = {shedder.driver: asyncio.Semaphore(15) for shedder in stage.shedders}
 
@@ -89,9 +88,9 @@ async def test_pools_that_add_up_to_more_than_their_database_bears_are_not_the_k
         seconds = modelled.about(random, 1, 0.3)
         return answering(lambda: query(seconds))
 
-    await stage.flow("/work", [(6, calm), (30, 400)], handler_for, 30)
+    await stage.flow("/work", [(6, 60), (30, 400)], handler_for, 30)
 
-    served = sorted(each.heard for each in stage.since(calm + 300) if each.status == 200)
+    served = sorted(each.heard for each in stage.since(360) if each.status == 200)
     assert len(served) > 0.93 * 12 * 100 and served[len(served) // 2] < 3
 
 

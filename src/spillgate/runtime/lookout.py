@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from contextvars import Context
@@ -18,6 +19,10 @@ from spillgate.runtime.log import Hook
 BUDGET = 0.01  # of one core
 SAVED = 2.0  # seconds' worth of it that may be spent at once, as a flood begins
 DELAY = 0.001  # seconds: a look is asked for as requests come and go, and those would not have settled yet
+MOST_STACKS = 250  # of one route, that one look reads anew; the rest count as at work until a later look
+
+Found = tuple[Permit, stacks.Wait]
+_UNREAD = object()
 
 
 class Holders(Protocol):
@@ -38,12 +43,10 @@ class Lookout:
         self._holders = holders
         self._report = report
         self._find = Hook("look", self._sightings, None)
-        self._paid_until = -inf
+        self._paid_until, self._cost = -inf, 0.0
         self._loop: ref[asyncio.AbstractEventLoop] | None = None  # the last that asked
         # A task that is blocked on the same future has not moved, so an open long poll is read only once.
-        self._read: WeakKeyDictionary[asyncio.Future[Any], tuple[Permit, stacks.Wait] | None] = (
-            WeakKeyDictionary()
-        )
+        self._known: WeakKeyDictionary[asyncio.Future[Any], Found | None] = WeakKeyDictionary()
 
     def look_soon(self) -> None:
         """Tasks can be read only on their own loop."""
@@ -68,7 +71,9 @@ class Lookout:
             self._report(sightings)
         took = self._clock() - began
         self.looks, self.seconds = self.looks + 1, self.seconds + took
-        self._paid_until += took / BUDGET
+        # A pause, as for garbage collection, may fall into one look. It must not rule out the next for long.
+        self._cost = min(took, 2 * self._cost + SAVED * BUDGET)
+        self._paid_until += self._cost / BUDGET
 
     def _sightings(self) -> list[Sighting] | None:
         found: dict[Hashable, Sighting] = {}
@@ -78,29 +83,33 @@ class Lookout:
             sighting.permits.add(permit)
         return list(found.values())
 
-    def _waiting_tasks(self) -> Iterator[tuple[Permit, stacks.Wait]]:
+    def _waiting_tasks(self) -> Iterator[Found]:
         """A request may run in a child task, so tasks are told apart by their contexts."""
+        stacks_read: Counter[object] = Counter()
         for task in asyncio.all_tasks() if asyncio._get_running_loop() else ():
-            future = stacks.blocked_on(task)
-            if future is None:
+            if (future := stacks.blocked_on(task)) is None:
                 continue
-            if (found := self._read.get(future, False)) is False:
-                found = self._read_task(task, future)
+            if (found := self._known.get(future, _UNREAD)) is _UNREAD:
+                found = self._read_task(task, future, stacks_read)
             if isinstance(found, tuple):
                 yield found
 
     def _read_task(
-        self, task: asyncio.Task[Any], future: asyncio.Future[Any]
-    ) -> tuple[Permit, stacks.Wait] | None:
+        self, task: asyncio.Task[Any], future: asyncio.Future[Any], read: Counter[object]
+    ) -> Found | None:
         context = stacks.context_of_task(task, future)
-        permit = None if context is None else self._holders.in_context(context)
-        wait = None if permit is None else stacks.wait_of_task(task, future)
-        found = None if permit is None or wait is None else (permit, wait)
+        if context is None or (permit := self._holders.in_context(context)) is None:
+            self._known[future] = None
+            return None
+        read[permit.route] += 1
+        if read[permit.route] > MOST_STACKS:
+            return None
+        wait = stacks.wait_of_task(task, future)
         if wait is None or wait.lasts:
-            self._read[future] = found
-        return found
+            self._known[future] = wait and (permit, wait)
+        return wait and (permit, wait)
 
-    def _waiting_threads(self) -> Iterator[tuple[Permit, stacks.Wait]]:
+    def _waiting_threads(self) -> Iterator[Found]:
         frames = sys._current_frames()
         del frames[threading.get_ident()]  # or this frame would refer to itself
         for ident, frame in frames.items():

@@ -6,7 +6,6 @@ A library that is unknown, or whose functions have been renamed, matches no line
 import asyncio
 import concurrent.futures
 import gc
-import sysconfig
 from collections.abc import Hashable, Iterator, Sequence
 from contextvars import Context
 from functools import partial
@@ -63,7 +62,7 @@ KNOWN = (
     Known("an aiohttp pool", "aiohttp", "BaseConnector._wait_for_available_connection"),
 )
 _FUNCTIONS = {known.function for known in KNOWN}
-_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), __file__.rpartition("runtime")[0], "<")
+_LIBRARY_FOLDERS = (asyncio.__file__.rpartition("asyncio")[0], __file__.rpartition("runtime")[0], "<")
 
 
 class Wait(NamedTuple):

@@ -28,7 +28,7 @@ class Dips:
         )
         # A process that started in the flood saw no surge, and learned its baseline behind the queue.
         joined = usual.age < 2 * SOON and not reading.surged
-        self.depth = DEEP if joined or usual.weight < UNSURE or (in_sight and usual.age < 2 * SOON) else DEPTH
+        self.depth = DEEP if joined or usual.weight < UNSURE or (in_sight and usual.age < SOONEST) else DEPTH
         self.loss = usual.loss  # the share of admitted work that is lost with no queue
         self._weight = self._known = usual.weight
         self._higher: float | None = None  # the last dip's slowdown, if it was above `unloaded`

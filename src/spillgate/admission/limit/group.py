@@ -169,9 +169,8 @@ class Group:
         self.sightings.flooded, self.next_review = True, -inf
         self.queue_began = min(each.started for samples in waiters.values() for each in samples)
 
-    def note_look(self, waiting: set[Sample], now: float) -> None:
-        in_flight = sum(len(stats.running) for stats in self.members)
-        self.sightings.note_look(waiting, in_flight, self.controller.step.state is State.DIP, now)
+    def note_look(self, waiters: Waiters, now: float) -> None:
+        self.sightings.note_look(waiters, self.members, self.controller.step.state is State.DIP, now)
 
     def _sight(self, reading: Reading) -> Sight | None:
         """First pieces tell more than a look, as they include the wait at any pool."""

@@ -111,7 +111,7 @@ class HeldLimit:
             return reading.now - self.last_busy < self.latency(reading) or self.is_slow
         if self._has_shrunk or (self.dips.depth == DEEP and not self._peak):
             self.dips.hurry(SOONEST)
-        is_new = reading.usual.age < 2 * SOON and reading.now - self._began > SOON * self.latency(reading)
+        is_new = reading.usual.age < SOONEST and reading.now - self._began > SOON * self.latency(reading)
         return reading.shedding and (self._has_shrunk or is_new)
 
     def limit_in_a_dip(self, reading: Reading) -> float:

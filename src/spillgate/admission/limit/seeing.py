@@ -1,5 +1,7 @@
 """What a look does to a lane's groups: routes that wait for one object share a limit, and others do not."""
 
+from collections import defaultdict
+
 from spillgate.admission.limit.group import Group
 from spillgate.admission.limit.learner import Learner
 from spillgate.admission.limit.route_stats import PROOF, STUCK, RouteStats
@@ -13,14 +15,13 @@ from spillgate.admission.limit.sight import (
     is_one_key,
     starts_a_limit,
 )
-from spillgate.admission.limit.timing import Sample
 
 SHARES_THE_WAIT = 0.2  # of a route's requests in flight: with fewer waiting, the queue is little to it
 PASSED_BY = "most requests do not wait in that queue"
 
 
 def see(learner: Learner, sightings: list[Sighting], now: float) -> None:
-    found: dict[Group, set[Sample]] = {}
+    found: defaultdict[Group, Waiters] = defaultdict(dict)
     for sighting in sightings:
         waiters = _waiters_of(learner, sighting)
         for stats, samples in list(waiters.items()):
@@ -30,19 +31,20 @@ def see(learner: Learner, sightings: list[Sighting], now: float) -> None:
                 _excuse(learner, stats, PASSED_BY, now)
                 del waiters[stats]
         if waiters and sighting.kind != EVENT and (group := _group_for(learner, sighting, waiters, now)):
-            waiting = found.setdefault(group, set())
             members = {stats: samples for stats, samples in waiters.items() if stats in group.members}
-            if count_of(members) > len(waiting):
+            if count_of(members) > count_of(found[group]):
                 learner.name_queue(group, members, sighting.kind, sighting.place)
-            waiting.update(*members.values())
+            for stats, samples in members.items():
+                found[group].setdefault(stats, set()).update(samples)
     for group in list(learner.groups):
-        group.note_look(found.get(group, set()), now)
-        if group.sightings.flooded or group.limited:
+        group.note_look({stats: each for stats, each in found[group].items() if stats in group.members}, now)
+        if group.sightings.flooded or group.in_sight or (group.limited and found[group]):
             learner.steer(group, now)
-        for watch in learner.members(group) if group.in_sight and not group.first_piece else ():
-            if group.sightings.do_wait([watch.stats]) is False:
-                watch.stats.misjudged, watch.apart_from = True, group
-                learner.set_free(watch, group, now, PASSED_BY)
+        for stats in (
+            group.sightings.bystanders(group.in_sight) if group.limited and not group.first_piece else ()
+        ):
+            stats.misjudged, learner.watches[stats].apart_from = True, group
+            learner.set_free(learner.watches[stats], group, now, PASSED_BY)
 
 
 def _waiters_of(learner: Learner, sighting: Sighting) -> Waiters:

@@ -8,6 +8,7 @@ request that ends shows whether its route still waits there.
 from collections import deque
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from math import expm1, inf
 
 from spillgate.admission.lane import Permit
@@ -103,22 +104,39 @@ class Sightings:
         self._since = inf  # when the present run of looks that found waiters began
         self._votes: dict[RouteStats, tuple[float, float]] = {}  # seen waiting, and expected to be
 
-    def note_look(self, waiting: set[Sample], in_flight: int, dipping: bool, now: float) -> None:
-        for sample in waiting:
+    def note_look(self, waiters: Waiters, members: Iterable[RouteStats], dipping: bool, now: float) -> None:
+        self._waiting, self._interval, self._looked = count_of(waiters), abs(now - self._looked), now
+        for sample in chain.from_iterable(waiters.values()):
             sample.seen_waiting = True
-        self._waiting, self._interval, self._looked = len(waiting), abs(now - self._looked), now
-        if dipping or (not waiting and in_flight >= 2 * FEW):  # a few slots often have no line, by chance
+        crowds = [stats for stats in members if len(stats.running) >= 2 * FEW]
+        if dipping or (crowds and not waiters):  # a few slots often have no line, by chance
             self._since = inf
-        elif waiting:
-            self._since, self._share = min(self._since, now), len(waiting) / max(1, in_flight)
+        elif waiters:
+            self._since = min(self._since, now)
+            self._share = self._waiting / max(1, sum(len(stats.running) for stats in waiters))
+            for stats in crowds:
+                if stats not in waiters and self._share * len(stats.running) > FEW:
+                    self._vote(stats, False, FEW)  # its requests may be too long to wait for their votes
 
     def note_served(self, stats: RouteStats, sample: Sample, now: float) -> None:
         if sample.started >= self._since:
             # Looks may be rarer than requests, so even one that waits is seen only with this chance.
             chance = -expm1(-self._share * sample.time(now) / max(self._interval, now - self._looked, 1e-9))
-            seen, expected = self._votes.get(stats, (0.0, 0.0))
-            kept = 1 - chance / VOTES
-            self._votes[stats] = seen * kept + sample.seen_waiting, expected * kept + chance
+            self._vote(stats, sample.seen_waiting, chance)
+
+    def _vote(self, stats: RouteStats, waited: bool, weight: float) -> None:
+        seen, expected = self._votes.get(stats, (0.0, 0.0))
+        kept = 1 - weight / VOTES
+        self._votes[stats] = seen * kept + waited, expected * kept + weight
+
+    def bystanders(self, in_sight: bool) -> list[RouteStats]:
+        """The routes that do not wait there. Under a learned limit, only if some others do."""
+        verdicts = {stats: self.do_wait([stats]) for stats in self._votes}
+        return [
+            stats
+            for stats, waits in verdicts.items()
+            if waits is False and (in_sight or any(verdicts.values()))
+        ]
 
     def forget(self, stats: RouteStats) -> None:
         self._votes.pop(stats, None)
