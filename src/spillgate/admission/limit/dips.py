@@ -20,7 +20,7 @@ DRIFT = 0.1  # how far the baseline may well have moved from one dip to the next
 
 
 class Dips:
-    def __init__(self, reading: Reading, *, in_sight: bool) -> None:
+    def __init__(self, reading: Reading, *, new_in_sight: bool) -> None:
         usual = reading.usual
         # The slowdown with no queue. Too low a guess costs goodput and too high a one only latency.
         self.unloaded = (
@@ -28,7 +28,7 @@ class Dips:
         )
         # A process that started in the flood saw no surge, and learned its baseline behind the queue.
         joined = usual.age < 2 * SOON and not reading.surged
-        self.depth = DEEP if joined or usual.weight < UNSURE or (in_sight and usual.age < SOONEST) else DEPTH
+        self.depth = DEEP if joined or new_in_sight or usual.weight < UNSURE else DEPTH
         self.loss = usual.loss  # the share of admitted work that is lost with no queue
         self._weight = self._known = usual.weight
         self._higher: float | None = None  # the last dip's slowdown, if it was above `unloaded`
@@ -36,7 +36,7 @@ class Dips:
         self._raised = 0.0  # how far it is above its lowest, as a logarithm; lone dips may have pushed it up
         self._wall = reading.wall
         trust = min(usual.weight, 2 * usual.age) if reading.surged else 2 * SOONEST
-        self._spacing: float = SOONEST if in_sight else min(SOON, max(SOONEST, trust))
+        self._spacing: float = SOONEST if new_in_sight else min(SOON, max(SOONEST, trust))
 
     @property
     def unsure(self) -> bool:

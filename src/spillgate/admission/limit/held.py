@@ -7,7 +7,7 @@ The rest of this module is for when the baseline is wrong, and the law alone wou
 
 from math import exp, hypot, inf, log, sqrt
 
-from spillgate.admission.limit.dips import DEEP, DEPTH, SOON, SOONEST, Dips
+from spillgate.admission.limit.dips import DEPTH, SOON, SOONEST, Dips
 from spillgate.admission.limit.readings import Reading, Sight, Window, enough
 from spillgate.admission.limit.timing import UNSURE
 
@@ -32,7 +32,9 @@ class HeldLimit:
         self._seen_knee, self._saw_at = knee, reading.now
         self._peak = 0.0  # of the knee of streams, lately
         self._waiting_share = (self.limit - knee) / self.limit if sight else 0.0  # of those in flight, lately
-        self.dips = Dips(reading, in_sight=sight is not None)
+        was_calm = reading.usual.age > SOONEST and reading.usual.busy < 0.8 * knee
+        self._began_in_flood = reading.usual.age < 2 * SOON and not was_calm
+        self.dips = Dips(reading, new_in_sight=self.in_sight and self._began_in_flood)
         self.slowdown = GAIN  # of the latest cohorts
         self._began = reading.now
         self.last_busy = reading.now  # when the limit was last nearly reached
@@ -109,9 +111,9 @@ class HeldLimit:
         which a new process took for its baseline; or that first pieces are slower for another reason."""
         if not self.in_sight:
             return reading.now - self.last_busy < self.latency(reading) or self.is_slow
-        if self._has_shrunk or (self.dips.depth == DEEP and not self._peak):
+        if self._has_shrunk:
             self.dips.hurry(SOONEST)
-        is_new = reading.usual.age < SOONEST and reading.now - self._began > SOON * self.latency(reading)
+        is_new = self._began_in_flood and reading.now - self._began > SOON * self.latency(reading)
         return reading.shedding and (self._has_shrunk or is_new)
 
     def limit_in_a_dip(self, reading: Reading) -> float:

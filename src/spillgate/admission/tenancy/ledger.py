@@ -65,8 +65,9 @@ class Ledger:
             each.updated = now
         if account.used >= leader.used:
             self._leader = account
-        else:
-            account.used = max(account.used, leader.used - self._credit)
+        else:  # running work counts ahead in a standing, which may hold a busy tenant this much further back
+            held_back = self._running * self.horizon / account.weight if account.holds else 0.0
+            account.used = max(account.used, leader.used - self._credit - held_back)
 
     def is_behind(self, account: Account, now: float) -> bool:
         """Whether it has plainly had less than its share."""
