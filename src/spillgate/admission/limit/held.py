@@ -32,7 +32,7 @@ class HeldLimit:
         self._seen_knee, self._saw_at = knee, reading.now
         self._peak = 0.0  # of the knee of streams, lately
         self._waiting_share = (self.limit - knee) / self.limit if sight else 0.0  # of those in flight, lately
-        was_calm = reading.usual.age > SOONEST and reading.usual.busy < 0.8 * knee
+        was_calm = reading.usual.age > SOON / 2 and reading.usual.busy < 0.8 * knee
         self._began_in_flood = reading.usual.age < 2 * SOON and not was_calm
         self.dips = Dips(reading, new_in_sight=self.in_sight and self._began_in_flood)
         self.slowdown = GAIN  # of the latest cohorts
