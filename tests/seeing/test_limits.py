@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import sys
+from contextlib import closing
+from wsgiref.util import setup_testing_defaults
 
 import pytest
 
@@ -10,6 +12,7 @@ from benchmarks import modelled
 from benchmarks.modelled import BARE, GUARDED, RemoteModel, Stage, answering, chatting, hold, holding, play
 from spillgate import Quota, Tenant, current
 from spillgate.runtime import stacks
+from spillgate.server import wsgi
 from spillgate.wire.streams import has_content
 from tests.support.virtual import burn, now, virtual
 
@@ -231,6 +234,38 @@ async def test_a_flooded_chat_keeps_its_goodput_when_prompts_grow():
     await stage.flow("/chat", [(2, 100), (6.4, 300)], chat, 60)
 
     assert sum(each.status == 200 for each in stage.since(200)) > 0.9 * 200 * 32 / 11
+
+
+@pytest.mark.parametrize("greeting", [0, 0.1])
+@virtual
+async def test_a_stream_that_waits_for_a_pool_after_its_first_piece_goes_by_the_look(greeting):
+    stage, slots = Stage(GUARDED, 0), asyncio.Semaphore(10)
+
+    async def handler(receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        await asyncio.sleep(greeting)
+        await send({"type": "http.response.body", "body": b"Thinking", "more_body": True})
+        await hold(slots, 2)
+        await send({"type": "http.response.body", "body": b"Done"})
+
+    lanes = await midway(stage, 75, stage.flow("/chat", [(3, 60), (20, 20)], lambda _: handler, 30))
+
+    assert lanes["POST /chat",].limit == pytest.approx(16, abs=2)
+
+
+@pytest.mark.parametrize(("headers", "noted"), [([], 1), ([("Content-Length", "12")], 0)])
+def test_wsgi_reports_the_first_piece_of_a_stream_alone(monkeypatch, headers, noted):
+    def app(environ, start):
+        start("200 OK", headers)
+        yield from (b": ping\n\n", b"a", b"b", b"c")
+
+    guarded, heard, environ = wsgi.ShedMiddleware(app), [], {}
+    monkeypatch.setattr(guarded.shedder.driver, "first_piece", heard.append)
+    setup_testing_defaults(environ)
+
+    with closing(guarded(environ, lambda *_: None)) as body:
+        assert next(body) and not heard
+        assert len(list(body)) == 3 and len(heard) == noted
 
 
 @pytest.mark.parametrize(

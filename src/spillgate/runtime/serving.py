@@ -22,11 +22,22 @@ T = TypeVar("T")
 class Serving:
     """`permit` is None for work that needs none of its own. `vouched` is the request that the work sees."""
 
-    __slots__ = ("_driver", "_thread", "_token", "_vouched", "context", "escaped", "permit", "refusal")
+    __slots__ = (
+        "_driver",
+        "_thread",
+        "_token",
+        "_vouched",
+        "awaits_piece",
+        "context",
+        "escaped",
+        "permit",
+        "refusal",
+    )
 
     def __init__(self, driver: Driver, permit: Permit | None, vouched: Request) -> None:
         self.permit = permit  # None again once it is released
         self.context = OUTSIDE  # until it begins
+        self.awaits_piece = True  # an adapter clears this for an answer that is no stream
         self.escaped: Refusal | None = None  # the refusal that ended the work, if one did
         self.refusal: Refusal | None = None  # and what to tell the caller of it
         self._driver = driver
@@ -45,9 +56,14 @@ class Serving:
             self._thread = task_or_thread
         return context
 
-    def note_piece(self) -> None:
-        """Call when a streamed answer has some content to send. Only the first call counts."""
-        if self.permit is not None and not self.permit.streaming:
+    def note_piece(self, piece: object) -> None:
+        """Call for each piece of an answer. Only the first with content counts."""
+        if (
+            self.awaits_piece
+            and self.permit is not None
+            and (not isinstance(piece, bytes) or has_content(piece))
+        ):
+            self.awaits_piece = False
             self._driver.first_piece(self.permit)
 
     def count_as(self, outcome: Outcome) -> None:
@@ -100,7 +116,7 @@ class Pieces(Generic[T]):
         self._serving = serving
         self._done: Callable[[], None] | None = done
         self._items: Iterator[T] | None = None
-        self._exhausted, self._first = False, True
+        self._exhausted = False
 
     def __iter__(self) -> Iterator[T]:
         return self
@@ -113,9 +129,7 @@ class Pieces(Generic[T]):
             except Exception:
                 self._exhausted = True
                 raise
-        if self._first and (not isinstance(piece, bytes) or has_content(piece)):
-            self._first = False
-            self._serving.note_piece()
+        self._serving.note_piece(piece)
         return piece
 
     def close(self) -> None:

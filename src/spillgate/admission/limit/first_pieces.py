@@ -12,6 +12,7 @@ from spillgate.admission.limit.timing import CLIP, LEAST_ROOT, Sample
 MEMORY = 32  # first pieces
 FAR = 6  # times the usual time: a new route does not learn from a crowded request that took longer
 RAREST = 4  # requests for each that streams, past which a route's first pieces say too little
+AT_ONCE = 0.01  # seconds: a first piece that comes sooner is a greeting, and no work lies before it
 LONGEST_SHARE = 0.5  # of the whole answer's time, past which its first piece is no earlier evidence
 
 
@@ -40,7 +41,11 @@ class FirstPieces:
 
     def tell(self, service_time: float) -> bool:
         """Whether they are worth going by."""
-        return self._weight >= RAREST and self.gap < RAREST and self.usual < LONGEST_SHARE * service_time
+        return (
+            self._weight >= RAREST
+            and self.gap < RAREST
+            and AT_ONCE < self.usual < LONGEST_SHARE * service_time
+        )
 
     def has_come(self, sample: Sample) -> bool:
         """Whether the request has had its first piece, or was overtaken."""

@@ -10,7 +10,7 @@ from spillgate.admission.limit.controller import Controller, State, Step
 from spillgate.admission.limit.held import GAIN, SPARE
 from spillgate.admission.limit.readings import ALREADY_LATE, Reading, Sight, Usual, beyond_chance
 from spillgate.admission.limit.route_stats import CHANCE, FEW, LATE, OVERDUE, SURGE, RouteStats
-from spillgate.admission.limit.sight import Sightings, Waiters
+from spillgate.admission.limit.sight import Sightings, Waiters, count_of
 from spillgate.admission.limit.timing import UNSURE, Baseline, Mark, Measure, Sample, measure
 from spillgate.terms import SERVED
 
@@ -39,6 +39,7 @@ class Group:
         self.crowded_out = False  # it keeps to its limit, and is slow all the same
         self.announced: int | None = None  # the limit, as the log last gave it
         self.overrun = True  # far more is in flight than its limit allows, or latency is far too high
+        self._waits_later = False  # for a pool, and only after the first piece
         self._last_start = self._last_end = now
         self._last_on_time = -inf  # when the last request that was served on time had begun
         self._served, self._last_served = 0, -inf
@@ -170,14 +171,21 @@ class Group:
         self.queue_began = min(each.started for samples in waiters.values() for each in samples)
 
     def note_look(self, waiters: Waiters, now: float) -> None:
+        if waiters:
+            answered = (
+                stats.first_pieces and stats.first_pieces.has_come(each)
+                for stats in waiters
+                for each in waiters[stats]
+            )
+            self._waits_later = 2 * sum(map(bool, answered)) > count_of(waiters)
         self.sightings.note_look(waiters, self.members, self.controller.step.state is State.DIP, now)
 
     def _sight(self, reading: Reading) -> Sight | None:
-        """First pieces tell more than a look, as they include the wait at any pool."""
+        """First pieces tell more than a look, as they include the wait at any pool that comes before them."""
         flooded, now = self.sightings.flooded, reading.now
         sight = self.sightings.take(self.in_sight)
         streams = [(stats, pieces) for stats in self.members if (pieces := stats.streams(now))]
-        if len(streams) < len(self.members):
+        if len(streams) < len(self.members) or self._waits_later:
             self.first_piece = 0.0
             return sight
         self.first_piece = max(pieces.usual for _, pieces in streams)

@@ -187,7 +187,8 @@ class Learner:
             lane.limit.set(min(HARD_CAP, step.limit + lane.stuck), Basis.PROVEN)
             lane.service_time = group.service_time * group.controller.unloaded
             lane.rate = max(group.controller.held.knee / lane.service_time, group.usual_rate)
-            lane.waits.tentative, lane.waits.first_piece = group.controller.held.tentative, group.first_piece
+            lane.waits.tentative = group.controller.held.tentative
+            lane.waits.first_piece = group.first_piece if group.in_sight else 0.0
             self._show_queue(group, now)
             if before.limit is None:
                 lane.waits.inside_since = group.queue_began or group.late_since

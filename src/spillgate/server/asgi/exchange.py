@@ -44,6 +44,7 @@ def promising_nothing(send: Send) -> Send:
 
 class Exchange:
     __slots__ = (
+        "_awaits_piece",
         "_body_read",
         "_context",
         "_driver",
@@ -71,7 +72,7 @@ class Exchange:
         receive: Receive,
         send: Send,
     ) -> None:
-        self.answering = self.answered = self._body_read = False
+        self.answering = self.answered = self._body_read = self._awaits_piece = False
         self._driver = driver
         self._stalls = stalls
         self._permit = permit
@@ -124,7 +125,8 @@ class Exchange:
             self.answered = True
             self._permit.outcome = self._outcome
             self._context.end()
-        elif not self._permit.streaming and self._outcome is SERVED and has_content(message.get("body", b"")):
+        elif self._awaits_piece and has_content(message.get("body", b"")):
+            self._awaits_piece = False
             self._driver.first_piece(self._permit)
         stalls = self._stalls
         stalls.waiting.add(self)
@@ -151,7 +153,7 @@ class Exchange:
             await self.send(message)
 
     def _start(self, message: Message) -> Message:
-        self.answering = True
+        self.answering, self._awaits_piece = True, message["status"] < 400
         if self._permit.request.deadline != inf:
             self._driver.answering(self._permit)
         if message["status"] >= 400:
@@ -165,6 +167,8 @@ class Exchange:
             name = name.lower()
             if name == REFUSED:
                 message = without_promise(message)
+            elif name == b"content-length":  # it is whole already, however it is sent
+                self._awaits_piece = False
             elif name == b"content-type" and self._is_get and value[:17].lower() == b"text/event-stream":
                 self._move(SUBSCRIPTIONS)
         return message

@@ -63,7 +63,7 @@ class AioShedInterceptor(grpc.aio.ServerInterceptor):
                 aclosing(behaviour(argument, context)) as responses,
             ):
                 async for response in responses:
-                    serving.note_piece()
+                    serving.note_piece(response)
                     yield response
 
         if inspect.isasyncgenfunction(behaviour):

@@ -122,6 +122,7 @@ class Call:
 
     def _pieces(self, behaviour: Behaviour, streams: bool, argument: Any, context: Any) -> Iterator[Any]:
         serving = self.serving()
+        serving.awaits_piece = streams
         try:
             with serving:
                 result = behaviour(argument, context)

@@ -125,6 +125,7 @@ class ShedMiddleware:
             if permit.request.deadline != inf:
                 driver.answering(permit)
             code, named = int(status[:3]), {name.lower(): value for name, value in headers}
+            serving.awaits_piece = code < 400 and "content-length" not in named
             if code >= 400:
                 permit.outcome = Outcome.FAILED if code >= 500 else Outcome.DECLINED
             if permit.let_down and (code >= 500 or code == 429) and DO_NOT_RETRY[0].decode() not in named:
