@@ -68,6 +68,8 @@ class Controller:
                 step = self._begin_holding(reading, reading.in_flight - sight.waiting, IN_SIGHT, sight)
             case State.OPEN | State.WATCH if not reading.late:
                 step = Step(State.OPEN, None, "requests are on time again")
+            case State.SEEN | State.DIP if sight and sight.refuted:
+                step = Step(State.OPEN, None, "first pieces are no sooner under a limit", mistaken=True)
             case State.WATCH | State.HOLD if reading.hits_outweigh and not self._may_be_cheaper(reading):
                 step = self._let_go(reading, "most of what a limit would refuse waits for nothing")
             case State.OPEN | State.WATCH if reading.all_late and self._mistakes < MOST_MISTAKES:

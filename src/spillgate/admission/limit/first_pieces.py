@@ -2,11 +2,18 @@
 
 A queue is served in order. So a request counts as waiting if its first piece is overdue and no later request
 has had one. A long prompt, or an answer that is not streamed, is soon overtaken and then counts no more.
+
+Late first pieces alone prove nothing. What marks a model whose slots are full is that the number of streams
+stays flat while the line grows: in a stall, or when all prompts turn long, it falls, and on a model that is
+merely slower under load it rises.
 """
 
-from collections.abc import Iterable
-from math import expm1, sqrt
+from collections import deque
+from collections.abc import Collection, Reversible
+from math import expm1, inf, sqrt
+from typing import NamedTuple
 
+from spillgate.admission.limit.readings import beyond_chance
 from spillgate.admission.limit.timing import CLIP, LEAST_ROOT, Sample
 
 MEMORY = 32  # first pieces
@@ -14,49 +21,90 @@ FAR = 6  # times the usual time: a new route does not learn from a crowded reque
 RAREST = 4  # requests for each that streams, past which a route's first pieces say too little
 AT_ONCE = 0.01  # seconds: a first piece that comes sooner is a greeting, and no work lies before it
 LONGEST_SHARE = 0.5  # of the whole answer's time, past which its first piece is no earlier evidence
+FLAT = 0.1  # how far the number of streams may move behind full slots, beyond the two that are starting
+SHORTEST_LINE = 0.3  # of the streams: a shorter one could gather while their number only seems flat
+STILL_LATE = 0.7  # the share of first pieces that, if they are late under a limit, show it to be useless
+
+
+class Census(NamedTuple):
+    at: float
+    streams: int
+    pieces: int  # first pieces so far
 
 
 class FirstPieces:
     def __init__(self) -> None:
         self.usual = 0.0  # seconds, with no queue
         self.gap = 1.0  # requests for each that streams
-        self._weight = 0
+        self._weight = self._pieces = 0
         self._latest = 0  # the number of the last request to begin that has had its first piece
-        self._under_way = 0.0  # requests, averaged over a few service times
+        self._under_way = 0.0  # streams, averaged over a few service times
+        self._history: deque[Census] = deque(maxlen=512)
+        self._bound = self._bound_since = inf  # what a limit should keep the time under
+        self._late_share, self._late_time = 0.0, 0.0
 
     def note(self, sample: Sample, limited: bool, now: float) -> None:
-        took = now - sample.started
+        took, self._pieces = now - sample.started, self._pieces + 1
         young = self._weight < MEMORY and not limited and took < FAR * (self.usual or took)
-        if young or sample.crowd + 1 < self._under_way:  # there are slots for that many, so it met no queue
+        uncrowded = sample.crowd + 1 < self._under_way  # there are slots for that many, so it met no queue
+        if young or uncrowded:
             self._weight = min(MEMORY, self._weight + 1)
             root = sqrt(self.usual or took)
             self.usual = max(LEAST_ROOT, root + (min(sqrt(took), CLIP * root) - root) / self._weight) ** 2
-            if self._latest:  # one that was overtaken counts as 0, which makes up for the gap that it left
-                self.gap += (max(0, sample.number - self._latest) - self.gap) / max(8, self._weight)
+        # One that was overtaken counts as 0, which makes up for the gap that it left. Callers who leave a
+        # long line would leave gaps too.
+        if self._latest and (young or uncrowded or limited):
+            self.gap += (max(0, sample.number - self._latest) - self.gap) / (MEMORY / 2)
         self._latest = max(self._latest, sample.number)
+        if sample.started >= self._bound_since:
+            self._late_share += ((took > self._bound) - self._late_share) / 8
+            self._late_time += (took - self._late_time) / 4
 
-    def review(self, under_way: int, service_times: float) -> None:
-        """`service_times` have passed since the last review."""
-        self._under_way -= (under_way - self._under_way) * expm1(-service_times / 4)
+    def review(self, running: Collection[Sample], unanswered: int, service_time: float, now: float) -> None:
+        last, streams = self._history[-1].at if self._history else now, len(running) - unanswered
+        self._under_way -= (streams - self._under_way) * expm1((last - now) / (service_time or inf) / 4)
+        self._history.append(Census(now, streams, self._pieces))
 
     def tell(self, service_time: float) -> bool:
         """Whether they are worth going by."""
-        return (
-            self._weight >= RAREST
-            and self.gap < RAREST
-            and AT_ONCE < self.usual < LONGEST_SHARE * service_time
-        )
+        is_early = AT_ONCE < self.usual < LONGEST_SHARE * service_time
+        return is_early and self._weight >= RAREST and self.gap < RAREST
 
     def has_come(self, sample: Sample) -> bool:
         """Whether the request has had its first piece, or was overtaken."""
         return sample.number <= self._latest
 
-    def overdue(self, newest_first: Iterable[Sample], factor: float, now: float) -> set[Sample]:
-        """The running requests that have waited for `factor` times the usual, and are not overtaken."""
+    def overdue(self, running: Reversible[Sample], factor: float, now: float) -> set[Sample]:
+        """The requests that have waited for `factor` times the usual, and are not overtaken."""
         found = set()
-        for sample in newest_first:
+        for sample in reversed(running):
             if sample.number and self.has_come(sample):
                 break
-            if sample.number and now - sample.started > factor * self.usual:
+            if sample.number and now - sample.started >= factor * self.usual:
                 found.add(sample)
         return found
+
+    def show_full_slots(self, waiting: Collection[Sample], held_back: int) -> bool:
+        """Whether, since the oldest of these began, the streams have stayed flat and the line has grown."""
+        if len(waiting) < 2 * RAREST * self.gap or not self._history:
+            return False
+        began = min(each.started for each in waiting)
+        since = [each for each in self._history if each.at >= began] or [self._history[-1]]
+        streams, let_through = since[-1].streams, self._pieces - since[0].pieces
+        is_flat = all(abs(each.streams - streams) <= 2 + FLAT * streams for each in since)
+        grows = beyond_chance((len(waiting) + held_back) / self.gap, let_through)
+        return is_flat and grows and let_through >= RAREST and len(waiting) >= SHORTEST_LINE * streams
+
+    def expect(self, bound: float, now: float) -> bool:
+        """Call while a limit keeps the line short. False if most first pieces still take over `bound`.
+
+        What they take is then their usual time.
+        """
+        self._bound, self._bound_since = bound, min(self._bound_since, now)
+        if refuted := self._late_share > STILL_LATE:
+            self.usual = max(self.usual, self._late_time)
+            self.expect_nothing()
+        return not refuted
+
+    def expect_nothing(self) -> None:
+        self._bound_since, self._late_share = inf, 0.0

@@ -185,15 +185,21 @@ class Group:
         flooded, now = self.sightings.flooded, reading.now
         sight = self.sightings.take(self.in_sight)
         streams = [(stats, pieces) for stats in self.members if (pieces := stats.streams(now))]
-        if len(streams) < len(self.members) or self._waits_later:
-            self.first_piece = 0.0
-            return sight
+        if len(streams) < len(self.members) or self._waits_later or not (flooded or self.in_sight):
+            is_lost, self.first_piece = self.first_piece and self.in_sight and not self.sightings.keys, 0.0
+            return Sight(0, False, refuted=True) if is_lost else sight
         self.first_piece = max(pieces.usual for _, pieces in streams)
-        waiting = sum(len(pieces.overdue(reversed(stats.running), 1, now)) for stats, pieces in streams)
+        waiting = sum(len(pieces.overdue(stats.running, 1, now)) for stats, pieces in streams)
         not_streamed = sum(max(0.0, pieces.gap - 1) for _, pieces in streams)
         turn = reading.usual.service_time / max(1, reading.in_flight - waiting)  # between two admissions
         room = (GAIN - 1) * self.first_piece / turn + SPARE / 2 + not_streamed
-        return Sight(waiting, flooded, room, RECENT * max(self.first_piece, turn))
+        refuted = False
+        for _, pieces in streams:
+            if flooded:
+                pieces.expect_nothing()
+            elif self.controller.held.drained:
+                refuted |= not pieces.expect(LATE * pieces.usual + GAIN * turn * pieces.gap, now)
+        return Sight(waiting, flooded, room, RECENT * max(self.first_piece, turn), refuted)
 
     def _usual(self, now: float) -> Usual:
         mix = [(baseline, count) for baseline, count in self._mix.items() if baseline.weight]

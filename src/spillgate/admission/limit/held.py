@@ -16,7 +16,8 @@ SPARE = 0.5  # slots on top, which pull the shares of several processes towards 
 MOST_LOSS = 0.15  # of admitted work, beyond the usual: the loss at which the gain has fallen to 1
 PRECISION = 0.12  # the standard error at which a cohort moves the limit half of the way
 SQUEEZED = 0.6  # of the last confirmed limit: a cut this deep should have lowered the latency
-SHRUNK = 0.9  # of the most streams that were under way: fewer may come of longer prompts, and not of a queue
+LEAST_KEPT = 0.85  # of its recent average, under which the limit of streams does not fall
+SETTLING = 4  # latencies over which that is taken
 DEEP_CUT, RELIEF = 3, 2.2  # cutting a real queue's pile to a third lowers latency by more than this factor
 
 
@@ -30,7 +31,8 @@ class HeldLimit:
         self.limit = knee + room_for(knee, sight)
         self.in_sight = sight is not None  # the limit follows a queue in sight, and not the law
         self._seen_knee, self._saw_at = knee, reading.now
-        self._peak = 0.0  # of the knee of streams, lately
+        self._settled = self.limit  # for streams: the recent average of the limit
+        self._has_streams = sight is not None and sight.pace is not None
         self._waiting_share = (self.limit - knee) / self.limit if sight else 0.0  # of those in flight, lately
         was_calm = reading.usual.age > SOON / 2 and reading.usual.busy < 0.8 * knee
         self._began_in_flood = reading.usual.age < 2 * SOON and not was_calm
@@ -91,34 +93,32 @@ class HeldLimit:
         knee = max(0.0, (self.limit if abs(in_flight - self.limit) < 1.5 else in_flight) - sight.waiting)
         if sight.waiting or knee > self._seen_knee:
             self._seen_knee += (knee - self._seen_knee) * weight
-        if sight.room is not None and self.drained:
-            self._peak = max(self._peak, self._seen_knee)
         room = room_for(knee, sight)
         change = knee + room - self.limit
-        if self._has_shrunk and room < sight.waiting < 4 * room:  # lost capacity would leave more waiting
-            change /= 8
-        if sight.waiting > room if change < 0 else self.in_sight:
-            self.limit = max(
-                1.0, self.limit + change * (min(0.5, elapsed / sight.pace) if sight.pace else weight)
-            )
-
-    @property
-    def _has_shrunk(self) -> bool:
-        return self._seen_knee + 1 < SHRUNK * self._peak
+        if not (sight.waiting > room if change < 0 else self.in_sight):
+            return
+        if sight.pace is None:
+            self.limit = max(1.0, self.limit + change * weight)
+            return
+        # Streams have little room, so their limit would rise slowly. It speeds up the further it has come.
+        self._settled += (self.limit - self._settled) * weight / SETTLING
+        speed = max(1.0, self.limit - self._settled) if change > 0 else 1.0
+        self.limit += change * min(0.5, elapsed / sight.pace) * speed
+        self.limit = max(1.0, self.limit, min(LEAST_KEPT * self._settled, self._settled - 1))
 
     def wants_a_dip(self, reading: Reading) -> bool:
-        """Call at every review. With the queue in sight, a dip can show only two things: a further queue,
-        which a new process took for its baseline; or that first pieces are slower for another reason."""
+        """With the queue in sight, a dip can show only a further one that is in a new baseline."""
         if not self.in_sight:
             return reading.now - self.last_busy < self.latency(reading) or self.is_slow
-        if self._has_shrunk:
-            self.dips.hurry(SOONEST)
-        is_new = self._began_in_flood and reading.now - self._began > SOON * self.latency(reading)
-        return reading.shedding and (self._has_shrunk or is_new)
+        return (
+            reading.shedding
+            and self._began_in_flood
+            and reading.now - self._began > SOON * self.latency(reading)
+        )
 
     def limit_in_a_dip(self, reading: Reading) -> float:
         """Streams are held at their knee, where a shallow dip is enough to clear the queue."""
-        is_deep = (reading.pressed or reading.queued) and not (self.in_sight and self._peak)
+        is_deep = (reading.pressed or reading.queued) and not (self.in_sight and self._has_streams)
         return (self.dips.depth if is_deep else DEPTH) * (GAIN * self.knee if self.in_sight else self.limit)
 
     def was_needless(self, reading: Reading) -> bool:
@@ -195,7 +195,6 @@ class HeldLimit:
             1 - self._waiting_share
         ) / sqrt(GAIN):
             self.in_sight = False  # a pool's holders are quicker when there are fewer, so they wait behind it
-        self._peak = (self._peak + self._seen_knee) / 2 if self._peak else 0.0
         squeezed = self.limit < SQUEEZED * self._confirmed
         confirms = self.dips.learn(cohort, reading.usual.spread, self.slowdown, squeezed)
         self._confirmed *= (self.limit / self._confirmed) ** confirms

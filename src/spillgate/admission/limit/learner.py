@@ -18,8 +18,6 @@ from spillgate.admission.limit.in_force import HARD_CAP, Basis, Limit
 from spillgate.admission.limit.membership import belongs, stands_apart
 from spillgate.admission.limit.route_stats import (
     CHANCE,
-    FEW,
-    OVERDUE,
     PROOF,
     RAMP_FLOOR,
     STUCK,
@@ -29,7 +27,6 @@ from spillgate.admission.limit.route_watch import COLD_DELAY, COLD_WAIT, RouteWa
 from spillgate.admission.limit.sight import (
     Waiters,
     count_of,
-    is_flooded,
 )
 from spillgate.admission.scheduler import Scheduler
 
@@ -89,8 +86,8 @@ class Learner:
     def see_streams(self, watch: RouteWatch, pieces: FirstPieces, now: float) -> None:
         """Start a limit for a route that has none, if its overdue first pieces show a flood."""
         stats = watch.stats
-        late = {stats: pieces.overdue(reversed(stats.running), OVERDUE, now)}
-        if count_of(late) >= FEW * pieces.gap and is_flooded(late, watch.own_lane.queue.size, now):
+        late = {stats: pieces.overdue(stats.running, 1, now)}
+        if pieces.show_full_slots(late[stats], watch.own_lane.queue.size):
             group = watch.group or self.new_group(now)
             if watch.group is None:
                 self.join(watch, group, now)
@@ -212,8 +209,7 @@ class Learner:
             late = {
                 stats: samples
                 for stats in group.members
-                if stats.first_pieces
-                and (samples := stats.first_pieces.overdue(reversed(stats.running), 1, now))
+                if stats.first_pieces and (samples := stats.first_pieces.overdue(stats.running, 1, now))
             }
             if count_of(late) > (group.seen.waiting if group.seen and not group.logged else 0):
                 self.name_queue(group, late, "a first piece", None)

@@ -26,6 +26,7 @@ class Sight(NamedTuple):
     # For streams, whose users feel every wait before the first piece:
     room: float | None = None  # how many may wait
     pace: float | None = None  # the seconds over which the limit should follow
+    refuted: bool = False  # the limit has not helped, or first pieces say nothing any more
 
 
 @dataclass(slots=True)

@@ -188,14 +188,13 @@ class RouteStats:
             self.born, self.mark = now, Mark(now)
         if not self.baseline.weight and (self.served or self.leaving):
             self._find_first_baseline(now)
+        if (pieces := self.first_pieces) is not None:
+            pieces.review(self.running, len(pieces.overdue(self.running, 0, now)), self.baseline.mean, now)
         baseline, last, age = self.baseline, self.mark, now - self.born
         if not baseline.weight or (elapsed := now - last.at) <= 0:
             return
         if len(self.running) >= FEW:
             self._find_long_kind(now)
-        if (pieces := self.first_pieces) is not None:
-            waiting_inside = len(pieces.overdue(reversed(self.running), 0, now))
-            pieces.review(len(self.running) - waiting_inside, elapsed / baseline.mean)
         self._judge(now)
         self._learn(now)
         baseline.review(elapsed, last.throughput)
