@@ -213,17 +213,49 @@ def test_a_flooded_chat_begins_its_answers_promptly(seed, patience):
     assert wait <= 3 and goodput >= 0.93
 
 
-@pytest.mark.parametrize("streamed", [1, 0.5])
+ROOMY = {
+    "a stall": (4, lambda running, chance: max(0.4, (150 <= now() < 170) * (170 - now()))),
+    "all prompts turn long": (4, lambda running, chance: 0.4 if now() < 150 else 6),
+    "a crowd that thinks first": (16, lambda running, chance: 8 if now() > 150 and chance < 0.8 else 0.4),
+    "a crowd that wants whole answers": (
+        16,
+        lambda running, chance: None if now() > 150 and chance < 0.9 else 0.4,
+    ),
+    "a batch that slows under load": (16, lambda running, chance: 0.2 * (1 + running / 20)),
+}
+
+
+@pytest.mark.parametrize("name", ROOMY)
 @virtual
-async def test_longer_prompts_and_whole_answers_on_a_model_with_room_are_no_queue(streamed):
-    stage, chat = Stage(GUARDED, 0), chatting(RemoteModel(1000), lambda: 0.2 if now() < 200 else 1.5, 1)
+async def test_late_first_pieces_from_a_model_with_room_lose_nothing(name):
+    stage, (rate, first_piece_after), running = Stage(GUARDED, 1), ROOMY[name], set()
 
     def handler_for(random):
-        return chat(random) if random.random() < streamed else answering(lambda: asyncio.sleep(10))
+        async def handler(receive, send):
+            await send({"type": "http.response.start", "status": 200, "headers": []})
+            if delay := first_piece_after(len(running), random.random()):
+                await asyncio.sleep(modelled.about(random, delay, 0.1))
+                await send({"type": "http.response.body", "body": b"first", "more_body": True})
+            running.add(handler)
+            await asyncio.sleep(modelled.about(random, 10, 0.5))
+            running.remove(handler)
+            await send({"type": "http.response.body", "body": b"last"})
 
-    await stage.flow("/chat", [(1, 100), (4, 100), (8, 100)], handler_for, 60)
+        return handler
+
+    await stage.flow("/chat", [(4, 150), (rate, 100)], handler_for, 100)
 
     assert stage.share() == 1
+
+
+@virtual
+async def test_the_limit_of_streams_rises_soon_after_slots_are_added():
+    stage, model = Stage(GUARDED, 0), RemoteModel(32)
+    asyncio.get_running_loop().call_later(150, lambda: [model.give_back() for _ in range(100)])
+
+    await stage.flow("/chat", [(2, 100), (6, 150)], chatting(model, lambda: 0.4, 0.4), 30)
+
+    assert stage.share(503, 120) > 0.05 and stage.share(200, 200) == 1
 
 
 @virtual

@@ -64,7 +64,9 @@ class Controller:
     def review(self, reading: Reading) -> Step:
         sight = reading.sight
         match self.step.state:
-            case State.OPEN | State.WATCH if sight and sight.flooded and self._mistakes < MOST_MISTAKES:
+            case State.OPEN | State.WATCH | State.HOLD if (
+                sight and sight.flooded and self._mistakes < MOST_MISTAKES
+            ):
                 step = self._begin_holding(reading, reading.in_flight - sight.waiting, IN_SIGHT, sight)
             case State.OPEN | State.WATCH if not reading.late:
                 step = Step(State.OPEN, None, "requests are on time again")

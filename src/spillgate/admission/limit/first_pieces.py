@@ -84,9 +84,12 @@ class FirstPieces:
                 found.add(sample)
         return found
 
-    def show_full_slots(self, waiting: Collection[Sample], held_back: int) -> bool:
-        """Whether, since the oldest of these began, the streams have stayed flat and the line has grown."""
-        if len(waiting) < 2 * RAREST * self.gap or not self._history:
+    def show_full_slots(self, waiting: Collection[Sample], held_back: float) -> bool:
+        """Whether, since the oldest of these began, the streams have stayed flat and the line has grown.
+
+        `held_back` more wait before a limit; infinitely many, if it is refusing them.
+        """
+        if len(waiting) < RAREST * self.gap or not self._history:
             return False
         began = min(each.started for each in waiting)
         since = [each for each in self._history if each.at >= began] or [self._history[-1]]

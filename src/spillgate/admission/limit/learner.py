@@ -84,10 +84,11 @@ class Learner:
         return due
 
     def see_streams(self, watch: RouteWatch, pieces: FirstPieces, now: float) -> None:
-        """Start a limit for a route that has none, if its overdue first pieces show a flood."""
+        """Start a limit for a route, or tighten a learned one, if its overdue first pieces show a flood."""
         stats = watch.stats
         late = {stats: pieces.overdue(stats.running, 1, now)}
-        if pieces.show_full_slots(late[stats], watch.own_lane.queue.size):
+        lane = watch.route.lane
+        if pieces.show_full_slots(late[stats], inf if lane.waits.shed_below else lane.queue.size):
             group = watch.group or self.new_group(now)
             if watch.group is None:
                 self.join(watch, group, now)

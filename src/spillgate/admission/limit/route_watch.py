@@ -108,7 +108,7 @@ class RouteWatch:
         stats, group = self.stats, self.group
         if stats.first_pieces is not None and (pieces := stats.streams(now)):
             self._next_review = min(self._next_review, now + pieces.usual / 2)
-            if group is None or not group.limited:
+            if group is None or not group.in_sight:
                 self._learner.see_streams(self, pieces, now)
         load, usual = len(stats.running) + self.own_lane.queue.size, stats.mark.long_run * stats.baseline.mean
         if group is None and load <= usual + 3 * sqrt(usual) + FEW:
