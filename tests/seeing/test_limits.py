@@ -67,6 +67,26 @@ async def test_routes_share_a_limit_only_if_they_wait_for_one_object():
 
 
 @virtual
+async def test_polls_that_have_never_ended_are_neither_held_back_nor_put_under_anothers_limit():
+    stage, news = Stage(GUARDED, 0), asyncio.Event()
+    asyncio.get_running_loop().call_later(30, news.set)
+
+    async def unseen(pool):
+        await pool.take()
+        await asyncio.sleep(0.5)
+        pool.give_back()
+
+    pool = RemoteModel(5)
+    await asyncio.gather(
+        stage.flow("/poll", [(0, 5), (30, 24)], lambda _: answering(news.wait), 26),
+        stage.flow("/work", [(5, 10), (40, 30)], lambda _: answering(lambda: unseen(pool)), 5),
+    )
+
+    assert {round(each.at + each.heard) for each in stage.since(0, "/poll")} == {30}
+    assert stage.share(503, 20, "/work") > 0.5
+
+
+@virtual
 async def test_the_limit_follows_a_pool_that_grows():
     stage, slots = Stage(GUARDED, 0), asyncio.Semaphore(10)
     asyncio.get_running_loop().call_later(20, lambda: [slots.release() for _ in range(20)])

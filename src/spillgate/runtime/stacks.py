@@ -79,9 +79,16 @@ def wait_of_task(task: asyncio.Task[Any], future: asyncio.Future[Any]) -> Wait |
         return None
     if frames[-1].f_code.co_qualname == "to_thread":
         return None if _has_its_thread(future) else wait._replace(lasts=False)
-    # Libraries wait for their sockets on events, each on its own.
-    alone = wait.kind == EVENT and len(getattr(frames[-1].f_locals.get("self"), "_waiters", ())) < 2
-    return None if alone else wait
+    return wait if wait.kind != EVENT or _is_a_poll(frames) else None
+
+
+def _is_a_poll(frames: Sequence[FrameType]) -> bool:
+    """Libraries wait on events too, for a socket or for shutdown. A long poll shares one, in its own code."""
+    callers = [
+        each for each in frames if not each.f_globals.get("__name__", "").startswith(("asyncio", "anyio"))
+    ]
+    is_shared = len(getattr(frames[-1].f_locals.get("self"), "_waiters", ())) > 1
+    return is_shared and (not callers or _own_line(callers[-1:]) is not None)
 
 
 def wait_of_thread(innermost: FrameType) -> Wait | None:

@@ -46,7 +46,11 @@ class FirstPieces:
     def note(self, sample: Sample, limited: bool, now: float) -> None:
         took, self._pieces = now - sample.started, self._pieces + 1
         young = self._weight < MEMORY and not limited and took < FAR * (self.usual or took)
-        uncrowded = sample.crowd + 1 < self._under_way  # there are slots for that many, so it met no queue
+        # If there are slots for as many as it found, it met no queue. A new route has no average to go by.
+        is_new = self._pieces <= 2 * MEMORY and self._history
+        uncrowded = sample.crowd + 1 < (
+            max(self._under_way, self._history[-1].streams + 1) if is_new else self._under_way
+        )
         if young or uncrowded:
             self._weight = min(MEMORY, self._weight + 1)
             root = sqrt(self.usual or took)

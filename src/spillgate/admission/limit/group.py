@@ -198,7 +198,7 @@ class Group:
             if flooded:
                 pieces.expect_nothing()
             elif self.controller.held.drained:
-                refuted |= not pieces.expect(LATE * pieces.usual + GAIN * turn * pieces.gap, now)
+                refuted |= not pieces.expect(OVERDUE * pieces.usual + GAIN * turn * pieces.gap, now)
         return Sight(waiting, flooded, room, RECENT * max(self.first_piece, turn), refuted)
 
     def _usual(self, now: float) -> Usual:

@@ -25,7 +25,9 @@ def see(learner: Learner, sightings: list[Sighting], now: float) -> None:
     for sighting in sightings:
         waiters = _waiters_of(learner, sighting)
         for stats, samples in list(waiters.items()):
-            if sighting.kind == EVENT and are_polls(stats, samples, now):
+            group = learner.watches[stats].group
+            in_sight = group is not None and group.in_sight and len(group.members) == 1
+            if sighting.kind == EVENT and not in_sight and are_polls(stats, samples, now):
                 _excuse(learner, stats, "its requests wait for an event", now)
             elif sighting.kind != EVENT and is_one_key(stats, samples):
                 _excuse(learner, stats, PASSED_BY, now)
@@ -62,7 +64,8 @@ def _waiters_of(learner: Learner, sighting: Sighting) -> Waiters:
 def _excuse(learner: Learner, stats: RouteStats, reason: str, now: float) -> None:
     """Most of a route's requests are seen to wait for something that no limit would help with."""
     watch = learner.watches[stats]
-    watch.excused_until, watch.look_interval = now + STUCK * stats.time_so_far(now) + RAREST_LOOK, 0.0
+    lasting = RAREST_LOOK + (STUCK * stats.baseline.mean or stats.time_so_far(now))
+    watch.excused_until, watch.look_interval = now + lasting, 0.0
     if watch.group is not None:
         learner.set_free(watch, watch.group, now, reason)
 

@@ -20,6 +20,7 @@ from spillgate.admission.limit.timing import Sample
 MOST_PASSED = 0.25  # requests that have passed a queue by, for each that waits in it
 MOST_WAIT = 0.6  # the share of a route's requests that must wait, for it to stay under the limit
 VOTES = 24  # requests over which that is measured
+CROWD = 200  # waiters for one event that are enough, as a look may have read only some
 MOST_KEYS = 8  # queues that a group remembers
 
 EVENT = "an event"  # a kind of object that is no queue, as it wakes all of its waiters at once
@@ -82,8 +83,8 @@ def are_polls(stats: RouteStats, waiting: set[Sample], now: float) -> bool:
     To the learned limit, long polls that all go quiet together look like a flood that nothing gets through.
     """
     middle = sorted(waiting, key=lambda each: each.number)[len(waiting) // 2]
-    quiet = stats.served == middle.mark.served and now - middle.started > stats.baseline.latency / 4 > 0
-    return quiet and len(waiting) > max(2 * FEW, len(stats.running) / 2)
+    quiet = stats.served == middle.mark.served and now - middle.started > stats.baseline.latency / 4
+    return quiet and len(waiting) > max(2 * FEW, min(len(stats.running) / 2, CROWD))
 
 
 def is_one_key(stats: RouteStats, waiting: set[Sample]) -> bool:

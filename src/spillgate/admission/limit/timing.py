@@ -128,8 +128,13 @@ class Sample:
 
     @property
     def timed(self) -> bool:
-        """Whether its time is the work's, or a lower bound of that. An error may come at any moment."""
-        return self.outcome is SERVED or self.latency is None or self.outcome is Outcome.ABANDONED
+        """Whether its time is the work's, or a telling lower bound of that.
+
+        An error may come at any moment, and so may the end of a caller's patience.
+        """
+        if self.outcome is SERVED or self.latency is None:
+            return True
+        return self.outcome is Outcome.ABANDONED and self.latency > self.baseline.latency
 
     @property
     def prompt(self) -> bool:
