@@ -12,6 +12,7 @@ from benchmarks import modelled
 from benchmarks.modelled import BARE, GUARDED, RemoteModel, Stage, answering, chatting, hold, holding, play
 from spillgate import Quota, Tenant, current
 from spillgate.runtime import stacks
+from spillgate.runtime.lookout import Lookout
 from spillgate.server import wsgi
 from spillgate.wire.streams import has_content
 from tests.support.virtual import burn, now, virtual
@@ -174,6 +175,19 @@ async def test_dear_looks_are_made_rarely(monkeypatch):
     await stage.flow("/work", [(400, 20)], holding(asyncio.Semaphore(10), 0.1), 2)
 
     assert 0.1 < stage.shedders[0].driver.lookout.seconds < 0.015 * 20 and stage.share(200, 5) > 0.23
+
+
+@virtual
+async def test_a_limit_outlasts_long_gaps_between_looks(monkeypatch):
+    look = Lookout.look_soon
+    monkeypatch.setattr(Lookout, "look_soon", lambda self: look(self) if now() % 2 < 0.3 else None)
+    stage = Stage(GUARDED, 0)
+
+    await stage.flow("/work", [(100, 4), (400, 12)], holding(asyncio.Semaphore(40), 0.2, 0.1), 2)
+
+    changes = stage.shedders[0].snapshot().limit_changes
+    assert [change for at, change in changes if change.after is None and at < 16] == []
+    assert stage.share(200, 8) > 0.45
 
 
 @pytest.mark.parametrize(("mode", "verb"), [("enforce", "is"), ("shadow", "would be")])

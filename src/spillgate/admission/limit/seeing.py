@@ -12,6 +12,7 @@ from spillgate.admission.limit.sight import (
     Waiters,
     are_polls,
     count_of,
+    delays_everybody,
     is_one_key,
     starts_a_limit,
 )
@@ -45,6 +46,8 @@ def see(learner: Learner, sightings: list[Sighting], now: float) -> None:
         for stats in (
             group.sightings.bystanders(group.in_sight) if group.limited and not group.first_piece else ()
         ):
+            if stats in found[group] and delays_everybody({stats: found[group][stats]}):
+                continue  # this look says otherwise, and to let a flood's backlog in would be a dear mistake
             stats.misjudged, learner.watches[stats].apart_from = True, group
             learner.set_free(learner.watches[stats], group, now, PASSED_BY)
 

@@ -5,6 +5,7 @@ a limit only if it delays everybody and its waiters come faster than it can serv
 request that ends shows whether its route still waits there.
 """
 
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ MOST_PASSED = 0.25  # requests that have passed a queue by, for each that waits 
 MOST_WAIT = 0.6  # the share of a route's requests that must wait, for it to stay under the limit
 VOTES = 24  # requests over which that is measured
 CROWD = 200  # waiters for one event that are enough, as a look may have read only some
+MOST_LOOKS = 32
 MOST_KEYS = 8  # queues that a group remembers
 
 EVENT = "an event"  # a kind of object that is no queue, as it wakes all of its waiters at once
@@ -101,12 +103,13 @@ class Sightings:
         self.flooded = False  # the next reading is to start a limit
         self._waiting: int | None = None  # at the last look, until a reading has taken it
         self._share = 0.0  # of those in flight
-        self._looked = self._interval = inf
+        self._looks: deque[float] = deque(maxlen=MOST_LOOKS)  # when the latest were made
         self._since = inf  # when the present run of looks that found waiters began
         self._votes: dict[RouteStats, tuple[float, float]] = {}  # seen waiting, and expected to be
 
     def note_look(self, waiters: Waiters, members: Iterable[RouteStats], dipping: bool, now: float) -> None:
-        self._waiting, self._interval, self._looked = count_of(waiters), abs(now - self._looked), now
+        self._waiting = count_of(waiters)
+        self._looks.append(now)
         for sample in chain.from_iterable(waiters.values()):
             sample.seen_waiting = True
         crowds = [stats for stats in members if len(stats.running) >= 2 * FEW]
@@ -121,9 +124,9 @@ class Sightings:
 
     def note_served(self, stats: RouteStats, sample: Sample, now: float) -> None:
         if sample.started >= self._since:
-            # Looks may be rarer than requests, so even one that waits is seen only with this chance.
-            chance = -expm1(-self._share * sample.time(now) / max(self._interval, now - self._looked, 1e-9))
-            self._vote(stats, sample.seen_waiting, chance)
+            # Looks come irregularly, and may be rarer than requests. Each had a chance to see this one wait.
+            looks = len(self._looks) - bisect_right(self._looks, sample.started)
+            self._vote(stats, sample.seen_waiting, -expm1(-self._share * looks))
 
     def _vote(self, stats: RouteStats, waited: bool, weight: float) -> None:
         seen, expected = self._votes.get(stats, (0.0, 0.0))
