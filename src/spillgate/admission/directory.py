@@ -6,12 +6,11 @@ from spillgate.admission.lane import Lane, Route
 from spillgate.admission.limit.in_force import HARD_CAP, Limit
 from spillgate.admission.limit.learner import Learner
 from spillgate.admission.policy import Policy
-from spillgate.admission.request import DEFAULT_LANE, IDLE_LANES, READS
+from spillgate.admission.request import DEFAULT_LANE, IDLE_LANES, OTHER_ROUTES, READS
 from spillgate.admission.scheduler import Scheduler
 
 MAX_LANES = 64  # further names share the default lane
 MAX_ROUTES = 1024  # further routes of a lane count as one
-OTHER_ROUTES = "(other)"
 
 
 class Directory:

@@ -43,13 +43,16 @@ def see(learner: Learner, sightings: list[Sighting], now: float) -> None:
         group.note_look({stats: each for stats, each in found[group].items() if stats in group.members}, now)
         if group.sightings.flooded or group.in_sight or (group.limited and found[group]):
             learner.steer(group, now)
-        for stats in (
-            group.sightings.bystanders(group.in_sight) if group.limited and not group.first_piece else ()
-        ):
-            if stats in found[group] and delays_everybody({stats: found[group][stats]}):
-                continue  # this look says otherwise, and to let a flood's backlog in would be a dear mistake
-            stats.misjudged, learner.watches[stats].apart_from = True, group
-            learner.set_free(learner.watches[stats], group, now, PASSED_BY)
+        if group.limited and not group.first_piece:
+            _free_bystanders(learner, group, found[group], now)
+
+
+def _free_bystanders(learner: Learner, group: Group, waiters: Waiters, now: float) -> None:
+    for stats in group.sightings.bystanders(group.in_sight):
+        if stats in waiters and delays_everybody({stats: waiters[stats]}):
+            continue  # this look says otherwise, and to let a flood's backlog in would be a dear mistake
+        stats.misjudged, learner.watches[stats].apart_from = True, group
+        learner.set_free(learner.watches[stats], group, now, PASSED_BY)
 
 
 def _waiters_of(learner: Learner, sighting: Sighting) -> Waiters:

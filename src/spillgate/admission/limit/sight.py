@@ -55,11 +55,10 @@ def delays_everybody(waiters: Waiters) -> bool:
     return passed <= MOST_PASSED * (count_of(waiters) - FEW + 1)
 
 
-def is_flooded(waiters: Waiters, held_back: int, now: float) -> bool:
+def _is_flooded(waiters: Waiters, knee: int, held_back: int, now: float) -> bool:
     """Whether demand has passed the capacity. In a stall or an outage there are waiters too, but no more
     arrivals than usual. `held_back` have arrived, and wait at a ramp."""
     count = count_of(waiters)
-    knee = sum(len(stats.running) for stats in waiters) - count
     arrived, served, capacity, surge = held_back, 0, 0.0, 0.0
     for stats, samples in waiters.items():
         oldest = min(samples, key=lambda each: each.number)
@@ -76,7 +75,7 @@ def starts_a_limit(waiters: Waiters, held_back: int, now: float) -> bool:
     count = count_of(waiters)
     knee = sum(len(stats.running) for stats in waiters) - count
     least = max(room_for(knee), FEW * (4 if any(stats.misjudged for stats in waiters) else 1))
-    return count >= least and delays_everybody(waiters) and is_flooded(waiters, held_back, now)
+    return count >= least and delays_everybody(waiters) and _is_flooded(waiters, knee, held_back, now)
 
 
 def are_polls(stats: RouteStats, waiting: set[Sample], now: float) -> bool:

@@ -12,14 +12,14 @@ from spillgate.admission.records.demand import Demand
 from spillgate.admission.records.histogram import Histogram
 from spillgate.admission.records.returns import Returns
 from spillgate.admission.records.usage import Usage
-from spillgate.admission.request import EVENT_LOOP, IDLE_LANES, Request
+from spillgate.admission.request import EVENT_LOOP, IDLE_LANES, OTHER_ROUTES, Request
 from spillgate.terms import SERVED, Criticality, Outcome, Reason, Refusal
 
 INTERVAL = 1.0  # seconds between moments
 HISTORY = 180  # moments
 GOOD, LATE = "good", "late"  # what being served divides into
 STOPPED = "stopped"  # a stream that its caller left after its first piece, which is no loss
-MOST_ROUTES, OTHER_ROUTES = 50, "(other)"  # that refusals are counted by
+MOST_ROUTES = 50  # that refusals are counted by
 
 _FOR_ROOM = (Reason.OVERLOAD, Reason.STALE)
 
