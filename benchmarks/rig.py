@@ -1,24 +1,34 @@
 """What the benchmarks on real servers share: the server on one core, the load on another."""
 
 import argparse
+import sys
 
 from rich.console import Console
 from rich.table import Table
 
 from spillgate.lab.load import run_load
 from spillgate.lab.plan import Step, Stream
-from spillgate.lab.process import pinned, serve_asgi
+from spillgate.lab.process import pinned, serve, serve_asgi
 from spillgate.lab.records import Fate
 
 SERVER_CORE, LOAD_CORE = 0, 1
 KEPT_OPEN = 1500
 TIMEOUT = 2.0
+DOOR = "--http", "spillgate.server.uvicorn:Door"
 
 console = Console(width=170)
 
 
 def server(app, *options, env=None):
     return serve_asgi(app, *options, env=env, core=SERVER_CORE)
+
+
+def run_command(app, *options):
+    """The app under `spillgate run`."""
+    command = [sys.executable, "-m", "spillgate", "run", app, "--port", "{port}", "--drain-delay", "0"]
+    return serve(
+        [*command, "--log-level", "warning", "--timeout-keep-alive", "3600", *options], core=SERVER_CORE
+    )
 
 
 def stream(route, *steps, keep_alive=True, name="load", connections=KEPT_OPEN, **more):

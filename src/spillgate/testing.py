@@ -22,6 +22,7 @@ def refusing(
     target, name = (Driver, "forced_everywhere") if shedder is None else (shedder.driver, "forced")
     before = getattr(target, name)
     setattr(target, name, refusal)
+    Driver.void_all_passes()
     try:
         yield
     finally:

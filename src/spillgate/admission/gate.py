@@ -12,6 +12,8 @@ from spillgate.admission.directory import Directory
 from spillgate.admission.events import LimitChanged
 from spillgate.admission.lane import Lane, Permit, Route, Ticket
 from spillgate.admission.limit.in_force import Basis
+from spillgate.admission.limit.passes import Passes
+from spillgate.admission.limit.route_watch import RouteWatch
 from spillgate.admission.limit.seeing import see
 from spillgate.admission.limit.sight import EVENT, Sighting
 from spillgate.admission.metering import Metering
@@ -43,6 +45,7 @@ class Gate:
         self.tally = self._scheduler.tally
         self.outbox = self._scheduler.outbox
         self.recorder: Recorder | None = None
+        self.passes: dict[tuple[str, str], Passes] = {}  # by lane and route, of those that have been calm
         self._wall = wall
         self._last_offer = -inf
         if policy.tenants:
@@ -53,6 +56,7 @@ class Gate:
         """Forget all work that is running or waiting, as a forked child must."""
         policy, scheduler = self.policy, self._scheduler
         scheduler.forget_waiters()
+        self.passes.clear()
         self._shadow = Shadow(scheduler) if policy.shadow else None
         self._directory = Directory(policy, scheduler, self._wall)
         self._routes, self._route = self._directory.routes, self._directory.find
@@ -76,8 +80,8 @@ class Gate:
         if self.draining and not (request.inner or request.firm or again):
             return self._scheduler.refuse(request, route.lane, Reason.DRAINING, now)
         park = park and not self.parking.lets_pass(route, now)
-        if route.watch is not None and not park:
-            route.watch.offered(now)
+        if route.watch is not None and not park and route.watch.offered(now):
+            self._issue_passes(route, now)
         reason = None
         if request.deadline != inf or request.age or self.pressure:
             reason = self._objection(request, route, now)
@@ -93,6 +97,13 @@ class Gate:
         if park:
             return self.parking.park(request, route.lane, now)
         return self._scheduler.place(request, route, now)
+
+    def _issue_passes(self, route: Route, now: float) -> None:
+        assert isinstance(route.watch, RouteWatch)
+        if self._scheduler.books is None and self.pressure < PRESSURE_THRESHOLDS[0]:
+            self.passes[route.lane.name, route.name] = route.watch.issue_passes(now)
+        elif (passes := self.passes.get((route.lane.name, route.name))) is not None:
+            passes.withdraw()
 
     def offer_inner(self, request: Request, parent: Permit, now: float) -> Permit | Ticket | Refusal:
         """For work that a task or thread does on behalf of `parent`."""
@@ -231,6 +242,22 @@ class Gate:
             route.lane is self.parking.lane or bool(route.watch and route.watch.quick)
         )
 
+    def is_shedding(self, request: Request, now: float) -> bool:
+        """Whether the lane, the loop or the process that this request is bound for refuses on arrival."""
+        if (route := self._routes.get((request.lane, request.route))) is None:
+            return False
+        lane = route.lane
+        if lane.waits.shed_below or (lane.waits.max_wait == 0 and lane.in_flight >= lane.limit.value):
+            return True
+        if self.parking.lane.waits.shed_below and not self.parking.lets_pass(route, now):
+            return True
+        return self.draining or self.pressure >= PRESSURE_THRESHOLDS[request.criticality]
+
+    def is_quick(self, request: Request) -> bool:
+        """Whether work like this is known to end within a millisecond."""
+        route = self._routes.get((request.lane, request.route))
+        return route is not None and route.watch is not None and route.watch.quick
+
     def next_look(self, ticket: Ticket, now: float) -> float:
         """When to call `expire`: when the ticket is due, or sooner, as its lane may begin to shed."""
         assert ticket.route is not None
@@ -323,6 +350,8 @@ class Gate:
         """A shared upstream refused a call that this work made, so its lane should run less at once."""
         if (route := permit.route) is None or self._shadow is not None or route.lane.name in IDLE_LANES:
             return
+        if route.watch is not None:
+            route.watch.end_calm()
         limit = route.lane.limit
         before = limit.value
         limit.push_back(permit.started, route.lane.in_flight, now)
@@ -344,12 +373,16 @@ class Gate:
             )
 
     def observe(self, now: float) -> Recorder:
+        for passes in self.passes.values():
+            passes.withdraw()  # their holders may not be noting when they end
         self.recorder = self._scheduler.recorder = self.recorder or Recorder(self.policy.shadow, now)
         return self.recorder
 
     def follow(self, policy: Policy, now: float) -> None:
         """Take on new settings. Work in flight runs on, and a lower limit is reached by draining."""
         scheduler, self.policy = self._scheduler, policy
+        for passes in self.passes.values():
+            passes.withdraw()
         scheduler.enforcing = not (policy.shadow or policy.off)
         scheduler.max_queue, self.parking.lane.waits.max_wait = policy.max_queue, policy.max_wait
         self.tally.shadow = policy.shadow
@@ -379,6 +412,8 @@ class Gate:
 
     def lanes(self) -> dict[Lane, list[str]]:
         """Every lane in use, with the names of its routes."""
+        for passes in self.passes.values():
+            passes.settle()
         lanes: dict[Lane, list[str]] = {}
         for route in self._routes.values():
             lanes.setdefault(route.lane, []).append(route.name)

@@ -79,7 +79,9 @@ class Watch(Protocol):
 
     quick: bool  # its requests take under a millisecond
 
-    def offered(self, now: float) -> None: ...
+    def offered(self, now: float) -> bool: ...
+
+    def end_calm(self) -> None: ...
 
     def begin(self, permit: Permit, now: float) -> None: ...
 
@@ -210,8 +212,9 @@ class Lane:
         What piled up before shedding began is left out. A hint multiplies this, and would then keep callers
         away long after the pile had gone.
         """
-        waiting = self.waits.waiting if self.waits.shed_below else self.queue.size
-        return self.service_time * (min(self.in_flight, self.limit.value) + waiting) / self.limit.value
+        waits, limit = self.waits, self.limit.value
+        waiting = waits.waiting if waits.shed_below else self.queue.size
+        return waits.service_time * ((self.in_flight if self.in_flight < limit else limit) + waiting) / limit
 
     def shuts_out(self, request: Request, now: float) -> bool:
         """A quick test, for a full lane, that spares most of a flood the work of a whole decision."""

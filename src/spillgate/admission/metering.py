@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from spillgate.admission.lane import Permit
+from spillgate.admission.request import Request
 from spillgate.admission.scheduler import QUOTA, Scheduler, longest_wait_for_price
 from spillgate.terms import Refusal
 
@@ -10,6 +11,10 @@ from spillgate.terms import Refusal
 class Metering:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
+
+    def is_over_quota(self, request: Request, now: float) -> bool:
+        books = self._scheduler.books
+        return books is not None and books.over_quota(request, False, now)
 
     def charge(self, permit: Permit, resource: str, amount: float, now: float) -> None:
         if (books := self._scheduler.books) is not None:

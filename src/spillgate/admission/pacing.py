@@ -38,7 +38,7 @@ class Pacing:
         self.roomy = False  # the loop is slow to catch up, but not because of the requests
         self._slice = CALM_SLICE
         self._caught_up = self._fully_drained = self._draining_since = 0.0
-        self._turn_began = 0.0
+        self._turn_began = self._last_at_quiet = 0.0
         self._trust = 1.0
         self._trickle = 0
         self._arrivals = 0  # in this turn
@@ -50,6 +50,11 @@ class Pacing:
     def trickling(self) -> bool:
         """Whether this drain has shown a backlog of connections, which only an idle loop can accept."""
         return self._trickle > 1
+
+    def is_lone(self, now: float) -> bool:
+        """Call for an arrival at a quiet loop. Quick work that comes so seldom cannot keep it busy."""
+        gap, self._last_at_quiet = now - self._last_at_quiet, now
+        return gap > LONG_TURN
 
     def must_park(self, now: float, parked: int) -> bool:
         """Call for each arrival."""

@@ -191,16 +191,19 @@ class Scheduler:
         return permit
 
     def seat(self, permit: Permit, route: Route, now: float) -> None:
+        self.occupy(permit, route, now)
+        if self.books is not None:
+            self.books.seat(permit, route, now)
+        if route.watch is not None:
+            route.watch.begin(permit, now)
+
+    def occupy(self, permit: Permit, route: Route, now: float) -> None:
         tier = permit.request.criticality
         permit.route = route
         permit.started = now
         route.running[tier] += 1
         route.lane.running[tier] += 1
         route.lane.in_flight += 1
-        if self.books is not None:
-            self.books.seat(permit, route, now)
-        if route.watch is not None:
-            route.watch.begin(permit, now)
 
     def unseat(self, permit: Permit, route: Route, ended: bool, now: float) -> None:
         if self.books is not None:
@@ -296,7 +299,7 @@ class Scheduler:
 
     def refuse(self, request: Request, lane: Lane, reason: Reason, now: float) -> Refusal:
         tier, waits = request.criticality, lane.waits
-        if self.tally.refuse(request, reason, lane.service_time, now):
+        if self.tally.refuse(request, reason, waits.service_time, now):
             load = lane.limit.value, lane.in_flight, lane.queue.size
             self.outbox.append(SheddingStarted(reason, lane.name, request.route, *load))
         if reason is EXPIRED.reason:

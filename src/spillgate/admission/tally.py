@@ -42,7 +42,8 @@ class Tally:
             self._spell_refused = self._summarised = 0
         self._spell_refused += 1
         self._last_refusal = now
-        self.spell_ends = now + max(QUIET, QUIET_SERVICE_TIMES * service_time)
+        quiet = QUIET_SERVICE_TIMES * service_time
+        self.spell_ends = now + (quiet if quiet > QUIET else QUIET)
         names, key = self._names, (request.route, request.tenant)
         names[key] = names.get(key, 0) + 1
         if len(names) > MOST_NAMES:

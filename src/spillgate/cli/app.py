@@ -18,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(run)
+app.command(context_settings={"ignore_unknown_options": True})(run)
 app.command()(check)
 app.command()(demo)
 app.command()(load)

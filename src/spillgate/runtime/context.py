@@ -36,9 +36,13 @@ class RequestContext:
         self._permit = permit
         self._owner = owner
         self._outer = outer if outer is not None and outer._owner == owner else None
-        if permit is not None and driver is not None and driver.meter is not None:
-            driver.meter.install()
-            driver.meter.settle(_payer())
+        self._start_metering()
+
+    def _start_metering(self) -> None:
+        """Call before it becomes current, so that the time until now goes to whatever was."""
+        if self._permit is not None and self._driver is not None and (meter := self._driver.meter):
+            meter.install()
+            meter.settle(_payer())
 
     @property
     def criticality(self) -> Criticality:
@@ -81,7 +85,7 @@ class RequestContext:
 
     def note_call(self, *, pushed_back: bool = False, let_down: bool = False) -> None:
         """How a call made for this request fared. `pushed_back` says that a shared upstream refused it."""
-        if self._driver is not None and self._permit is not None:
+        if (pushed_back or let_down) and self._driver is not None and self._permit is not None:
             self._permit.let_down |= let_down
             if pushed_back:
                 self._driver.push_back(self._permit)

@@ -55,6 +55,7 @@ class Driver:
     ) -> None:
         self.gate = Gate(policy := options.policy(), chance, _unix_time if clock is time.monotonic else float)
         self.clock = clock
+        self.passes, self.tally = self.gate.passes, self.gate.tally
         self.forced: Refusal | None = None
         self.malformed_headers = 0
         self.lock = fork_safe_lock()
@@ -99,6 +100,17 @@ class Driver:
     @draining.setter
     def draining(self, draining: bool) -> None:
         self.gate.draining = draining
+        self._void_passes()
+
+    def _void_passes(self) -> None:
+        for passes in list(self.passes.values()):
+            passes.void()
+
+    @staticmethod
+    def void_all_passes() -> None:
+        """So that every next request is offered, and meets `forced`."""
+        for driver in list(_drivers):
+            driver._void_passes()
 
     @property
     def unready(self) -> bool:
@@ -120,6 +132,12 @@ class Driver:
                 open_ones = {known: each for known, each in self._pacers.items() if not known.is_closed()}
                 self._pacers = {**open_ones, loop: pacer}
         return pacer
+
+    def expects_refusal(self, request: Request, now: float) -> bool:
+        """Whether work like this is being refused as it arrives. It is a guess, and changes nothing."""
+        if self.gate.is_shedding(request, now):
+            return True
+        return bool(self.resources) and self.call(self.gate.metering.is_over_quota, request)
 
     def offer(
         self, request: Request, now: float, park: bool = False, again: bool = False

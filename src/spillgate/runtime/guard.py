@@ -119,9 +119,9 @@ class Guard:
         if answer is not None and request.paid and (parent := outer.permit_from(self._driver)):
             answer.tab = parent.tab
         shared = None if answer else outer.held_permit(self._driver, self._work.lane, owner)
-        context = serving.begin(owner, outer, shared)
+        serving.begin(owner, outer, shared)
         self._entries.setdefault(frame, []).append((owner, serving))
-        return context
+        return serving
 
     def _exit(self, frame: FrameType, owner: object, error: BaseException | None) -> None:
         if frame not in self._entries:  # an ExitStack enters and leaves in frames of its own

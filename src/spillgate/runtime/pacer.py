@@ -8,6 +8,7 @@ from typing import Any
 from spillgate.admission.gate import Gate
 from spillgate.admission.lane import BRIEF, Ticket
 from spillgate.admission.pacing import Pacing
+from spillgate.admission.request import Request
 
 
 class Pacer:
@@ -28,12 +29,23 @@ class Pacer:
         self._to_wake: deque[Ticket] = deque()
         self._batch_began = self._last_turn = 0.0
         self._pausing = False
+        self._next_turn: asyncio.Handle | None = None
 
-    def must_park(self, now: float) -> bool:
-        if not self._pacing.watching:
+    def must_park(self, request: Request, now: float) -> bool:
+        """Call for each arrival."""
+        pacing = self._pacing
+        if not pacing.watching:
+            if pacing.is_lone(now) and self._gate.is_quick(request):
+                return False
             self._last_turn = now
-            self._loop.call_soon(self._turn)
-        return self._pacing.must_park(now, self._lane.queue.size)
+            self._next_turn = self._loop.call_soon(self._turn)
+        return pacing.must_park(now, self._lane.queue.size) or self._lane.waits.shed_below > 0
+
+    def let_tasks_go_first(self) -> None:
+        """For a request that was parked before its task began. That must be waiting by the next batch."""
+        if self._next_turn is not None:
+            self._next_turn.cancel()
+            self._next_turn = self._loop.call_soon(self._turn)
 
     def wake_soon(self, ticket: Ticket) -> None:
         """Wake the ticket's waiter if it is still queued after a brief wait. All share one timer."""
@@ -53,7 +65,7 @@ class Pacer:
         gate, pacing, now = self._gate, self._pacing, self._clock()
         if (recorder := gate.recorder) is not None:
             recorder.longest_turn = max(recorder.longest_turn, now - self._last_turn)
-        self._last_turn = now
+        self._last_turn, self._next_turn = now, None
         count = pacing.turn(now, self._lane.queue.size, gate.tally.refusing(now))
         pausing = not count and self._lane.queue.size > 0 and pacing.trickling
         if pausing != self._pausing:
@@ -65,7 +77,7 @@ class Pacer:
             started = self._call(gate.parking.clear, count, pacing.cost, pacing.cycle, pacing.roomy)
             self._loop.call_soon(self._after_batch, started)
         elif pacing.watching:
-            self._loop.call_soon(self._turn)
+            self._next_turn = self._loop.call_soon(self._turn)
 
     def _before_batch(self) -> None:
         self._batch_began = self._clock()
@@ -73,4 +85,4 @@ class Pacer:
     def _after_batch(self, started: int) -> None:
         now = self._clock()
         self._pacing.note_batch(started, now - self._batch_began, now)
-        self._loop.call_soon(self._turn)
+        self._next_turn = self._loop.call_soon(self._turn)

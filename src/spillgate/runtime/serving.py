@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 from spillgate.admission.lane import Permit
 from spillgate.admission.request import Request
-from spillgate.runtime.context import CURRENT, ON_THREADS, OUTSIDE, RequestContext, current, owner
+from spillgate.runtime.context import CURRENT, NO_REQUEST, ON_THREADS, RequestContext, current, owner
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.escapes import escaped_refusal, outcome_of, relayed
 from spillgate.terms import Outcome, Refusal
@@ -18,43 +18,45 @@ from spillgate.wire.streams import has_content
 
 T = TypeVar("T")
 
+_NOT_BEGUN = object()
 
-class Serving:
-    """`permit` is None for work that needs none of its own. `vouched` is the request that the work sees."""
 
-    __slots__ = (
-        "_driver",
-        "_thread",
-        "_token",
-        "_vouched",
-        "awaits_piece",
-        "context",
-        "escaped",
-        "permit",
-        "refusal",
-    )
+class Serving(RequestContext):
+    """It is also what `current()` returns while the work runs.
+
+    `permit` is None for work that needs none of its own. `vouched` is the request that the work sees.
+    """
+
+    __slots__ = ("_thread", "_token", "awaits_piece", "escaped", "permit", "refusal")
+
+    _driver: Driver
 
     def __init__(self, driver: Driver, permit: Permit | None, vouched: Request) -> None:
-        self.permit = permit  # None again once it is released
-        self.context = OUTSIDE  # until it begins
+        self._driver = driver
+        self._request = vouched
+        self._permit = self.permit = permit  # `permit` is None again once it is released
+        self._owner = _NOT_BEGUN
+        self._outer = None
         self.awaits_piece = True  # an adapter clears this for an answer that is no stream
         self.escaped: Refusal | None = None  # the refusal that ended the work, if one did
         self.refusal: Refusal | None = None  # and what to tell the caller of it
-        self._driver = driver
-        self._vouched = vouched
         self._token: Token[RequestContext] | None = None  # while the request is current
         self._thread: int | None = None  # that has been given over to it
 
-    def begin(
-        self, task_or_thread: object, outer: RequestContext | None, borrowed: Permit | None = None
-    ) -> RequestContext:
-        """Make the request current. Work with no permit may run under one `borrowed` from outer work."""
-        permit = self.permit or borrowed
-        context = self.context = RequestContext(self._driver, self._vouched, permit, task_or_thread, outer)
-        self._token = CURRENT.set(context)
-        if type(task_or_thread) is int and ON_THREADS.setdefault(task_or_thread, context) is context:
-            self._thread = task_or_thread
-        return context
+    def begin(self, owner: object, outer: RequestContext | None, borrowed: Permit | None = None) -> None:
+        """Make the request current in the task or thread `owner`.
+
+        Work with no permit may run under one `borrowed` from outer work.
+        """
+        self._owner = owner
+        if outer is not None:
+            self._outer = outer if outer._owner == owner else None
+            self._permit = self._permit or borrowed
+        if self._driver.meter is not None:
+            self._start_metering()
+        self._token = CURRENT.set(self)
+        if type(owner) is int and ON_THREADS.setdefault(owner, self) is self:
+            self._thread = owner
 
     def note_piece(self, piece: object) -> None:
         """Call for each piece of an answer. Only the first with content counts."""
@@ -79,28 +81,28 @@ class Serving:
 
     def finish(self) -> None:
         """End the request, and release its permit. A second call does nothing."""
-        self.context.end()
+        self._request = NO_REQUEST
         self._leave()
-        permit, self.permit = self.permit, None
-        if permit is not None:
+        if (permit := self.permit) is not None:
+            self.permit = None
             self._driver.release(permit)
 
     def _leave(self) -> None:
-        token, self._token = self._token, None
         if self._thread is not None:
             ON_THREADS.pop(self._thread, None)
             self._thread = None
-        if token is not None:
+        if (token := self._token) is not None:
+            self._token = None
             try:  # noqa: SIM105 (every request comes here, and `suppress` is slower)
                 CURRENT.reset(token)
             except ValueError:  # a generator that another task, or the garbage collector, is closing
                 pass
 
     def __enter__(self) -> None:
-        if self.context is OUTSIDE:
+        if self._owner is _NOT_BEGUN:
             self.begin(owner(), current())
         elif self._token is None:
-            self._token = CURRENT.set(self.context)
+            self._token = CURRENT.set(self)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._leave()

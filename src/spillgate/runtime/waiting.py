@@ -33,7 +33,8 @@ async def admit(
 ) -> Permit | Refusal | None:
     """Offer a request, and wait if it is queued. If `paced`, it is parked while the event loop is behind."""
     now = driver.clock()
-    answer = driver.offer(request, now, paced and driver.pacer(asyncio.get_running_loop()).must_park(now))
+    park = paced and driver.pacer(asyncio.get_running_loop()).must_park(request, now)
+    answer = driver.offer(request, now, park)
     return await wait_for_turn(driver, answer, connection) if isinstance(answer, Ticket) else answer
 
 

@@ -23,6 +23,8 @@ DETAILS = {
 _OWN_DOING = {Reason.QUOTA: 429, Reason.EXPIRED: 408}
 
 _PROBLEM = b"application/problem+json"
+_SECONDS, _MILLISECONDS, _ATTEMPT_ID = b"retry-after", b"retry-after-ms", b"spillgate-attempt-id"
+_HINT_LINES = _SECONDS + b": %d\r\n" + _MILLISECONDS + b": %d\r\n"
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -36,6 +38,13 @@ def with_body(headers: Headers, content_type: bytes, body: bytes) -> Headers:
 def _problem(status: HTTPStatus, reason: Reason) -> bytes:
     problem = {"title": status.phrase, "status": status, "detail": DETAILS[reason], "reason": reason}
     return json.dumps(problem).encode()
+
+
+def own_lines(refusal: Refusal, attempt_id: bytes | None) -> bytes:
+    """The headers that `RefusalWriter.write` adds for this very refusal, as lines of HTTP/1.1."""
+    wait = refusal.retry_after
+    lines = b"" if wait is None else _HINT_LINES % (ceil(wait), ceil(wait * 1000))
+    return lines if attempt_id is None else b"%s%s: %s\r\n" % (lines, _ATTEMPT_ID, attempt_id)
 
 
 class RefusalWriter:
@@ -61,9 +70,9 @@ class RefusalWriter:
         status, fixed, body = self._answers[refusal.reason]
         headers = fixed.copy()
         if (wait := refusal.retry_after) is not None:
-            headers += (b"retry-after", b"%d" % ceil(wait)), (b"retry-after-ms", b"%d" % ceil(wait * 1000))
+            headers += (_SECONDS, b"%d" % ceil(wait)), (_MILLISECONDS, b"%d" % ceil(wait * 1000))
         if attempt_id is not None:
-            headers.append((b"spillgate-attempt-id", attempt_id))
+            headers.append((_ATTEMPT_ID, attempt_id))
         return status, headers, body
 
     def write_unfinished(self, refusal: Refusal) -> tuple[int, Headers, bytes]:

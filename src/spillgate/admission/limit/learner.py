@@ -57,7 +57,7 @@ class Learner:
         return route
 
     def adopt(self, route: Route) -> None:
-        watch = route.watch = RouteWatch(self, route, self._new_lane())
+        watch = route.watch = RouteWatch(self, route, self._new_lane(), self._scheduler)
         self.watches[watch.stats] = watch
         self._scheduler.transfer(route, watch.own_lane)
 
@@ -143,6 +143,7 @@ class Learner:
 
     def join(self, watch: RouteWatch, group: Group, now: float) -> None:
         self._suspects.pop(watch, None)
+        watch.end_calm()
         watch.group, watch.stats.learning, watch.last_served = group, False, now
         group.add(watch.stats, now)
         if group.limited:

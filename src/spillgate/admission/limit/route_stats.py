@@ -9,9 +9,11 @@ from collections import deque
 from collections.abc import Hashable
 from itertools import islice
 from math import exp, expm1, inf, log, sqrt
+from operator import attrgetter
 
 from spillgate.admission.limit.first_pieces import FirstPieces
 from spillgate.admission.limit.timing import CLIP, MEMORY, Baseline, Mark, Sample, measure
+from spillgate.admission.request import Request
 from spillgate.terms import SERVED, Outcome
 
 LATE = 2.0  # times the baseline
@@ -95,16 +97,31 @@ class RouteStats:
         sample = next(islice(self.running, len(self.running) // 4, None), None)
         return sample is not None and now - sample.started > sample.baseline.mean
 
-    def begin(self, started: float, kind: Hashable, fresh: bool) -> Sample:
-        """A request that is not `fresh` has run before, so it does not fit the order of the others."""
+    def begin(self, started: float, kind: Hashable, fresh: bool, waved: int) -> Sample:
+        """A request that is not `fresh` has run before, so it does not fit the order of the others.
+
+        `waved` others are running on passes.
+        """
         baseline = self._kinds.get(kind, self.baseline) if self._kinds else self.baseline
-        sample = Sample(started, baseline, kind, len(self.running), self.mark)
+        sample = Sample(started, baseline, kind, len(self.running) + waved, self.mark)
         self.running[sample] = None
         if fresh:
             sample.number = self.begun = self.begun + 1
             self.latest.append(sample)
             self._unjudged.append(sample)
         return sample
+
+    def begin_late(self, started: float, kind: Hashable, number: int, waved: int) -> Sample:
+        """For a request that has been running on a pass. Call `sort_running` after the last.
+
+        It is not judged: the quick ones among such requests have ended, and only the slow are left.
+        """
+        sample = self.begin(started, kind, False, waved)
+        sample.number = number
+        return sample
+
+    def sort_running(self) -> None:
+        self.running = dict.fromkeys(sorted(self.running, key=attrgetter("started")))
 
     def miss(self, sample: Sample, at: float) -> None:
         """Its caller gave up. Anyone can do that at once, so it counts only after a reasonable wait."""
@@ -284,6 +301,10 @@ class RouteStats:
         self.evidence = 0.0
         self._unjudged.clear()
         self._unlearned.clear()
+
+
+def kind_of(request: Request) -> Hashable:
+    return request.tenant, request.criticality
 
 
 def _learn_kind(baseline: Baseline, latency: float) -> None:

@@ -8,11 +8,14 @@ from spillgate.admission.limit.first_pieces import FirstPieces
 from spillgate.admission.limit.group import Group
 from spillgate.admission.limit.held import GAIN
 from spillgate.admission.limit.in_force import HARD_CAP
+from spillgate.admission.limit.passes import Passes
 from spillgate.admission.limit.route_stats import (
     FEW,
     RouteStats,
+    kind_of,
 )
-from spillgate.admission.limit.timing import Mark
+from spillgate.admission.limit.timing import MEMORY, Mark
+from spillgate.admission.scheduler import Scheduler
 from spillgate.terms import SERVED, Outcome
 
 ABANDONED = Outcome.ABANDONED
@@ -23,6 +26,9 @@ COLD_WAIT = 20.0  # the same in a growing crowd, while nothing at all has been s
 YOUNG = 5  # service times
 LOOKS = 8  # in a service time, while they find waiters
 RAREST_LOOK = 8.0  # seconds, or a service time, to which looks that find nothing back off
+TIMED = 200  # requests a second that are enough to go by, on a calm route
+SHORT = 0.05  # seconds: on a slower route every request is timed
+CALM_REVIEW = 0.02  # seconds between reviews of a calm route, and for which its passes are valid
 
 
 class Reviewer(Protocol):
@@ -36,7 +42,7 @@ class Reviewer(Protocol):
 
 
 class RouteWatch:
-    def __init__(self, learner: Reviewer, route: Route, own_lane: Lane) -> None:
+    def __init__(self, learner: Reviewer, route: Route, own_lane: Lane, scheduler: Scheduler) -> None:
         self.route = route
         self.own_lane = own_lane
         self.stats = RouteStats()
@@ -52,15 +58,36 @@ class RouteWatch:
         self._looked, self._load_then = -inf, 0
         self._learner = learner
         self._next_review = -inf
+        self._passes = Passes(route, self.stats, scheduler)
+        self._earned = 0  # passes, by each request that is timed; none unless the route is calm
+        self._calm_below = 0  # in flight
 
-    def offered(self, now: float) -> None:
+    def offered(self, now: float) -> bool:
+        """True if the route is calm."""
+        if self._earned:
+            self._passes.count_finished()
+            if self._load() >= self._calm_below:
+                self.end_calm()
         if now >= self._next_review:
             self.review(now)
         self.stats.offered += 1
+        return self._earned > 0
+
+    def issue_passes(self, now: float) -> Passes:
+        self._passes.issue(self._earned, self._calm_below - self.own_lane.in_flight, now + CALM_REVIEW)
+        return self._passes
+
+    def _load(self) -> int:
+        return self.own_lane.in_flight + self.own_lane.queue.size + len(self._passes.running)
+
+    def end_calm(self) -> None:
+        if self._earned:
+            self._earned, self._next_review = 0, min(self._next_review, self.stats.mark.at + QUICK)
+            self._passes.withdraw()
 
     def begin(self, permit: Permit, now: float) -> None:
-        kind = permit.request.tenant, permit.request.criticality
-        sample = permit.sample = self.stats.begin(now - permit.worked, kind, not permit.worked)
+        kind, waved = kind_of(permit.request), len(self._passes.running)
+        sample = permit.sample = self.stats.begin(now - permit.worked, kind, not permit.worked, waved)
         if self.group is not None and (self.group.begin(sample) or not self.group.limited):
             permit.watched |= not self.quick
 
@@ -94,15 +121,35 @@ class RouteWatch:
         if now < self._next_review:
             return
         baseline = self.stats.baseline
+        if self._earned:
+            self._passes.count_finished()
         self.stats.review(now, self.own_lane.queue.size)
         self.quick = 0 < baseline.mean < QUICK
         # Reviewing quick work eight times in each service time would cost more than the work.
         leisurely = self.quick and self.group is None and not self.route.lane.queue.size
         self._next_review = now + max(baseline.latency / 8, 4 * QUICK if leisurely else QUICK / 4)
         self.set_ramp(now)
-        if not self.quick:
+        self._review_calm(now)
+        if not (self.quick or self._earned):
             self._seek_a_queue(now)
         self._learner.review(self, now)
+
+    def _review_calm(self, now: float) -> None:
+        stats, limit = self.stats, self.own_lane.limit
+        # An even number, or of two kinds of request that take turns one might never be timed.
+        earned = 2 * int(stats.mark.throughput / TIMED / 2)
+        short = earned and stats.baseline.weight >= MEMORY // 2 and stats.baseline.mean < SHORT
+        if short and not (self.group or limit.ceiling or stats.streams(now)):
+            self._calm_below = min(limit.value, int(self._load_by_chance(stats.mark.throughput)))
+            if self._load() < self._calm_below:
+                self._earned, self._next_review = earned, now + CALM_REVIEW
+                return
+        self.end_calm()
+
+    def _load_by_chance(self, throughput: float) -> float:
+        """The most that are in flight at this throughput, when nothing delays them."""
+        usual = throughput * self.stats.baseline.mean
+        return usual + 3 * sqrt(usual) + FEW
 
     def _seek_a_queue(self, now: float) -> None:
         stats, group = self.stats, self.group
@@ -110,8 +157,8 @@ class RouteWatch:
             self._next_review = min(self._next_review, now + pieces.usual / 2)
             if group is None or not group.in_sight:
                 self._learner.see_streams(self, pieces, now)
-        load, usual = len(stats.running) + self.own_lane.queue.size, stats.mark.long_run * stats.baseline.mean
-        if group is None and load <= usual + 3 * sqrt(usual) + FEW:
+        load = len(stats.running) + self.own_lane.queue.size
+        if group is None and load <= self._load_by_chance(stats.mark.long_run):
             self._load_then = 0
             return
         time = stats.time_so_far(now)

@@ -270,7 +270,9 @@ class WaitPolicy:
 
     def _most_debt(self, limit: int) -> float:
         """A few slots stand idle by chance even in a flood. Quick work can afford to wait for more proof."""
-        return max(limit + DEBT, min(FEW + DEBT, limit / (2 * self.service_time or inf)))
+        quick = limit / (2 * self.service_time or inf)  # without `min` and `max`, as each refusal comes here
+        quick = quick if quick < FEW + DEBT else FEW + DEBT
+        return quick if quick > limit + DEBT else limit + DEBT
 
     def repay(self, tier: int, slack: float) -> None:
         """`slack` is how many more requests of the highest shed tier could have been served lately."""

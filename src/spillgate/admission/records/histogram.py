@@ -17,6 +17,12 @@ class Histogram:
         self.counts[bisect_left(BOUNDS, seconds)] += 1
         self.total += seconds
 
+    def add_all(self, times: list[float]) -> None:
+        counts = self.counts
+        for seconds in times:
+            counts[bisect_left(BOUNDS, seconds)] += 1
+        self.total += sum(times)
+
     def absorb(self, other: "Histogram") -> None:
         self.counts = [mine + theirs for mine, theirs in zip(self.counts, other.counts, strict=True)]
         self.total += other.total

@@ -154,6 +154,27 @@ class Recorder:
             if outcome is SERVED:
                 record.latency.add(now - (permit.started if permit.arrived is None else permit.arrived))
 
+    def served_on_passes(self, route: Route, done: list[tuple[Request, float, float]]) -> None:
+        """Each comes with its start and its end. Most are one shared object, and are counted together."""
+        usual, record = done[0][0], self.lanes[route.lane.name]
+        plain = usual.deadline == inf and usual.attempt == 1
+        times = [ended - started for request, started, ended in done if plain and request is usual]
+        for request, started, ended in done if len(times) < len(done) else ():
+            if not (plain and request is usual):
+                self.offered(request, route, started)
+                self.admitted(permit := Permit(request, route, started), route.lane, 0.0, started)
+                self.ended(permit, route, ended)
+        count, flow, use = len(times), self.demand.flows[route], self.usage.of(usual)
+        record.offered[usual.criticality] += count
+        record.admitted[usual.criticality] += count
+        record.finished[usual.criticality][GOOD] += count
+        record.wait.counts[0] += count
+        record.latency.add_all(times)
+        flow.offered += count
+        flow.finished += count
+        use.offered += count
+        use.slot_seconds += sum(times)
+
     def sample(self, limit: int | None, in_flight: int, loop_is_full: bool, now: float) -> None:
         elapsed, self.due = now - self.due + INTERVAL, now + INTERVAL
         self.demand.update(elapsed, loop_is_full, now)

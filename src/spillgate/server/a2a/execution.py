@@ -93,13 +93,13 @@ class Execution:
         line.waiting.discard(self)
         line.executing = True
         serving = Serving(self._driver, self._permit, self._vouched)
-        context = serving.begin(asyncio.current_task(), None)
-        limit = asyncio.timeout(context.time_left if self._cancel else None)
+        serving.begin(asyncio.current_task(), None)
+        limit = asyncio.timeout(serving.time_left if self._cancel else None)
         try:
             async with limit:
                 waits = self._permit.route is None
                 await self._take_slot()
-                if not (waits and context.time_left == 0):
+                if not (waits and serving.time_left == 0):
                     await execute(request, _Events(queue, self))
                 elif not self._has_task:  # a task that exists is left as it was
                     raise Refused(Reason.EXPIRED)

@@ -5,16 +5,15 @@ from math import inf
 
 from spillgate.admission.lane import Permit, Ticket
 from spillgate.admission.request import STALLED, SUBSCRIPTIONS
-from spillgate.runtime.context import RequestContext
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.escapes import escaped_refusal
+from spillgate.runtime.serving import Serving
 from spillgate.runtime.waiting import wait_for_turn
 from spillgate.server.asgi.stalls import Stalls
-from spillgate.server.asgi.types import Message, Receive, Send
+from spillgate.server.asgi.types import Message, Receive, Scope, Send
 from spillgate.terms import SERVED, Outcome
 from spillgate.wire.promise import REFUSED
 from spillgate.wire.refusals import DO_NOT_RETRY
-from spillgate.wire.streams import has_content
 
 GRACE = 2  # sweeps that may find a request waiting before it gives up its slot; a body often lags its headers
 BODIES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
@@ -43,48 +42,38 @@ def promising_nothing(send: Send) -> Send:
 
 
 class Exchange:
-    __slots__ = (
-        "_awaits_piece",
-        "_body_read",
-        "_context",
-        "_driver",
-        "_is_get",
-        "_lane",
-        "_outcome",
-        "_permit",
-        "_receive",
-        "_send",
-        "_stalls",
-        "_strikes",
-        "_unread",
-        "answered",
-        "answering",
-        "withheld",
-    )
+    # Every request has one, so what seldom changes is left to the class.
+    answering = answered = _body_read = False
+    withheld: list[Message] | None = None
+    _strikes = 0
+    _outcome = SERVED  # as the status tells it, once the answer is complete
+    _unread: Message | None = None
+    _lane: str | None = None  # the idle lane that it has moved to
 
     def __init__(
         self,
         driver: Driver,
         stalls: Stalls,
-        permit: Permit,
-        context: RequestContext,
-        is_get: bool,
+        permit: Permit | None,
+        serving: Serving,
+        scope: Scope,
         receive: Receive,
         send: Send,
     ) -> None:
-        self.answering = self.answered = self._body_read = self._awaits_piece = False
+        """With no `permit`, the request runs on a pass for as long as nothing is unusual about it."""
         self._driver = driver
         self._stalls = stalls
-        self._permit = permit
-        self._context = context
-        self._is_get = is_get
+        self._held = permit
+        self._serving = serving
+        self._scope = scope
         self._receive = receive
         self._send = send
-        self._strikes = 0
-        self._outcome = SERVED  # as the status tells it, once the answer is complete
-        self.withheld: list[Message] | None = None
-        self._unread: Message | None = None
-        self._lane: str | None = None  # the idle lane that it has moved to
+
+    @property
+    def _permit(self) -> Permit:
+        permit = self._held = self._held or self._serving.permit
+        assert permit is not None
+        return permit
 
     async def receive(self) -> Message:
         if self._body_read:  # this waits for a disconnect, beside the work
@@ -112,22 +101,39 @@ class Exchange:
             self._stalls.waiting.discard(self)
 
     async def send(self, message: Message) -> None:
-        kind = message["type"]
+        kind, permit = message["type"], self._held
         if self.withheld:
             self.withheld.append(message)
-            return
+            return None
         if kind == "http.response.start":
-            if message["status"] == 500 and self.withheld is None and self._for_a_refusal():
-                self.withheld = [message]
-                return
-            message = self._start(message)
-        elif not message.get("more_body") and kind in BODIES:
+            if message["status"] >= 400:
+                if message["status"] == 500 and self.withheld is None and self._for_a_refusal():
+                    self.withheld = [message]
+                    return None
+                message = self._note_error(message)
+            self.answering = True
+            if permit is not None and permit.request.deadline != inf:
+                self._driver.answering(permit)
+            if type(message.get("headers")) is not list:  # any iterable is allowed, and we read it first
+                message = without_promise(message)
+            for name, value in message["headers"]:
+                if (name := name.lower()) == b"content-length":  # it is whole already, however it is sent
+                    self._serving.awaits_piece = False
+                elif name == b"content-type":
+                    if value[:17].lower() == b"text/event-stream" and self._scope["method"] == "GET":
+                        self._move(SUBSCRIPTIONS)
+                elif name == REFUSED:
+                    message = without_promise(message)
+        elif message.get("more_body"):
+            self._held = self._permit
+            self._serving.note_piece(message.get("body", b""))
+        elif kind in BODIES:
             self.answered = True
-            self._permit.outcome = self._outcome
-            self._context.end()
-        elif self._awaits_piece and has_content(message.get("body", b"")):
-            self._awaits_piece = False
-            self._driver.first_piece(self._permit)
+            self._serving.end()
+            if permit is not None:
+                permit.outcome = self._outcome
+        if self._held is None:
+            return await self._send(message)  # a calm route can spare the slot, should this stall
         stalls = self._stalls
         stalls.waiting.add(self)
         if not stalls.armed:
@@ -141,6 +147,7 @@ class Exchange:
             stalls.waiting.discard(self)
         if self._lane is STALLED:
             await self._resume()
+        return None
 
     def _for_a_refusal(self) -> bool:
         """A framework that we wrap sends its 500 while it handles the error, and then raises that again."""
@@ -152,26 +159,11 @@ class Exchange:
         for message in messages:
             await self.send(message)
 
-    def _start(self, message: Message) -> Message:
-        self.answering, self._awaits_piece = True, message["status"] < 400
-        if self._permit.request.deadline != inf:
-            self._driver.answering(self._permit)
-        if message["status"] >= 400:
-            self._outcome = Outcome.FAILED if message["status"] >= 500 else Outcome.DECLINED
-            self._permit.outcome = self._outcome
-            if self._permit.let_down and (message["status"] >= 500 or message["status"] == 429):
-                message = _not_to_be_retried(message)
-        if type(message.get("headers")) is not list:  # any iterable is allowed, and we read it first
-            message = without_promise(message)
-        for name, value in message["headers"]:
-            name = name.lower()
-            if name == REFUSED:
-                message = without_promise(message)
-            elif name == b"content-length":  # it is whole already, however it is sent
-                self._awaits_piece = False
-            elif name == b"content-type" and self._is_get and value[:17].lower() == b"text/event-stream":
-                self._move(SUBSCRIPTIONS)
-        return message
+    def _note_error(self, start: Message) -> Message:
+        status, permit = start["status"], self._permit
+        self._outcome = permit.outcome = Outcome.FAILED if status >= 500 else Outcome.DECLINED
+        self._serving.awaits_piece = False
+        return _not_to_be_retried(start) if permit.let_down and (status >= 500 or status == 429) else start
 
     def abandon(self) -> None:
         self._permit.outcome = Outcome.ABANDONED

@@ -1,6 +1,6 @@
 """`ShedMiddleware`: pure ASGI, for any framework on an asyncio server."""
 
-import asyncio
+from asyncio import AbstractEventLoop, current_task, get_running_loop
 from collections.abc import Awaitable, Callable
 from functools import cached_property
 from typing import TypedDict, Unpack
@@ -12,6 +12,7 @@ from spillgate.runtime.holding import Holding
 from spillgate.runtime.pacer import Pacer
 from spillgate.runtime.serving import Serving
 from spillgate.runtime.shedder import Shedder
+from spillgate.runtime.waving import Waved
 from spillgate.server.asgi.answers import send_answer, send_not_ready
 from spillgate.server.asgi.cancelling import run_until_useless
 from spillgate.server.asgi.cors import answer_through, cors_inside
@@ -28,10 +29,13 @@ from spillgate.server.identity import Identity, identifier
 from spillgate.server.intake import Intake
 from spillgate.server.rules import is_readiness
 from spillgate.terms import SERVED, Reason, Refusal
-from spillgate.wire.claims import read_claims
+from spillgate.wire.claims import Claims, read_claims
 from spillgate.wire.refusals import Headers, RefusalWriter
 
 EXPIRED = Refusal(Reason.EXPIRED)
+
+# The gate's answer, the request that was offered, the one that its handler sees, and what its headers say.
+Offer = tuple[Permit | Ticket | Refusal, Request, Request, Claims | None]
 
 
 class _NoMore(TypedDict):
@@ -68,7 +72,7 @@ class ShedMiddleware:
         **unknown: Unpack[_NoMore],
     ) -> None:
         self.app = app
-        self._mistake: Exception | None = None
+        self.mistake: Exception | None = None
         try:
             check_names(shedder, unknown)
             self.shedder = shedder or Shedder()
@@ -80,76 +84,86 @@ class ShedMiddleware:
                 "cancel": cancel,
                 "hold": hold,
             }
-            options = HttpOptions.of(given, self.shedder.tuning.options.http)
+            options = self.options = HttpOptions.of(given, self.shedder.tuning.options.http)
             self._classifier = Classifier(app, options.rules)
             driver, later = self.shedder.driver, options.tenant == "app"
             identify = identifier(None if later else options.tenant, _user_in, last_header, driver)
-            self._intake = Intake(driver, options.trust, identify, named_later=later)
+            self.intake = Intake(driver, options.trust, identify, named_later=later)
         except (TypeError, ValueError, ImportError) as mistake:
             if not built_by_starlette():
                 raise
-            self._mistake = mistake
+            self.mistake = mistake
             return
         self._driver = self.shedder.driver
-        self._writer = RefusalWriter(options.status)
+        self.classify: Callable[[Scope, Scope], Kind] = self._classifier.classify
+        self.writer = RefusalWriter(options.status)
+        self.offered: dict[int, Offer] = {}  # at the door, by the id of the request's scope
         self._holding = Holding(options.hold) if options.hold else None
         self._cancel = options.cancel
-        self._loops: dict[asyncio.AbstractEventLoop, tuple[Pacer, Stalls]] = {}
+        self._loops: dict[AbstractEventLoop, tuple[Pacer, Stalls]] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Every request takes this path, so its common case is kept in one frame.
-        if self._mistake is not None:
-            return await fail_startup(scope, receive, send, self._mistake)
-        http = scope["type"] == "http"
-        if self._driver.off or not (http or scope["type"] == "websocket"):
+        if self.mistake is not None:
+            return await fail_startup(scope, receive, send, self.mistake)
+        driver, http = self._driver, scope["type"] == "http"
+        if driver.off or not (http or scope["type"] == "websocket"):
             return await self.app(scope, receive, send)
-        kind, driver = self.classify(scope), self._driver
+        kind = self.classify(scope, scope)
         if kind.unguarded:
             return await self.app(scope, receive, send)
         if kind.exempt is not None and kind.exempt(scope):
             if driver.unready and is_readiness(scope["path"]):
                 return await send_not_ready(scope, send)
             return await self._pass(kind.request, scope, receive, send)
-        loop, outer = asyncio.get_running_loop(), CURRENT.get(None)
-        if outer is not None and outer.held_permit(driver, kind.own_lane, asyncio.current_task()):
+        loop, outer = get_running_loop(), CURRENT.get(None)
+        task = current_task(loop)
+        if outer is not None and outer.held_permit(driver, kind.own_lane, task):
             return await self.app(scope, receive, send)  # a mounted app that shares its parent's shedder
 
-        now = driver.clock()
-        claims = read_claims(scope["headers"])
-        request, vouched = self._intake.requests(scope, kind.request, kind.tier_is_ruled, claims, now)
         pacer, stalls = self._loops.get(loop) or self._adopt(loop)
-        answer: Permit | Ticket | Refusal | None
-        answer = driver.offer(request, now, driver.paced and http and pacer.must_park(now))
-        inbox = None
-        if type(answer) is not Permit:
+        serving: Serving | None = None
+        answer: Permit | Ticket | Refusal | None = None
+        if self.offered and id(scope) in self.offered:
+            answer, request, vouched, claims = self.offered.pop(id(scope))
+        else:
+            now, claims = driver.clock(), read_claims(scope["headers"])
+            request, vouched = self.intake.requests(scope, kind.request, kind.tier_is_ruled, claims, now)
+            park = driver.paced and http and pacer.must_park(request, now)
+            passes = None if park or outer else driver.passes.get((request.lane, request.route))
+            if passes is not None and passes.admits(request, now):
+                serving = Waved(driver, passes, request, vouched, now, task)
+            else:
+                answer = driver.offer(request, now, park)
+
+        inbox = permit = exchange = None
+        listening = self._cancel and driver.enforcing
+        if serving is None:
             if type(answer) is Ticket:
                 answer, inbox = await wait_in_queue(driver, answer, scope, receive)
             if type(answer) is Refusal:
                 if self._holding is not None:
                     answer = await self._holding.keep(answer, request.deadline - driver.clock())
                 attempt_id = claims.attempt_id if claims else None
-                await self._refuse(scope, send, answer, self._writer.write(answer, attempt_id))
+                await self._refuse(scope, send, answer, self.writer.write(answer, attempt_id))
             if type(answer) is not Permit:
                 return None
-
-        serving, exchange = Serving(driver, answer, vouched), None
-        context = serving.begin(asyncio.current_task(loop), outer)
+            serving, permit, listening = Serving(driver, answer, vouched), answer, listening or answer.watched
+            serving.begin(task, outer)
         try:
-            if not http:
-                return await self.app(scope, inbox.receive if inbox else receive, promising_nothing(send))
-            if listening := answer.watched or (self._cancel and driver.enforcing):
+            if inbox is not None or (listening and http):
                 inbox = inbox or Inbox(receive)
-            is_get = scope["method"] == "GET"
-            exchange = Exchange(
-                driver, stalls, answer, context, is_get, inbox.receive if inbox else receive, send
-            )
+                receive = inbox.receive
+            if not http:
+                return await self.app(scope, receive, promising_nothing(send))
+            exchange = Exchange(driver, stalls, permit, serving, scope, receive, send)
             if listening:
-                await self._serve(scope, send, exchange, None if expects_continue(scope) else inbox, context)
+                await self._serve(scope, send, exchange, None if expects_continue(scope) else inbox, serving)
             else:
                 await self.app(scope, exchange.receive, exchange.send)
             if exchange.withheld:
                 await exchange.flush()
-            if kind.note_success is not None and answer.outcome is SERVED:
+            if kind.note_success is not None and serving.permit and serving.permit.outcome is SERVED:
                 kind.note_success()
         except BaseException as error:
             serving.note_error(error)
@@ -157,14 +171,11 @@ class ShedMiddleware:
                 if exchange is not None and exchange.withheld:
                     await exchange.flush()
                 raise
-            await self._refuse(scope, send, refusal, self._writer.write_unfinished(refusal))
+            await self._refuse(scope, send, refusal, self.writer.write_unfinished(refusal))
         finally:
             serving.finish()
             if inbox is not None:
                 inbox.close()
-
-    def classify(self, scope: Scope) -> Kind:
-        return self._classifier.classify(scope, scope)
 
     def reword(
         self, scope: Scope, refusal: Refusal, answer: tuple[int, Headers, bytes]
@@ -197,7 +208,7 @@ class ShedMiddleware:
         elif await run_until_useless(self.app, scope, exchange, inbox, context.time_left):
             exchange.abandon()
             if not exchange.answering and not (inbox and inbox.gone):
-                await self._refuse(scope, send, EXPIRED, self._writer.write_unfinished(EXPIRED))
+                await self._refuse(scope, send, EXPIRED, self.writer.write_unfinished(EXPIRED))
 
     async def _pass(self, request: Request, scope: Scope, receive: Receive, send: Send) -> None:
         serving = Serving(self._driver, None, request)
@@ -207,7 +218,7 @@ class ShedMiddleware:
         finally:
             serving.finish()
 
-    def _adopt(self, loop: asyncio.AbstractEventLoop) -> tuple[Pacer, Stalls]:
+    def _adopt(self, loop: AbstractEventLoop) -> tuple[Pacer, Stalls]:
         self._loops = {known: parts for known, parts in self._loops.items() if not known.is_closed()}
         return self._loops.setdefault(loop, (self._driver.pacer(loop), Stalls(loop)))
 

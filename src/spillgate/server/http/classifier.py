@@ -4,12 +4,12 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from spillgate.admission.request import DEFAULT_LANE, SUBSCRIPTIONS, Request
 from spillgate.runtime.checks import is_plain_function, require
 from spillgate.runtime.log import Hook, logger
-from spillgate.server.http.headers import Scope, has_body, header
+from spillgate.server.http.headers import Scope, has_body, header, without_root
 from spillgate.server.http.templates import Router, Shapes, Template, router_of
 from spillgate.server.http.wrapping import layers_of
 from spillgate.server.rules import (
@@ -26,6 +26,9 @@ from spillgate.server.rules import (
 CACHE = 4096  # paths
 LONGEST_CACHED = 256  # characters
 
+WEBSOCKET = "WEBSOCKET"  # stands for the method that it lacks
+
+K = TypeVar("K")
 Rules = Mapping[str, Ruling] | Callable[[Scope], Ruling | None]
 
 
@@ -53,50 +56,51 @@ class Classifier:
         )
         self._router: Router | None = None
         self._own_root = ""
-        self._cache: dict[tuple[str, str, str, Rule | None, str | None], Kind] = {}
+        self._by_path: dict[tuple[str | None, str, str, Rule | None, str | None], Kind] = {}
+        self._by_template: dict[tuple[str, Template, Rule | None, str | None, bool], Kind] = {}
 
-    def classify(self, scope: Scope, source: Any, rule: Rule = NO_RULE, route: str | None = None) -> Kind:
+    def classify(self, scope: Scope, source: Any, rule: Rule | None = None, route: str | None = None) -> Kind:
         """`source` is what the operator's function takes.
 
         An adapter that knows more gives a `rule` or a `route`.
         """
-        if rule is NO_RULE and self._function is not None:
-            rule = self._function(source)
-        key = (
-            scope.get("method", "WEBSOCKET"),
-            scope["path"],
-            scope.get("root_path", ""),
-            None if rule is NO_RULE else rule,
-            route,
-        )
-        kind = self._cache.get(key)
-        if kind is None:
-            kind = self._work_out(scope, *key)
-            if len(self._cache) >= CACHE:
-                self._cache.clear()
-            if len(key[0]) + len(key[1]) <= LONGEST_CACHED:
-                self._cache[key] = kind
+        if self._function is not None and rule is None and (rule := self._function(source)) is NO_RULE:
+            rule = None
+        key = scope.get("method"), scope["path"], scope.get("root_path", ""), rule, route
+        return self._by_path.get(key) or self._work_out(scope, key)
+
+    def _work_out(self, scope: Scope, key: tuple[str | None, str, str, Rule | None, str | None]) -> Kind:
+        given, path, root, rule, route = key
+        method = given or WEBSOCKET
+        known = given is None or given in METHODS
+        router = self._router or self._look_at_app(scope)
+        if root := self._own_root or root:
+            path = without_root(path, root)
+        template = router.find(method, path)
+        probe = method in ("GET", "HEAD") and _is_probe(path, template)
+        if rule is None and (rule := self._table.find(method, path)) is NO_RULE:
+            rule = None  # which is quicker to hash
+        facts = method if known else "OTHER", template, rule, route, probe
+        if (kind := self._by_template.get(facts)) is None:
+            kind = _remember(self._by_template, facts, self._new_kind(*facts))
+        # A path with an id in it seldom comes twice.
+        if known and len(path) <= LONGEST_CACHED and (template.literal or not router.templates):
+            _remember(self._by_path, key, kind)
         return kind
 
-    def _work_out(
-        self, scope: Scope, method: str, path: str, root: str, rule: Rule | None, route: str | None
+    def _new_kind(
+        self, method: str, template: Template, rule: Rule | None, route: str | None, probe: bool
     ) -> Kind:
-        router = self._router or self._look_at_app(scope)
-        root = self._own_root or root
-        if root and (path + "/").startswith(root.rstrip("/") + "/"):
-            path = path[len(root.rstrip("/")) :] or "/"
-        template = router.find(method, path)
-        rule = rule or self._table.find(method, path)
-        socket = scope["type"] == "websocket"
+        rule = rule or NO_RULE
         exempt: Callable[[Scope], bool] | None = None
         if rule.exempt is not None:
             exempt = _always if rule.exempt else None
-        elif method in ("GET", "HEAD") and _is_probe(path, template):
+        elif probe:
             exempt = _is_bodiless
         if method == "OPTIONS" and not rule.exempt:
             exempt = _is_preflight
-        route = route or f"{method if socket or method in METHODS else 'OTHER'} {template.path}"
-        request = rule.request(route, SUBSCRIPTIONS if socket else rule.lane or DEFAULT_LANE)
+        lane = SUBSCRIPTIONS if method == WEBSOCKET else rule.lane or DEFAULT_LANE
+        request = rule.request(route or f"{method} {template.path}", lane)
         unguarded = template.unguarded and rule.exempt is None
         note_success = None if template.candidate is None else partial(self._note_success, template.candidate)
         return Kind(request, exempt, rule.criticality is not None, unguarded, note_success)
@@ -115,7 +119,14 @@ class Classifier:
 
     def _note_success(self, shape: str) -> None:
         if isinstance(self._router, Shapes) and self._router.note_success(shape):
-            self._cache.clear()
+            self._by_path.clear()
+
+
+def _remember(cache: dict[K, Kind], key: K, kind: Kind) -> Kind:
+    if len(cache) >= CACHE:
+        cache.clear()
+    cache[key] = kind
+    return kind
 
 
 def _is_probe(path: str, template: Template) -> bool:

@@ -1,4 +1,4 @@
-"""What a scope's headers say."""
+"""What a scope's headers and path say."""
 
 from collections.abc import MutableMapping
 from typing import Any
@@ -47,3 +47,9 @@ def body_length(scope: Scope) -> int | None:
 def has_body(scope: Scope) -> bool:
     length = header(scope, b"content-length") or b"0"
     return length.strip() != b"0" or header(scope, b"transfer-encoding") is not None
+
+
+def without_root(path: str, root: str) -> str:
+    """The path as the app's routes see it. Servers differ on whether it begins with the root path."""
+    root = root.rstrip("/")
+    return path[len(root) :] or "/" if (path + "/").startswith(root + "/") else path

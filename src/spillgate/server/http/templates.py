@@ -7,10 +7,12 @@ query a database, on our threads and for requests that are then refused.
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from spillgate.server.agents import needs_no_http_guard
+from spillgate.server.http.shortlist import Outline, Shortlist, outline_of
 from spillgate.server.http.wrapping import layers_of
 from spillgate.server.rules import HEALTH_PATHS
 
@@ -18,7 +20,6 @@ FIRST_SHAPES = 64  # are routes at first sight; a later one must earn its place
 MAX_SHAPES = 256
 PROOF = 3  # successful answers that earn it
 MOST_CANDIDATES = 1024
-ANY_METHOD = r"\S+"
 
 _LANGUAGE = "(?#language)^"  # marks the pattern of Django's `i18n_patterns`
 _WORD = re.compile(r"[a-zA-Z_.-]{0,32}|v\d")
@@ -36,6 +37,8 @@ class Template(NamedTuple):
 
 UNMATCHED = Template("(unmatched)")
 
+Matcher = Callable[[str], object]
+
 
 class Router(Protocol):
     templates: list[Template]  # none, where the routes are not known
@@ -48,28 +51,38 @@ def router_of(*apps: object) -> Router:
     django = sys.modules.get("django.core.handlers.base")
     for app in (layer for each in apps for layer in layers_of(each)):
         routes = getattr(app, "routes", None)
-        if isinstance(routes, list) and (router := _Table(_starlette_routes(routes, "", ""))).templates:
+        if isinstance(routes, list) and (router := _by_regex(_starlette_routes(routes, "", ""))).templates:
             return router
         if django is not None and isinstance(app, django.BaseHandler):
             return _Django()
         if (url_map := getattr(getattr(app, "__self__", app), "url_map", None)) is not None:
-            return _Table(_flask_routes(url_map))
+            return _by_regex(_flask_routes(url_map))
     return Shapes()
 
 
 class _Table:
-    """All of the app's routes as one regular expression, for a method and a path."""
+    """Routes with a pattern each, of which the first to match wins."""
 
-    def __init__(self, routes: Iterable[tuple[Template, str]]) -> None:
+    def __init__(self, routes: Iterable[tuple[Template, Matcher, Outline]]) -> None:
         rows = list(routes)
-        self.templates = [template for template, _ in rows]
-        self._regex = re.compile(
-            "|".join(f"(?P<r{n}>{_any_of(each.methods)} {regex})" for n, (each, regex) in enumerate(rows))
-        )
+        self.templates = [template for template, _, _ in rows]
+        self._matchers = [matches for _, matches, _ in rows]
+        self._shortlist = Shortlist([outline for _, _, outline in rows])
 
     def find(self, method: str, path: str) -> Template:
-        match = self._regex.fullmatch(f"{method} {path}")
-        return self.templates[int(match.lastgroup[1:])] if match and match.lastgroup else UNMATCHED
+        left = self._shortlist.of(method, path)
+        while left:
+            number = (left & -left).bit_length() - 1
+            if self._matchers[number](path):
+                return self.templates[number]
+            left &= left - 1
+        return UNMATCHED
+
+
+def _by_regex(routes: Iterable[tuple[Template, str]]) -> _Table:
+    return _Table(
+        (each, re.compile(regex).fullmatch, outline_of(each.methods, each.path)) for each, regex in routes
+    )
 
 
 def _starlette_routes(routes: list[Any], mount: str, mount_regex: str) -> Iterator[tuple[Template, str]]:
@@ -118,47 +131,53 @@ def _methods(route: object) -> frozenset[str]:
     return methods | {"HEAD"} if "GET" in methods else methods
 
 
-def _any_of(methods: frozenset[str]) -> str:
-    return f"(?:{'|'.join(map(re.escape, methods))})" if methods else ANY_METHOD
-
-
 def _unanchored(regex: str) -> str:
     return regex.removeprefix("^").removesuffix("$").removesuffix(r"\Z")
 
 
 class _Django:
-    """Its patterns are the user's own regular expressions, which cannot be joined into one."""
-
     def __init__(self) -> None:
         try:
-            self._routes = list(self._walk(sys.modules["django.urls"].get_resolver().url_patterns, "/", ()))
+            routes = list(_walk_django(sys.modules["django.urls"].get_resolver().url_patterns, "/", (), None))
         except Exception:  # the app will say what is wrong with its URLs
-            self._routes = []
-        self.templates = [Template(_reach_of(name, steps)) for name, steps in self._routes]
-
-    def _walk(
-        self, entries: list[Any], name: str, steps: tuple[re.Pattern[str], ...]
-    ) -> Iterator[tuple[str, tuple[re.Pattern[str], ...]]]:
-        for entry in entries:
-            own, step = _unanchored(str(entry.pattern)), entry.pattern.regex
-            if hasattr(entry.pattern, "language_prefix"):
-                codes = (re.escape(code) for code, _ in sys.modules["django.conf"].settings.LANGUAGES)
-                own, step = "", re.compile(f"{_LANGUAGE}(?:(?:{'|'.join(codes)})/)?")
-            if hasattr(entry, "url_patterns"):
-                yield from self._walk(entry.url_patterns, name + own, (*steps, step))
-            else:
-                yield name + own, (*steps, step)
+            routes = []
+        self.templates = [Template(_reach_of(name, steps)) for name, steps, _ in routes]
+        self._table = _Table(
+            (Template(name), partial(_takes_each_step, steps), outline_of(frozenset(), start))
+            for name, steps, start in routes
+        )
 
     def find(self, method: str, path: str) -> Template:
-        for name, steps in self._routes:
-            rest = path.removeprefix("/")
-            for step in steps:
-                if (match := step.search(rest)) is None:
-                    break
-                rest = rest[match.end() :]
-            else:
-                return Template(name, literal=name == path)
-        return UNMATCHED
+        template = self._table.find(method, path)
+        return Template(path, literal=True) if template.path == path else template
+
+
+def _walk_django(
+    entries: list[Any], name: str, steps: tuple[re.Pattern[str], ...], known_start: str | None
+) -> Iterator[tuple[str, tuple[re.Pattern[str], ...], str]]:
+    """Each route's template, its patterns, and the template up to the first part that is not a `path()`."""
+    for entry in entries:
+        own, step = _unanchored(str(entry.pattern)), entry.pattern.regex
+        is_path = isinstance(entry.pattern, sys.modules["django.urls.resolvers"].RoutePattern)
+        is_plain = is_path and type(getattr(entry.pattern, "_route", None)) is str  # and is not translated
+        start = known_start or (None if is_plain else f"{name}*")
+        if hasattr(entry.pattern, "language_prefix"):
+            codes = (re.escape(code) for code, _ in sys.modules["django.conf"].settings.LANGUAGES)
+            own, step = "", re.compile(f"{_LANGUAGE}(?:(?:{'|'.join(codes)})/)?")
+        path, own_steps = name + own, (*steps, step)
+        if hasattr(entry, "url_patterns"):
+            yield from _walk_django(entry.url_patterns, path, own_steps, start)
+        else:
+            yield path, own_steps, start or path
+
+
+def _takes_each_step(steps: tuple[re.Pattern[str], ...], path: str) -> bool:
+    rest = path.removeprefix("/")
+    for step in steps:
+        if (match := step.search(rest)) is None:
+            return False
+        rest = rest[match.end() :]
+    return True
 
 
 def _reach_of(name: str, steps: tuple[re.Pattern[str], ...]) -> str:

@@ -14,7 +14,7 @@ from spillgate.server.asgi.types import App, Receive, Scope, Send
 from spillgate.server.http.classifier import Kind
 from spillgate.server.http.headers import header
 from spillgate.server.mcp.sessions import Sessions
-from spillgate.server.rules import NO_RULE, Rule, Ruling, as_rule
+from spillgate.server.rules import Rule, Ruling, as_rule
 from spillgate.terms import Refusal
 from spillgate.wire.mcp import LARGEST_BODY, Envelope, read_envelope, rpc_error
 from spillgate.wire.refusals import Headers, with_body
@@ -42,6 +42,7 @@ class ShedMiddleware(middleware.ShedMiddleware):
         super().__init__(app, **options)
         self.app = self._sessions = Sessions(app)
         self._tools = {name: as_rule(ruling) for name, ruling in (tools or {}).items()}
+        self.classify = self._classify_message
         self._path = path.rstrip("/")
         self._routes = {f"tools/call {name}" for name in self._tools}
 
@@ -62,19 +63,19 @@ class ShedMiddleware(middleware.ShedMiddleware):
                     return await super().__call__(scope, receive, send)
         return await super().__call__(scope, receive, send)
 
-    def classify(self, scope: Scope) -> Kind:
+    def _classify_message(self, scope: Scope, source: Scope) -> Kind:
         if (envelope := scope.get(_ENVELOPE)) is None or scope["method"] not in ("GET", "POST", "DELETE"):
-            return super().classify(scope)
+            return self._classifier.classify(scope, source)
         if scope["method"] == "DELETE" or envelope.is_housekeeping:
-            return self._classifier.classify(scope, scope, _PASSES)
+            return self._classifier.classify(scope, source, _PASSES)
         if scope["method"] == "GET" or envelope.method == "subscriptions/listen":
-            return self._classifier.classify(scope, scope, _LISTENS)
+            return self._classifier.classify(scope, source, _LISTENS)
         route = f"{envelope.method} {envelope.tool}".strip()
         if len(self._routes) < MOST_ROUTES + len(self._tools):
             self._routes.add(route)
-        rule = self._tools.get(envelope.tool, NO_RULE)
+        rule = self._tools.get(envelope.tool)
         return self._classifier.classify(
-            scope, scope, rule, route if route in self._routes and route else "(other)"
+            scope, source, rule, route if route in self._routes and route else "(other)"
         )
 
     def reword(

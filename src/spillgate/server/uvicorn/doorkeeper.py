@@ -1,0 +1,145 @@
+"""Offers a request to the gate on the middleware's behalf, before the server has made a task for it.
+
+It does so only while requests like it are being refused. It decides nothing: a refusal is the gate's, worded
+by the middleware's writer, and a permit or a ticket is handed over to the middleware. If it cannot know all
+that the middleware would about a request, it leaves that alone, with no trace.
+"""
+
+from asyncio import AbstractEventLoop
+from math import inf
+from typing import Any
+
+from spillgate.admission.lane import Permit, Ticket
+from spillgate.runtime.driver import Driver
+from spillgate.runtime.log import logger
+from spillgate.server.asgi.cors import cors_inside
+from spillgate.server.asgi.middleware import Offer, ShedMiddleware
+from spillgate.server.asgi.pages import Pages
+from spillgate.server.asgi.types import App, Receive, Scope, Send
+from spillgate.server.http.headers import header
+from spillgate.server.http.options import HttpOptions
+from spillgate.server.http.wrapping import DEEPEST
+from spillgate.wire.claims import read_claims
+from spillgate.wire.refusals import RefusalWriter
+
+# Layers that may stand before the middleware, as they change nothing that it reads or answers.
+_APPS = {"starlette.applications", "fastapi.applications"}
+_TRANSPARENT = {
+    "uvicorn.middleware.proxy_headers.ProxyHeadersMiddleware",
+    "starlette.middleware.errors.ServerErrorMiddleware",
+    "fastapi.telemetry._asgi.ExceptionTelemetryMiddleware",
+    "fastapi._body_limit.AppBodyLimitMiddleware",
+}
+_CORS = "starlette.middleware.cors.CORSMiddleware"
+
+
+def say_it_steps_aside(obstacle: str) -> None:
+    logger.warning("the door steps aside, and leaves all refusals to the middleware: %s", obstacle)
+
+
+class Doorkeeper:
+    def __init__(self, app: App, loop: AbstractEventLoop) -> None:
+        self._app = app
+        self._loop = loop
+        self._seeking = True  # Starlette builds its middleware when it is first called
+        self._driver: Driver | None = None
+        self._middleware: ShedMiddleware
+        self.writer: RefusalWriter
+        self._pages: Pages | None = None
+        self._has_cors = False
+        self._set_by_app: dict[str, object] = {}  # in the scope, before the middleware sees it
+
+    def step_aside(self, obstacle: str) -> None:
+        self._seeking = False
+        say_it_steps_aside(obstacle)
+
+    def is_refusing(self) -> bool:
+        """Whether any work has been refused lately."""
+        if (driver := self._driver) is not None:
+            return driver.tally.spell_ends != inf and driver.enforcing
+        if self._seeking:
+            self._seek()
+        return False
+
+    def _seek(self) -> None:
+        layer: Any = self._app
+        for _ in range(DEEPEST):
+            name = f"{type(layer).__module__}.{type(layer).__qualname__}"
+            if type(layer) is ShedMiddleware:
+                return self._stand_in_for(layer)
+            if getattr(type(layer).__call__, "__module__", None) in _APPS:
+                self._set_by_app["app"] = layer
+                if root := getattr(layer, "root_path", None):
+                    self._set_by_app["root_path"] = root
+                if (layer := layer.middleware_stack) is None:
+                    return None
+            elif name in _TRANSPARENT or name == _CORS or type(layer) is Pages:
+                self._has_cors |= name == _CORS
+                self._pages = layer if type(layer) is Pages else self._pages
+                layer = layer.app
+            else:
+                break
+        first = getattr(layer, "__qualname__", type(layer).__qualname__)
+        return self.step_aside(f"requests meet {first} before any spillgate.ShedMiddleware; add that last")
+
+    def _stand_in_for(self, middleware: ShedMiddleware) -> None:
+        if middleware.mistake is not None:
+            return None
+        if (obstacle := _obstacle_in(middleware.options)) is not None:
+            return self.step_aside(obstacle)
+        self._middleware, self._driver, self._seeking = middleware, middleware.shedder.driver, False
+        self.writer = middleware.writer
+        self._has_cors |= cors_inside(middleware.app) is not None
+        self._asks_for_trust = callable(middleware.options.trust)
+        self._pacer = self._driver.pacer(self._loop)
+        return None
+
+    def offer(self, scope: Scope) -> Offer | None:
+        """Call while it `is_refusing`. None if the request is to go the ordinary way."""
+        middleware, driver = self._middleware, self._driver
+        assert driver is not None
+        if self._has_cors and header(scope, b"origin") is not None:
+            return None
+        if self._pages is not None and self._pages.at(scope) is not None:
+            return None
+        if self._set_by_app:
+            scope.update(self._set_by_app)
+        kind = middleware.classify(scope, scope)
+        if kind.unguarded or kind.exempt is not None:
+            return None
+        claims = read_claims(scope["headers"])
+        if claims is not None and (self._asks_for_trust or claims.malformed):  # which would be counted twice
+            return None
+        now = driver.clock()
+        request, vouched = middleware.intake.requests(scope, kind.request, kind.tier_is_ruled, claims, now)
+        if not driver.expects_refusal(request, now):
+            return None
+        answer = driver.offer(request, now, driver.paced and self._pacer.must_park(request, now))
+        return answer, request, vouched, claims
+
+    def hand_over(self, scope: Scope, offer: Offer) -> App:
+        """The app to run for a request that has its permit or ticket already."""
+        self._middleware.offered[id(scope)] = offer
+        return self._serve
+
+    def note_task(self) -> None:
+        """Call once the server has made the task for such a request."""
+        self._pacer.let_tasks_go_first()
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._app(scope, receive, send)
+        finally:  # the middleware has not taken it if shedding was switched off meanwhile, or a layer failed
+            answer = self._middleware.offered.pop(id(scope), [None])[0]
+            if isinstance(answer, Ticket):
+                self._middleware.shedder.driver.withdraw(answer)
+            elif isinstance(answer, Permit):
+                self._middleware.shedder.driver.vacate(answer)
+
+
+def _obstacle_in(options: HttpOptions) -> str | None:
+    if callable(options.rules):
+        return "rules that are a function may need the app"
+    if callable(options.tenant) or options.tenant == "user":
+        return "the tenant is known only inside the app"
+    return "the hold option keeps refusals back" if options.hold else None
