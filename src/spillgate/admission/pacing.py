@@ -16,11 +16,14 @@ A busy background task makes every turn long, and may keep the loop from ever fa
 bounded in time, and batches are sized by what the requests themselves cost.
 """
 
+from math import inf
+
 QUIET_TURNS = 3  # a new connection takes about this many turns to become a request
 SEVERAL = 3  # arrivals in one turn
 LONG_TURN = 0.003  # seconds
 LEAST_TRUST, MOST_TRUST = 0.1, 4.0  # seconds between full drains
 TRICKLE = 20  # turns of a drain that bring a request or two, and so show a backlog of connections
+BACKLOG_MEMORY = 1.0  # seconds for which such a backlog is expected again
 CALM_SLICE = 0.04  # seconds of starting requests at once, before looking for a backlog
 BATCH = 0.012  # seconds of work started at a time while there is one
 LONG_DRAIN = 0.04  # seconds, after which one quiet turn will do
@@ -41,6 +44,7 @@ class Pacing:
         self._turn_began = self._last_at_quiet = 0.0
         self._trust = 1.0
         self._trickle = 0
+        self.last_backlog = -inf  # when connections were last found piling up
         self._arrivals = 0  # in this turn
         self._drained = 0  # arrivals in this drain
         self._quiet_turns = 0
@@ -50,6 +54,9 @@ class Pacing:
     def trickling(self) -> bool:
         """Whether this drain has shown a backlog of connections, which only an idle loop can accept."""
         return self._trickle > 1
+
+    def is_behind(self, now: float) -> bool:
+        return self.watching and now - self._caught_up > CALM_SLICE
 
     def is_lone(self, now: float) -> bool:
         """Call for an arrival at a quiet loop. Quick work that comes so seldom cannot keep it busy."""
@@ -67,26 +74,32 @@ class Pacing:
         self._draining_since, self._drained, self._trickle = now, 0, 0
         return now - self._caught_up > self._slice
 
-    def turn(self, now: float, parked: int, shedding: bool) -> int:
-        """How many parked requests to start on this turn."""
+    def turn(self, now: float, parked: int, shedding: bool, more_to_accept: bool) -> int:
+        """How many parked requests to start on this turn. Only some servers can tell `more_to_accept`."""
         arrivals, self._arrivals = self._arrivals, 0
         self._drained += arrivals
         self._quiet_turns = 0 if arrivals else self._quiet_turns + 1
         calm_slice = CALM_SLICE * (10 if self.cost < CHEAP else 1)
-        self._slice = BATCH if shedding else calm_slice
+        # Work that begins cheaply is held by its own lane's limit. Parking it would only leave slots empty.
+        hidden = self.cost >= CHEAP or now - self.last_backlog < BACKLOG_MEMORY
+        self._slice = BATCH if shedding and hidden else calm_slice
         quiet = self._quiet_turns >= QUIET_TURNS
         took, self._turn_began = now - self._turn_began, now
-        telling = arrivals >= SEVERAL or (not arrivals and took > LONG_TURN)
+        telling = (arrivals >= SEVERAL or (not arrivals and took > LONG_TURN)) and not more_to_accept
+        if more_to_accept and now - self._caught_up > LEAST_TRUST:
+            self.last_backlog = now
         read_all = telling and now - self._fully_drained < self._trust
-        self._trickle += 0 < arrivals < SEVERAL
+        trickles = 0 < arrivals < SEVERAL or more_to_accept
+        self._trickle += trickles
         if not parked:
             self.watching = not quiet
             self._caught_up = now if read_all else self._caught_up
             return 0
         drained_for = now - self._draining_since
-        if quiet or drained_for > (LONGEST_DRAIN if 0 < arrivals < SEVERAL else LONG_DRAIN):
+        if quiet or drained_for > (LONGEST_DRAIN if trickles else LONG_DRAIN):
             self._fully_drained = now
             self._trust = LEAST_TRUST if self._trickle > TRICKLE else min(MOST_TRUST, 4 * self._trust)
+            self.last_backlog = now if self._trickle > TRICKLE else self.last_backlog
         elif not read_all:
             return 0
         self._caught_up = now

@@ -54,7 +54,7 @@ class Parking:
         lane, scheduler = self.lane, self._scheduler
         lane.service_time = max(BRIEF, count * cost + drain)
         lane.rate = 1 / cost
-        lane.limit.set(2 * (count + 2))  # so that it keeps the next batch, and a few to choose from
+        lane.limit.set(2 * (count + 1))  # so that it keeps the next batch, and one more
         self._dear_until = now + 2 * lane.service_time if cost > DEAR else -inf
         if roomy:
             lane.waits.forgive()
@@ -62,7 +62,8 @@ class Parking:
         lane.observe(now)
         cleared = 0
         while cleared < count and lane.queue.size:
-            ticket = lane.next_up(now)
+            # Those that may wait only briefly are few, and all get a turn if the oldest go first.
+            ticket = oldest if (oldest := lane.queue.best()[0]).brief else lane.next_up(now)
             if not scheduler.expire(ticket, now):
                 self.let_go(ticket, now)
                 if scheduler.books is not None:

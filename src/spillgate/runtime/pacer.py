@@ -3,11 +3,12 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from math import inf
 from typing import Any
 
 from spillgate.admission.gate import Gate
 from spillgate.admission.lane import BRIEF, Ticket
-from spillgate.admission.pacing import Pacing
+from spillgate.admission.pacing import SEVERAL, Pacing
 from spillgate.admission.request import Request
 
 
@@ -20,6 +21,8 @@ class Pacer:
         loop: asyncio.AbstractEventLoop,
     ) -> None:
         """`call` is the driver's: it runs a step of the gate under the lock, and wakes the waiters."""
+        self.most_accepted = inf  # connections that the server can accept in a turn, if it tells
+        self._accepted = 0
         self._gate = gate
         self._clock = clock
         self._call = call
@@ -47,6 +50,17 @@ class Pacer:
             self._next_turn.cancel()
             self._next_turn = self._loop.call_soon(self._turn)
 
+    def note_connection(self) -> bool:
+        """Call, if the server tells, for each that it accepts. True if more may well be waiting."""
+        if not self._pacing.watching:
+            return False
+        self._accepted += 1
+        return self._accepted > SEVERAL or self._pacing.is_behind(self._clock())
+
+    def found_backlog(self, within: float) -> bool:
+        """Whether connections have been piling up in the last so many seconds."""
+        return self._clock() - self._pacing.last_backlog < within
+
     def wake_soon(self, ticket: Ticket) -> None:
         """Wake the ticket's waiter if it is still queued after a brief wait. All share one timer."""
         if not self._to_wake:
@@ -66,7 +80,8 @@ class Pacer:
         if (recorder := gate.recorder) is not None:
             recorder.longest_turn = max(recorder.longest_turn, now - self._last_turn)
         self._last_turn, self._next_turn = now, None
-        count = pacing.turn(now, self._lane.queue.size, gate.tally.refusing(now))
+        more_to_accept, self._accepted = self._accepted >= self.most_accepted, 0
+        count = pacing.turn(now, self._lane.queue.size, gate.tally.refusing(now), more_to_accept)
         pausing = not count and self._lane.queue.size > 0 and pacing.trickling
         if pausing != self._pausing:
             self._pausing = pausing

@@ -59,15 +59,13 @@ class RouteWatch:
         self._learner = learner
         self._next_review = -inf
         self._passes = Passes(route, self.stats, scheduler)
-        self._earned = 0  # passes, by each request that is timed; none unless the route is calm
-        self._calm_below = 0  # in flight
+        self._calm_below = 0  # requests in flight; 0 unless the route is calm
+        self._earned = 0  # passes, by each request that is timed; none unless it is busy too
 
     def offered(self, now: float) -> bool:
-        """True if the route is calm."""
-        if self._earned:
-            self._passes.count_finished()
-            if self._load() >= self._calm_below:
-                self.end_calm()
+        """True if the request earns passes."""
+        if self._calm_below and self._load() >= self._calm_below:
+            self.end_calm()
         if now >= self._next_review:
             self.review(now)
         self.stats.offered += 1
@@ -81,8 +79,14 @@ class RouteWatch:
         return self.own_lane.in_flight + self.own_lane.queue.size + len(self._passes.running)
 
     def end_calm(self) -> None:
+        if self._calm_below:
+            self._next_review = min(self._next_review, self.stats.mark.at + QUICK)
+        self._calm_below = 0
+        self._stop_earning()
+
+    def _stop_earning(self) -> None:
         if self._earned:
-            self._earned, self._next_review = 0, min(self._next_review, self.stats.mark.at + QUICK)
+            self._earned = 0
             self._passes.withdraw()
 
     def begin(self, permit: Permit, now: float) -> None:
@@ -135,16 +139,20 @@ class RouteWatch:
         self._learner.review(self, now)
 
     def _review_calm(self, now: float) -> None:
+        """A route of short requests is calm while no more are in flight than its throughput explains."""
         stats, limit = self.stats, self.own_lane.limit
+        is_short = stats.baseline.weight >= MEMORY // 2 and stats.baseline.mean < SHORT
+        if not is_short or self.group or limit.ceiling or stats.streams(now):
+            return self.end_calm()
+        if self._load() >= (most := min(limit.value, int(self._load_by_chance(stats.mark.throughput)))):
+            return self.end_calm()
+        self._calm_below, self._next_review = most, now + CALM_REVIEW
         # An even number, or of two kinds of request that take turns one might never be timed.
-        earned = 2 * int(stats.mark.throughput / TIMED / 2)
-        short = earned and stats.baseline.weight >= MEMORY // 2 and stats.baseline.mean < SHORT
-        if short and not (self.group or limit.ceiling or stats.streams(now)):
-            self._calm_below = min(limit.value, int(self._load_by_chance(stats.mark.throughput)))
-            if self._load() < self._calm_below:
-                self._earned, self._next_review = earned, now + CALM_REVIEW
-                return
-        self.end_calm()
+        if earned := 2 * int(stats.mark.throughput / TIMED / 2):
+            self._earned = earned
+        else:
+            self._stop_earning()
+        return None
 
     def _load_by_chance(self, throughput: float) -> float:
         """The most that are in flight at this throughput, when nothing delays them."""

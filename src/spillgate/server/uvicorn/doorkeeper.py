@@ -12,6 +12,7 @@ from typing import Any
 from spillgate.admission.lane import Permit, Ticket
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.log import logger
+from spillgate.runtime.pacer import Pacer
 from spillgate.server.asgi.cors import cors_inside
 from spillgate.server.asgi.middleware import Offer, ShedMiddleware
 from spillgate.server.asgi.pages import Pages
@@ -45,6 +46,7 @@ class Doorkeeper:
         self._driver: Driver | None = None
         self._middleware: ShedMiddleware
         self.writer: RefusalWriter
+        self.pacer: Pacer | None = None
         self._pages: Pages | None = None
         self._has_cors = False
         self._set_by_app: dict[str, object] = {}  # in the scope, before the middleware sees it
@@ -91,13 +93,13 @@ class Doorkeeper:
         self.writer = middleware.writer
         self._has_cors |= cors_inside(middleware.app) is not None
         self._asks_for_trust = callable(middleware.options.trust)
-        self._pacer = self._driver.pacer(self._loop)
+        self.pacer = self._driver.pacer(self._loop)
         return None
 
     def offer(self, scope: Scope) -> Offer | None:
         """Call while it `is_refusing`. None if the request is to go the ordinary way."""
-        middleware, driver = self._middleware, self._driver
-        assert driver is not None
+        middleware, driver, pacer = self._middleware, self._driver, self.pacer
+        assert driver is not None and pacer is not None
         if self._has_cors and header(scope, b"origin") is not None:
             return None
         if self._pages is not None and self._pages.at(scope) is not None:
@@ -114,7 +116,7 @@ class Doorkeeper:
         request, vouched = middleware.intake.requests(scope, kind.request, kind.tier_is_ruled, claims, now)
         if not driver.expects_refusal(request, now):
             return None
-        answer = driver.offer(request, now, driver.paced and self._pacer.must_park(request, now))
+        answer = driver.offer(request, now, driver.paced and pacer.must_park(request, now))
         return answer, request, vouched, claims
 
     def hand_over(self, scope: Scope, offer: Offer) -> App:
@@ -124,7 +126,8 @@ class Doorkeeper:
 
     def note_task(self) -> None:
         """Call once the server has made the task for such a request."""
-        self._pacer.let_tasks_go_first()
+        assert self.pacer is not None
+        self.pacer.let_tasks_go_first()
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -5,7 +5,6 @@ Everything that Spillgate needs of that class's insides is in this file.
 
 from asyncio import Event, TimerHandle
 from math import inf
-from time import monotonic
 from typing import Any
 from urllib.parse import unquote
 from weakref import WeakKeyDictionary
@@ -13,9 +12,11 @@ from weakref import WeakKeyDictionary
 from httptools import parse_url
 from uvicorn.config import Config
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.server import ServerState
 
 from spillgate.server.http.headers import Scope, body_length
 from spillgate.server.uvicorn.doorkeeper import Doorkeeper
+from spillgate.server.uvicorn.listeners import Listeners
 from spillgate.terms import Reason, Refusal
 from spillgate.wire.claims import Claims
 from spillgate.wire.refusals import CLOSE, Headers, RefusalWriter, own_lines
@@ -23,7 +24,7 @@ from spillgate.wire.refusals import CLOSE, Headers, RefusalWriter, own_lines
 MOST_DISCARDED = 1024 * 1024  # bytes of a refused body, past which the connection is closed
 LINGER = 0.5  # seconds: a close with unread data resets the connection, and the refusal could be lost
 
-_shared: "WeakKeyDictionary[Config, tuple[Doorkeeper, _Answers]]" = WeakKeyDictionary()
+_shared: "WeakKeyDictionary[ServerState, tuple[Doorkeeper, _Answers, Listeners]]" = WeakKeyDictionary()
 _on_headers_complete, _on_body = HttpToolsProtocol.on_headers_complete, HttpToolsProtocol.on_body
 
 
@@ -62,11 +63,14 @@ class Door(HttpToolsProtocol):
 
     def __init__(self, config: Config, *args: Any, **options: Any) -> None:
         super().__init__(config, *args, **options)
-        if (shared := _shared.get(config)) is None:
-            shared = _shared[config] = Doorkeeper(config.loaded_app, self.loop), _Answers()
+        if (shared := _shared.get(self.server_state)) is None:
+            keeper = Doorkeeper(config.loaded_app, self.loop)
+            shared = _shared[self.server_state] = keeper, _Answers(), Listeners(config, self.loop)
             if config.limit_concurrency is not None:
-                shared[0].step_aside("uvicorn's --limit-concurrency comes before it")
-        self._keeper, self._answers = shared
+                keeper.step_aside("uvicorn's --limit-concurrency comes before it")
+        self._keeper, self._answers, listeners = shared
+        if (pacer := self._keeper.pacer) is not None and pacer.note_connection():
+            listeners.widen(pacer)
         self._refused: Scope | None = None  # the last request that was refused here,
         self._refused_at = 0.0
         self._discarded = 0  # and the bytes of its body so far
@@ -99,7 +103,7 @@ class Door(HttpToolsProtocol):
         return self._keeper.note_task()
 
     def _refuse(self, scope: Scope, refusal: Refusal, claims: Claims | None) -> None:
-        parser, now, state = self.parser, monotonic(), self.server_state
+        parser, now, state = self.parser, self.loop.time(), self.server_state
         head, body, closes = self._answers.parts(self._keeper.writer, refusal.reason, state.default_headers)
         lines = own_lines(refusal, claims.attempt_id if claims else None)
         keeps = parser.should_keep_alive() and now < self.deadline and parser.get_http_version() != "1.0"
@@ -126,7 +130,7 @@ class Door(HttpToolsProtocol):
 
     def _close_if_idle(self) -> None:
         """Once another request has gone the ordinary way, the timing is uvicorn's again."""
-        self._timer, left = None, self._refused_at + self.timeout_keep_alive - monotonic()
+        self._timer, left = None, self._refused_at + self.timeout_keep_alive - self.loop.time()
         if self._refused is self.scope and left > 0:
             self._timer = self.loop.call_later(left, self._close_if_idle)
         elif self._refused is self.scope:
