@@ -7,9 +7,14 @@ import flask
 import pytest
 from django.urls import get_resolver, path, register_converter
 from fastapi import FastAPI
+from hypothesis import given
+from hypothesis import strategies as st
+from starlette.applications import Starlette
+from starlette.routing import Match, Route
 from werkzeug.routing import BaseConverter
 
 import spillgate
+from spillgate.server.http.templates import router_of
 from tests.support.apps import django_app, fastapi_app, starlette_app
 from tests.support.asgi import Call, guarded, reply, stand_in_for
 from tests.support.virtual import virtual
@@ -125,3 +130,24 @@ async def test_a_rule_binds_what_the_app_routes_under_its_root_path_and_for_head
     )
 
     assert seen == ["sheddable"] * 2
+
+
+WORDS = st.sampled_from(["a", "b", "7", "a.json", "7.json", ""])
+HOLES = st.sampled_from(["{%s}", "{%s:int}", "{%s:path}", "{%s}.json"])
+
+
+@given(st.lists(st.lists(WORDS | HOLES, max_size=4), min_size=1, max_size=8), st.data())
+def test_the_route_found_is_the_one_that_starlette_would_take(shapes, data):
+    routes = []
+    for number, words in enumerate(shapes):
+        template = "/" + "/".join(word.replace("%s", f"x{at}") for at, word in enumerate(words))
+        routes.append(Route(template, print, methods=["GET" if number % 3 else "PROPFIND"]))
+    router = router_of(Starlette(routes=routes))
+
+    for _ in range(20):
+        method, words = data.draw(
+            st.tuples(st.sampled_from(["GET", "PROPFIND"]), st.lists(WORDS, max_size=6))
+        )
+        scope = {"type": "http", "method": method, "path": "/" + "/".join(words)}
+        taken = next((each.path for each in routes if each.matches(scope)[0] is Match.FULL), "(unmatched)")
+        assert router.find(method, scope["path"]).path == taken

@@ -40,6 +40,10 @@ def _problem(status: HTTPStatus, reason: Reason) -> bytes:
     return json.dumps(problem).encode()
 
 
+def as_lines(headers: Headers) -> bytes:
+    return b"".join(b"%s: %s\r\n" % header for header in headers)
+
+
 def own_lines(refusal: Refusal, attempt_id: bytes | None) -> bytes:
     """The headers that `RefusalWriter.write` adds for this very refusal, as lines of HTTP/1.1."""
     wait = refusal.retry_after

@@ -1,11 +1,13 @@
 """Gives a refusal the CORS headers that the app would have, or a browser's script could not read it."""
 
 import sys
+from contextlib import suppress
 from copy import copy
 from typing import Any
 
-from spillgate.server.asgi.types import App, Scope, Send
+from spillgate.server.asgi.types import App, Message, Scope, Send
 from spillgate.server.http.wrapping import layers_of
+from spillgate.wire.refusals import Headers
 
 
 def cors_inside(app: object) -> Any:
@@ -25,3 +27,18 @@ async def answer_through(cors: Any, answer: App, scope: Scope, send: Send) -> No
     twin = copy(cors)
     twin.app = answer
     await twin(scope, None, send)
+
+
+def headers_without_origin(cors: Any) -> Headers:
+    """Those that it adds to the answer to a request that is not from a browser, such as `Vary`."""
+    added: Headers = []
+
+    async def answer(scope: Scope, receive: object, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 503, "headers": []})
+
+    async def note(message: Message) -> None:
+        added.extend(message["headers"])
+
+    with suppress(StopIteration):  # nothing in it waits
+        answer_through(cors, answer, {"type": "http", "method": "GET", "headers": []}, note).send(None)
+    return added

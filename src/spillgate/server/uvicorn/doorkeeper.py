@@ -13,7 +13,7 @@ from spillgate.admission.lane import Permit, Ticket
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.log import logger
 from spillgate.runtime.pacer import Pacer
-from spillgate.server.asgi.cors import cors_inside
+from spillgate.server.asgi.cors import cors_inside, headers_without_origin
 from spillgate.server.asgi.middleware import Offer, ShedMiddleware
 from spillgate.server.asgi.pages import Pages
 from spillgate.server.asgi.types import App, Receive, Scope, Send
@@ -21,7 +21,7 @@ from spillgate.server.http.headers import header
 from spillgate.server.http.options import HttpOptions
 from spillgate.server.http.wrapping import DEEPEST
 from spillgate.wire.claims import read_claims
-from spillgate.wire.refusals import RefusalWriter
+from spillgate.wire.refusals import RefusalWriter, as_lines
 
 # Layers that may stand before the middleware, as they change nothing that it reads or answers.
 _APPS = {"starlette.applications", "fastapi.applications"}
@@ -47,6 +47,7 @@ class Doorkeeper:
         self._middleware: ShedMiddleware
         self.writer: RefusalWriter
         self.pacer: Pacer | None = None
+        self.last_lines = b""  # the headers that layers before the middleware add to each of its answers
         self._pages: Pages | None = None
         self._has_cors = False
         self._set_by_app: dict[str, object] = {}  # in the scope, before the middleware sees it
@@ -65,6 +66,7 @@ class Doorkeeper:
 
     def _seek(self) -> None:
         layer: Any = self._app
+        self._has_cors = False
         for _ in range(DEEPEST):
             name = f"{type(layer).__module__}.{type(layer).__qualname__}"
             if type(layer) is ShedMiddleware:
@@ -75,8 +77,10 @@ class Doorkeeper:
                     self._set_by_app["root_path"] = root
                 if (layer := layer.middleware_stack) is None:
                     return None
-            elif name in _TRANSPARENT or name == _CORS or type(layer) is Pages:
-                self._has_cors |= name == _CORS
+            elif name == _CORS and not self._has_cors:
+                self._has_cors, self.last_lines = True, as_lines(headers_without_origin(layer))
+                layer = layer.app
+            elif name in _TRANSPARENT or type(layer) is Pages:
                 self._pages = layer if type(layer) is Pages else self._pages
                 layer = layer.app
             else:

@@ -19,7 +19,7 @@ from spillgate.server.uvicorn.doorkeeper import Doorkeeper
 from spillgate.server.uvicorn.listeners import Listeners
 from spillgate.terms import Reason, Refusal
 from spillgate.wire.claims import Claims
-from spillgate.wire.refusals import CLOSE, Headers, RefusalWriter, own_lines
+from spillgate.wire.refusals import CLOSE, Headers, RefusalWriter, as_lines, own_lines
 
 MOST_DISCARDED = 1024 * 1024  # bytes of a refused body, past which the connection is closed
 LINGER = 0.5  # seconds: a close with unread data resets the connection, and the refusal could be lost
@@ -50,7 +50,7 @@ class _Answers:
             self._servers_headers, self._parts = servers_headers, {}
         if (parts := self._parts.get(reason)) is None:
             status, headers, body = writer.write(Refusal(reason), None)
-            lines = b"".join(b"%s: %s\r\n" % header for header in servers_headers + headers)
+            lines = as_lines(servers_headers + headers)
             parts = self._parts[reason] = STATUS_LINE[status] + lines, b"\r\n" + body, CLOSE in headers
         return parts
 
@@ -105,7 +105,7 @@ class Door(HttpToolsProtocol):
     def _refuse(self, scope: Scope, refusal: Refusal, claims: Claims | None) -> None:
         parser, now, state = self.parser, self.loop.time(), self.server_state
         head, body, closes = self._answers.parts(self._keeper.writer, refusal.reason, state.default_headers)
-        lines = own_lines(refusal, claims.attempt_id if claims else None)
+        lines = own_lines(refusal, claims.attempt_id if claims else None) + self._keeper.last_lines
         keeps = parser.should_keep_alive() and now < self.deadline and parser.get_http_version() != "1.0"
         if not (keeps or closes):
             lines, closes = lines + b"connection: close\r\n", True
