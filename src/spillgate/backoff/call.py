@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from math import inf
+from typing import Any
 
 from spillgate.backoff.breaker import next_serial
 from spillgate.backoff.channel import Channel, Channels, Key, Sending
@@ -106,6 +107,29 @@ def _equivalents(errand: Errand, places: Places, chance: Callable[[], float]) ->
     return [_Endpoint(address, errand.key(name)) for name, address in found]
 
 
+def calm_channel(errand: Errand, rules: Rules, channels: Channels, now: float) -> Channel | None:
+    """The errand's channel, if its first attempt would surely go straight there. Most calls need no `Call`."""
+    key: Any = (
+        errand.address.origin,
+        errand.criticality,
+        errand.tenant,
+        errand.kind,
+    )  # a Key is slow to make
+    if (channel := channels.table.get(key)) is None or not channel.calm or now >= errand.deadline:
+        return None
+    if errand.attempt > 1 or (errand.places or rules.places).groups:
+        return None
+    if errand.credential is not None and _personal(Key(*key), errand) in channels.table:
+        return None
+    channels.table.move_to_end(key)
+    return channel
+
+
+def _personal(key: Key, errand: Errand) -> Key:
+    """A credential that has met a rate limit is a tenant of its own."""
+    return Key(key.destination, key.tier, (key.tenant, errand.credential), key.kind)
+
+
 class Call:
     def __init__(
         self, errand: Errand, rules: Rules, channels: Channels, chance: Callable[[], float], now: float
@@ -151,6 +175,12 @@ class Call:
         self._number, self._sent_at = self._number + 1, now
         return Attempt(endpoint.address, self._number - 1, endpoint.key.destination, channel.is_guarded)
 
+    def take_over(self, channel: Channel, serial: int) -> None:
+        """Its first attempt was sent calmly, as it began, and has not simply been accepted."""
+        endpoint = self._untried.pop()
+        endpoint.tried, self._number = True, self._number + 1
+        self._sending = endpoint, channel, Sending(serial, True, self._began, self.errand.trail)
+
     def heard(self, reply: Reply, now: float) -> bool:
         """Report the attempt's end. True if the call goes on, and this reply is to be discarded."""
         assert self._sending is not None
@@ -164,7 +194,7 @@ class Call:
         if reply.personal and errand.credential is not None:
             channel.breaker.answered(sending.serial)
             channel.scopes.find(errand.trail).breaker.answered(sending.serial)
-            channel = self._channels.find(self._personal(endpoint.key), now)
+            channel = self._channels.find(_personal(endpoint.key, errand), now)
         channel.hear(reply, sending, now, self._chance())
         if not reply.retryable:
             return False
@@ -248,14 +278,10 @@ class Call:
         return None
 
     def _channel(self, endpoint: _Endpoint, now: float) -> Channel:
-        key = endpoint.key
-        if self.errand.credential is not None and self._personal(key) in self._channels.table:
-            key = self._personal(key)
+        key, errand = endpoint.key, self.errand
+        if errand.credential is not None and _personal(key, errand) in self._channels.table:
+            key = _personal(key, errand)
         return self._channels.find(key, now)
-
-    def _personal(self, key: Key) -> Key:
-        """A credential that has met a rate limit is a tenant of its own."""
-        return key._replace(tenant=(key.tenant, self.errand.credential))
 
     def _refuse(self, cause: Cause, channel: Channel, now: float) -> LocalRefusal:
         scope = channel.scopes.find(self.errand.trail)

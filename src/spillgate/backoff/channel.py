@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from math import inf
 from typing import NamedTuple
 
-from spillgate.backoff.breaker import FAILURES, FIRST_REST, LONGEST_REST, Breaker
+from spillgate.backoff.breaker import FAILURES, FIRST_REST, LONGEST_REST, Breaker, next_serial
 from spillgate.backoff.budget import RATIO, RESERVE, Earnings, Reserve
 from spillgate.backoff.scopes import Scope, Scopes, Trail
 from spillgate.backoff.throttle import Throttle
@@ -48,6 +48,7 @@ class Channel:
         self.earnings = Earnings(now)
         self.reserve = reserve
         self.in_flight = 0
+        self.calm = False  # it has long accepted everything, so a first attempt needs no decision
         self.last_accept = -inf
         self.is_guarded = False  # it has refused with Spillgate's promise
         self._failures = 0  # calls in a row, on any path
@@ -90,8 +91,21 @@ class Channel:
         if first:
             self.earnings.add(RATIO, now)
 
+    def sent_calmly(self, now: float) -> int:
+        """What `sent` comes to while it is `calm`. Returns the attempt's serial."""
+        self.in_flight += 1
+        self.throttle.sent(now)
+        self.earnings.add(RATIO, now)
+        return next_serial()
+
+    def accepted_calmly(self, sent_at: float, now: float) -> None:
+        self.in_flight -= 1
+        self.last_accept = now
+        self.note_latency(now - sent_at)
+
     def note_latency(self, seconds: float) -> None:
-        self._slowest = max(seconds, self._slowest * (1 - SMOOTHING))
+        faded = self._slowest * (1 - SMOOTHING)
+        self._slowest = seconds if seconds > faded else faded
 
     def is_hasty(self, waited: float) -> bool:
         """Whether a deadline left an attempt too little time for its failure to be the destination's."""
@@ -125,7 +139,7 @@ class Channel:
             return scope.breaker.abandoned(serial, now)
         accepted = heard is Heard.ACCEPTED
         if not accepted:
-            self._troubled_at = now
+            self._troubled_at, self.calm = now, False
         if not first:
             self._retries_fail = not accepted
         if reply.unreachable:
@@ -158,6 +172,10 @@ class Channel:
             scopes.branch(trail, accepted)
         elif scopes.narrower:
             self.scopes, self.throttle = Scopes(), Throttle(now)
+        else:
+            self.calm = (
+                scope.accepting > 0.99 and self.open_until(scope) == -inf and not scope.breaker.failures
+            )
         return None
 
     def in_burst(self, began: float) -> bool:

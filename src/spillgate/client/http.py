@@ -13,7 +13,7 @@ from spillgate.backoff.call import Attempt, Errand, LocalRefusal
 from spillgate.backoff.places import Address, is_under
 from spillgate.runtime.backoff import Backoff
 from spillgate.runtime.checks import require
-from spillgate.runtime.context import current
+from spillgate.runtime.context import OUTSIDE, current
 from spillgate.terms import Heard, Refused, Reply
 from spillgate.wire.a2a import Kind, kind_of
 from spillgate.wire.claims import CLAIM_HEADERS, read_claims, write_claims
@@ -81,17 +81,17 @@ class HttpCarrier(ABC, Generic[R]):
         self._backoff = backoff
         self._fallback = fallback
         self._attempt_id: str | None = None
-        self._tier_stated = context.stated
-        self._job, self._job_stated = context.job, False
-        self.errand = errand = Errand(
-            address, request.method in IDEMPOTENT, body is not None, context.criticality
-        )
-        errand.tenant = context.tenant
+        self._job: str | None = None
+        self._tier_stated = self._job_stated = False
+        self.errand = errand = Errand(address, request.method in IDEMPOTENT, body is not None)
+        if context is not OUTSIDE:
+            self._tier_stated, self._job = context.stated, context.job
+            errand.criticality, errand.tenant = context.criticality, context.tenant
         errand.kind = "read" if request.method in ("GET", "HEAD") else "write"
         if body:
             errand.topic, errand.vital = partial(topic_of, body), is_housekeeping(body)
-        if noteworthy := [(name.lower(), value) for name, value in headers if name.lower() in _NOTEWORTHY]:
-            self._read_headers(noteworthy, body or b"")
+        if not _NOTEWORTHY.isdisjoint(map(bytes.lower, dict(headers))):
+            self._read_headers([(name.lower(), value) for name, value in headers], body or b"")
         if self._job is not None:
             errand.luck = luck_of(self._job, time.time())
 
@@ -117,7 +117,8 @@ class HttpCarrier(ABC, Generic[R]):
     def claims(self, attempt: Attempt, time_left: float) -> list[tuple[str, str]]:
         self._attempt_id = None if self.errand.idempotent else token_hex(8)
         tier = self.errand.criticality if self._tier_stated else None
-        return write_claims(tier, time_left, attempt.number, self._attempt_id, self._job_for(attempt))
+        job = self._job and self._job_for(attempt)
+        return write_claims(tier, time_left, attempt.number, self._attempt_id, job)
 
     def _job_for(self, attempt: Attempt) -> str | None:
         """A job's name may be an order's or a person's, so a third party is not told it."""

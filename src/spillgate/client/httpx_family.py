@@ -123,8 +123,8 @@ class Carrier(HttpCarrier[Any]):
 
 
 class AsyncCarrier(Carrier):
-    async def send(self, attempt: Attempt, time_left: float) -> Any:
-        return await self._send(self._copy(attempt, time_left))
+    def send(self, attempt: Attempt, time_left: float) -> Any:
+        return self._send(self._copy(attempt, time_left))  # the library's own coroutine
 
     async def discard(self, answer: Any) -> None:
         try:
@@ -184,6 +184,7 @@ class AsyncGuarded(_Guarded):
     async def send(self, request: Any, **options: Any) -> Any:
         return for_the_whole_call(request, await super().send(request, **options))  # type: ignore[misc]
 
-    async def _send_single_request(self, request: Any) -> Any:
+    def _send_single_request(self, request: Any) -> Any:
+        """It returns the coroutine, as each further one would be resumed for every step of the call."""
         carrier = self.carrier(self, super()._send_single_request, request)  # type: ignore[misc]
-        return await self.backoff.caller.run(carrier.errand, carrier.context, carrier)
+        return self.backoff.caller.run(carrier.errand, carrier.context, carrier)

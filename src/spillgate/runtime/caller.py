@@ -5,18 +5,18 @@ in any thread, with no event loop.
 """
 
 from collections.abc import Callable, Coroutine
-from math import inf
 from typing import Any, Protocol, TypeVar, cast
 
 from spillgate.backoff.breaker import next_serial
-from spillgate.backoff.call import Attempt, Call, Errand, LocalRefusal, Rules
-from spillgate.backoff.channel import Channels, Sending
+from spillgate.backoff.call import Attempt, Call, Errand, LocalRefusal, Rules, calm_channel
+from spillgate.backoff.channel import Channel, Channels, Sending
 from spillgate.backoff.places import is_under
 from spillgate.runtime.calls import CALLS
 from spillgate.runtime.chance import chance
 from spillgate.runtime.context import RequestContext
 from spillgate.runtime.forks import fork_safe_lock
 from spillgate.terms import Heard, Refused, Reply
+from spillgate.wire.replies import ACCEPTED
 
 R = TypeVar("R")
 
@@ -59,32 +59,39 @@ class Caller:
         clock, lock, now = self.clock, self.lock, self.clock()
         if (time_left := context.time_left) is not None and not errand.vital:
             errand.deadline = min(errand.deadline, now + time_left)
-        call = Call(errand, self.rules, self.channels, chance, now)
+        with lock:
+            calm = calm_channel(errand, self.rules, self.channels, now)
+            serial = 0 if calm is None else calm.sent_calmly(now)
+        call: Call | None = None  # until there is something to decide
         while True:
-            with lock:
-                step = call.next(now := clock())
-            if isinstance(step, LocalRefusal):
-                CALLS.count(step.endpoint, step.cause.value)
-                refused = Refused(step.refusal.reason, step.refusal.retry_after, local=True)
-                if substitute := await carrier.fall_back(refused):
-                    return substitute[0]
-                context.note_call(let_down=True)
-                return carrier.refuse(step)
-            if not isinstance(step, Attempt):
-                await carrier.sleep(step)
-                continue
+            if call is None and calm is not None:
+                step = Attempt(errand.address, 1, errand.address.origin, calm.is_guarded)
+            else:
+                call = call or Call(errand, self.rules, self.channels, chance, now)
+                with lock:
+                    planned = call.next(now := clock())
+                if isinstance(planned, LocalRefusal):
+                    return await _refuse(planned, context, carrier)
+                if not isinstance(planned, Attempt):
+                    await carrier.sleep(planned)
+                    continue
+                step = planned
             CALLS.count(step.endpoint, "first" if step.number == 1 else "retry")
             failure = None
             try:
-                answer = await carrier.send(step, inf if errand.deadline == inf else errand.deadline - now)
+                answer = await carrier.send(step, errand.deadline - now)
                 reply = carrier.read(answer)
             except Exception as error:
                 reply, failure = carrier.read_error(error), error
             except BaseException:
                 with lock:
-                    call.cancelled(clock())
+                    (call or self._take_over(errand, calm, serial, now)).cancelled(clock())
                 raise
             with lock:
+                if call is None and calm is not None and calm.calm and reply is ACCEPTED and failure is None:
+                    calm.accepted_calmly(now, clock())
+                    return answer
+                call = call or self._take_over(errand, calm, serial, now)
                 again = call.heard(reply, clock())
             if reply.heard is Heard.ACCEPTED and not again and failure is None and not call.settled:
                 return answer
@@ -94,6 +101,12 @@ class Caller:
                 return await self._end(call, reply, failure or (answer,), context, carrier)
             if failure is None:
                 await carrier.discard(answer)
+
+    def _take_over(self, errand: Errand, channel: Channel | None, serial: int, began: float) -> Call:
+        assert channel is not None
+        call = Call(errand, self.rules, self.channels, chance, began)
+        call.take_over(channel, serial)
+        return call
 
     def hear_late(self, errand: Errand, context: RequestContext, reply: Reply) -> None:
         """For an attempt that was still under way when its call returned, as a stream is."""
@@ -128,6 +141,15 @@ class Caller:
         if isinstance(ending, Exception):
             raise ending
         return ending[0]
+
+
+async def _refuse(local: LocalRefusal, context: RequestContext, carrier: Carrier[R]) -> R:
+    CALLS.count(local.endpoint, local.cause.value)
+    refused = Refused(local.refusal.reason, local.refusal.retry_after, local=True)
+    if substitute := await carrier.fall_back(refused):
+        return substitute[0]
+    context.note_call(let_down=True)
+    return carrier.refuse(local)
 
 
 async def _drop(ending: tuple[R] | Exception, carrier: Carrier[R]) -> None:

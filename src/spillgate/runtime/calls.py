@@ -25,9 +25,11 @@ class Calls:
 
     def count(self, destination: str, what: str) -> None:
         with self.lock:
-            if len(self._named) < MOST_DESTINATIONS:
-                self._named.add(destination)
-            self._counts[self.label(destination), what] += 1
+            if destination not in self._named:
+                if len(self._named) < MOST_DESTINATIONS:
+                    self._named.add(destination)
+                destination = self.label(destination)
+            self._counts[destination, what] += 1
 
     def copy(self) -> dict[tuple[str, str], int]:
         with self.lock:

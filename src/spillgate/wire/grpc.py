@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from spillgate.terms import Heard, Reason, Refusal, Reply
 from spillgate.wire.claims import Claims, read_claims
 from spillgate.wire.promise import is_promised
+from spillgate.wire.replies import ACCEPTED
 
 PUSHBACK = "grpc-retry-pushback-ms"
 DO_NOT_RETRY = PUSHBACK, "-1"
@@ -45,6 +46,8 @@ def read_metadata(metadata: Metadata | None, time_remaining: float | None) -> Cl
 
 def read_status(code: str, trailers: Metadata | None, attempt_id: str | None) -> Reply:
     """What a finished call says to its caller. `code` is its status's name."""
+    if code == "OK":
+        return ACCEPTED
     found = {key: value for key, value in trailers or () if isinstance(value, str)}
     promise, pushback = found.get("spillgate-refused"), found.get(PUSHBACK)
     if code == "CANCELLED" or promise == Reason.EXPIRED:

@@ -30,6 +30,8 @@ from spillgate.admission.limit.sight import (
 )
 from spillgate.admission.scheduler import Scheduler
 
+RATE_WINDOW = 0.25  # seconds
+
 
 class Learner:
     def __init__(
@@ -50,6 +52,7 @@ class Learner:
         self._suspects: dict[RouteWatch, None] = {}
         self.groups: list[Group] = []
         self._asked = -inf  # for a look
+        self._rate, self._admitted, self._counted_at = 0.0, 0, -inf
 
     def new_route(self, name: str) -> Route:
         route = Route(name, self._new_lane())
@@ -75,6 +78,17 @@ class Learner:
             self.steer(group, now)
         if watch.route.lane.queue.size:
             self._scheduler.dispatch(watch.route.lane, now)
+
+    def rate(self, now: float) -> float:
+        """The requests that the process has admitted in a second, lately."""
+        if (elapsed := now - self._counted_at) > RATE_WINDOW:
+            admitted = sum(self._scheduler.tally.admitted)
+            self._rate, self._admitted, self._counted_at = (
+                (admitted - self._admitted) / elapsed,
+                admitted,
+                now,
+            )
+        return self._rate
 
     def ask_for_a_look(self, interval: float, now: float) -> bool:
         """False if another route has just done so."""

@@ -10,11 +10,13 @@ from spillgate.admission.limit.held import GAIN
 from spillgate.admission.limit.in_force import HARD_CAP
 from spillgate.admission.limit.passes import Passes
 from spillgate.admission.limit.route_stats import (
+    CHANCE,
     FEW,
+    LATE,
     RouteStats,
     kind_of,
 )
-from spillgate.admission.limit.timing import MEMORY, Mark
+from spillgate.admission.limit.timing import UNSURE, Mark
 from spillgate.admission.scheduler import Scheduler
 from spillgate.terms import SERVED, Outcome
 
@@ -26,15 +28,20 @@ COLD_WAIT = 20.0  # the same in a growing crowd, while nothing at all has been s
 YOUNG = 5  # service times
 LOOKS = 8  # in a service time, while they find waiters
 RAREST_LOOK = 8.0  # seconds, or a service time, to which looks that find nothing back off
-TIMED = 200  # requests a second that are enough to go by, on a calm route
-SHORT = 0.05  # seconds: on a slower route every request is timed
-CALM_REVIEW = 0.02  # seconds between reviews of a calm route, and for which its passes are valid
+SHORT = 0.05  # seconds: a slower route is never calm, and all of its requests are timed
+TIMED, LEAST_TIMED = 200, 4  # requests a second that are enough to go by: in a calm lane, and on each route
+CALM_REVIEWS = (
+    0.02,
+    0.5,
+)  # seconds between reviews of a calm route; within these, one for a FEW timed requests
 
 
 class Reviewer(Protocol):
     """The learner, as a route sees it."""
 
     def review(self, watch: "RouteWatch", now: float) -> None: ...
+
+    def rate(self, now: float) -> float: ...
 
     def ask_for_a_look(self, interval: float, now: float) -> bool: ...
 
@@ -72,7 +79,7 @@ class RouteWatch:
         return self._earned > 0
 
     def issue_passes(self, now: float) -> Passes:
-        self._passes.issue(self._earned, self._calm_below - self.own_lane.in_flight, now + CALM_REVIEW)
+        self._passes.issue(self._earned, self._calm_below - self.own_lane.in_flight, now + CALM_REVIEWS[1])
         return self._passes
 
     def _load(self) -> int:
@@ -113,6 +120,8 @@ class RouteWatch:
         elif (permit.answered or now) > permit.request.deadline and not permit.request.detached:
             stats.miss(sample, permit.request.deadline)
         stats.end(sample, outcome, now)
+        if self._calm_below and (sample.lost or now - sample.started > LATE * sample.baseline.latency):
+            self._next_review = min(self._next_review, stats.mark.at + CALM_REVIEWS[0])
         if self.group is not None:
             self.group.end(stats, sample, now)
             self.last_served = now if outcome is SERVED else self.last_served
@@ -140,18 +149,22 @@ class RouteWatch:
 
     def _review_calm(self, now: float) -> None:
         """A route of short requests is calm while no more are in flight than its throughput explains."""
-        stats, limit = self.stats, self.own_lane.limit
-        is_short = stats.baseline.weight >= MEMORY // 2 and stats.baseline.mean < SHORT
+        stats, limit, own = self.stats, self.own_lane.limit, self.stats.mark.throughput
+        is_short = stats.baseline.weight >= 2 * UNSURE and stats.baseline.mean < SHORT
         if not is_short or self.group or limit.ceiling or stats.streams(now):
             return self.end_calm()
-        if self._load() >= (most := min(limit.value, int(self._load_by_chance(stats.mark.throughput)))):
+        if self._load() >= (most := min(limit.value, int(self._load_by_chance(own)))):
             return self.end_calm()
-        self._calm_below, self._next_review = most, now + CALM_REVIEW
+        # Many quiet routes of a busy process share one sample, until one of them shows late requests.
+        shared = 0.0 if stats.evidence > CHANCE else min(self._learner.rate(now) / TIMED, own / LEAST_TIMED)
         # An even number, or of two kinds of request that take turns one might never be timed.
-        if earned := 2 * int(stats.mark.throughput / TIMED / 2):
+        if earned := 2 * int(max(own / TIMED, shared) / 2):
             self._earned = earned
         else:
             self._stop_earning()
+        soonest, latest = CALM_REVIEWS
+        wait = 0.0 if stats.evidence else min(latest, FEW * (earned + 1) / (own or 1.0))
+        self._calm_below, self._next_review = most, now + max(soonest, wait)
         return None
 
     def _load_by_chance(self, throughput: float) -> float:
