@@ -1,4 +1,4 @@
-"""Each interface against its bare form, small and large: python -m benchmarks.interfaces (needs wrk, and Linux)"""
+"""Each interface against its bare form, small and large: python -m benchmarks.interfaces (wrk; Linux)"""
 
 import asyncio
 import inspect
@@ -10,11 +10,11 @@ import threading
 import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import count
 from pathlib import Path
 from random import Random
 from statistics import median
 from tempfile import NamedTemporaryFile
+from types import SimpleNamespace
 
 import grpc
 import httpx
@@ -69,10 +69,11 @@ def call_grpc(service, size):
     payload, metadata = b"x" * length, tuple((name.lower(), value) for name, value in extra.items())
 
     async def keep_calling(call, until):
-        for made in count():
-            if time.monotonic() > until:
-                return made
+        made = 0
+        while time.monotonic() < until:
             await call(payload, metadata=metadata)
+            made += 1
+        return made
 
     async def main():
         async with grpc.aio.insecure_channel(service.target) as channel:
@@ -97,7 +98,7 @@ def on_gunicorn(guarded):
 def on_grpc(kind, guarded):
     command = [sys.executable, "-m", "benchmarks.trivial", kind, str(port := free_port()), "{port}"]
     with serve(command, env={"GUARDED": "1" * guarded}, core=SERVER_CORE) as service:
-        yield type("Grpc", (), {"pid": service.pid, "target": f"127.0.0.1:{port}"})
+        yield SimpleNamespace(pid=service.pid, target=f"127.0.0.1:{port}")
 
 
 CLAIMS = {"Spillgate-Criticality": "critical", "Spillgate-Timeout-Ms": "5000", "Spillgate-Attempt": "1"}
@@ -245,7 +246,7 @@ def blocks():
 
 
 def routes():
-    """The time that we add to a FastAPI app, called in the process: for one plain route, and for 300 with ids."""
+    """A FastAPI app called in the process: with one plain route, and with 300 that have ids."""
 
     async def view():
         return None

@@ -16,8 +16,8 @@ import pytest
 
 from spillgate import Shedder
 from spillgate.lab.process import free_port, serve
-from spillgate.server.gunicorn import Threads
 from spillgate.server.wsgi import ShedMiddleware
+from spillgate.server.wsgi.threads import Threads
 from spillgate.testing import refusing
 from tests.support.programs import program
 from tests.support.waiting import PATIENCE, eventually

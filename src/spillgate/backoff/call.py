@@ -108,7 +108,7 @@ def _equivalents(errand: Errand, places: Places, chance: Callable[[], float]) ->
 
 
 def calm_channel(errand: Errand, rules: Rules, channels: Channels, now: float) -> Channel | None:
-    """The errand's channel, if its first attempt would surely go straight there. Most calls need no `Call`."""
+    """The errand's channel, if its first attempt would surely go straight there, and so needs no `Call`."""
     key: Any = (
         errand.address.origin,
         errand.criticality,

@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf
-from secrets import token_hex
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -18,6 +17,7 @@ from spillgate.backoff.places import Address
 from spillgate.extras import needs
 from spillgate.runtime.backoff import Backoff
 from spillgate.runtime.caller import NOTHING, finish
+from spillgate.runtime.chance import attempt_id
 from spillgate.runtime.checks import require
 from spillgate.runtime.context import current
 from spillgate.terms import Refused, Reply
@@ -69,7 +69,7 @@ class _Carrier:
 
     def _details_for(self, attempt: Attempt, time_left: float) -> dict[str, Any]:
         """Our own header repeats the deadline, since gRPC rounds its own up."""
-        self._attempt_id = token_hex(8)
+        self._attempt_id = attempt_id()
         claims = write_claims(self._tier, time_left, attempt.number, self._attempt_id, self._job)
         ours = {name for name, _ in claims}
         metadata = [*(pair for pair in self._details.metadata or () if pair[0] not in ours), *claims]

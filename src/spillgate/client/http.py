@@ -6,12 +6,12 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from secrets import token_hex
 from typing import Any, Generic, TypeVar
 
 from spillgate.backoff.call import Attempt, Errand, LocalRefusal
 from spillgate.backoff.places import Address, is_under
 from spillgate.runtime.backoff import Backoff
+from spillgate.runtime.chance import attempt_id
 from spillgate.runtime.checks import require
 from spillgate.runtime.context import OUTSIDE, current
 from spillgate.terms import Heard, Refused, Reply
@@ -115,7 +115,7 @@ class HttpCarrier(ABC, Generic[R]):
                 errand.idempotent |= kind is not Kind.MESSAGE
 
     def claims(self, attempt: Attempt, time_left: float) -> list[tuple[str, str]]:
-        self._attempt_id = None if self.errand.idempotent else token_hex(8)
+        self._attempt_id = None if self.errand.idempotent else attempt_id()
         tier = self.errand.criticality if self._tier_stated else None
         job = self._job and self._job_for(attempt)
         return write_claims(tier, time_left, attempt.number, self._attempt_id, job)

@@ -8,3 +8,8 @@ chance = _generator.random
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_generator.seed)
+
+
+def attempt_id() -> str:
+    """It is no secret, and need only differ from those of the other attempts."""
+    return _generator.randbytes(8).hex()

@@ -6,20 +6,19 @@ only `--threads` threads, so it keeps no more database connections than before.
 """
 
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
 from io import BufferedRandom, BufferedReader, BytesIO, FileIO
 from itertools import count
-from queue import SimpleQueue
 from typing import Any, Self
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from spillgate.extras import needs
 from spillgate.runtime.log import logger
-from spillgate.server.wsgi.middleware import NOT_RUN, RUNNERS, SUBSCRIBED, ShedMiddleware, instances
+from spillgate.server.wsgi.middleware import NOT_RUN, RUNNERS, SIZED, SUBSCRIBED, ShedMiddleware, instances
+from spillgate.server.wsgi.threads import AppThread, Threads
 
 with needs("gunicorn"):
     from gunicorn.http.wsgi import FileWrapper
@@ -50,13 +49,13 @@ class Worker(ThreadWorker):
         most = max(1, self.cfg.worker_connections // 2)  # each waiter holds one, and health checks need some
         for middleware in instances:
             middleware.shedder.tuning.bound_queue(most)
-        kinds = Threads(self.cfg.threads), Threads(PROBE_THREADS)
+        for_work, for_probes = Threads(self.cfg.threads), Threads(PROBE_THREADS)
 
         # gunicorn counts refusals too, so a flood would restart the worker, which then forgets its limit.
         most_run, self.max_requests, run = self.max_requests, sys.maxsize, count(1)
 
         def with_runners(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-            environ[RUNNERS] = tuple(partial(_run, threads, environ) for threads in kinds)
+            environ[RUNNERS] = partial(_run, for_work, environ), partial(_run, for_probes, environ)
             try:
                 return app(environ, start_response)  # type: ignore[no-any-return]
             finally:
@@ -74,34 +73,6 @@ def _is_guarded(app: object) -> bool:
     return False
 
 
-class Threads:
-    """The app's free threads, each as a pool of one. They are handed out in the order of asking.
-
-    A plain queue lets a newcomer pass those that wait. The learned limit would then take the waiters for
-    long polls, since fresh requests overtake them, and let go.
-    """
-
-    def __init__(self, size: int) -> None:
-        self._free: SimpleQueue[ThreadPoolExecutor] = SimpleQueue()
-        self.put = self._free.put  # it takes no lock of ours, as the garbage collector may call it
-        self._joining = threading.Lock()
-        self._last_in_line = threading.Lock()  # held until that caller has its thread
-        for _ in range(size):
-            self.put(_new_thread())
-
-    def get(self) -> ThreadPoolExecutor:
-        mine = threading.Lock()
-        with mine:
-            with self._joining:
-                ahead, self._last_in_line = self._last_in_line, mine
-            with ahead:
-                return self._free.get()
-
-
-def _new_thread() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, "spillgate-app")
-
-
 def _run(
     threads: Threads,
     environ: WSGIEnvironment,
@@ -110,7 +81,7 @@ def _run(
 ) -> Any:
     answer = _Answer(threads, environ)
     try:
-        answer.body = answer.step(app, start_response)
+        answer.step(answer.begin, app, start_response)
     except BaseException:
         answer.close()
         raise
@@ -141,28 +112,42 @@ class _Answer:
         self._environ = environ
         self._context = copy_context()
         self._chunks: Iterator[bytes] | None = None
+        self._ahead: bytes | None = None
         self._replaced = False
         self.body: Iterable[bytes] = ()
-        self._thread: ThreadPoolExecutor | None = threads.get()
+        self._thread: AppThread | None = threads.get()
 
     def step(self, function: Callable[..., Any], *arguments: Any) -> Any:
         assert self._thread is not None
-        result = self._thread.submit(self._context.run, function, *arguments).result()
+        result = self._thread.run(partial(self._context.run, function, *arguments))
         if self._environ.get(SUBSCRIBED) and not self._replaced:  # it may keep this thread for hours
             self._replaced = True
-            self._threads.put(_new_thread())
+            self._threads.put(AppThread())
         return result
+
+    def begin(self, app: Callable[[StartResponse], Iterable[bytes]], start_response: StartResponse) -> None:
+        """Each step costs two switches of threads, so an answer of known length takes them two at a time."""
+        self.body = app(start_response)
+        if self._environ.get(SIZED) and not isinstance(self.body, list | tuple | FileWrapper):
+            self._chunks = iter(self.body)
+            self._ahead = next(self._chunks, b"")
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> bytes:
-        chunk: bytes = self.step(self._next_chunk)
-        return chunk
+        chunk, self._ahead = self._ahead, None
+        return self.step(self._next_chunk) if chunk is None else chunk
 
     def _next_chunk(self) -> bytes:
         self._chunks = iter(self.body) if self._chunks is None else self._chunks
-        return next(self._chunks)
+        try:
+            return next(self._chunks)
+        except StopIteration:
+            if self._environ.get(SIZED):  # the caller has all of it, and does not wait for this
+                body, self.body = self.body, ()
+                getattr(body, "close", lambda: None)()
+            raise
 
     def close(self) -> None:
         if (thread := self._thread) is None:
@@ -173,7 +158,7 @@ class _Answer:
         finally:
             self._thread = None
             if self._replaced:
-                thread.shutdown(wait=False)
+                thread.stop()
             else:
                 self._threads.put(thread)
 

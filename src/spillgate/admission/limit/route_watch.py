@@ -29,7 +29,7 @@ YOUNG = 5  # service times
 LOOKS = 8  # in a service time, while they find waiters
 RAREST_LOOK = 8.0  # seconds, or a service time, to which looks that find nothing back off
 SHORT = 0.05  # seconds: a slower route is never calm, and all of its requests are timed
-TIMED, LEAST_TIMED = 200, 4  # requests a second that are enough to go by: in a calm lane, and on each route
+TIMED, LEAST_TIMED = 200, 2  # requests a second that are enough to go by: in a calm lane, and on each route
 CALM_REVIEWS = (
     0.02,
     0.5,

@@ -32,7 +32,7 @@ def plan_of(plans: Mapping[str, Plan], tenant: str | None) -> Plan:
     if not plans:
         return PLAIN
     name = tenant or ANONYMOUS
-    group, colon, _ = name.partition(":")
-    return (
-        plans.get(name) or (plans.get(f"{group}:{EVERYONE}") if colon else None) or plans.get(EVERYONE, PLAIN)
-    )
+    plan = plans.get(name)
+    if plan is None and ":" in name:
+        plan = plans.get(f"{name.partition(':')[0]}:{EVERYONE}")
+    return plan or plans.get(EVERYONE, PLAIN)

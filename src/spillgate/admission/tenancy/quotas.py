@@ -19,6 +19,9 @@ class Purse:
         self.running = 0
 
 
+_NOBODY: tuple[object, str | None, Purse | None] = None, None, None
+
+
 class Quotas:
     def __init__(self, plans: Mapping[str, Plan]) -> None:
         self.plans = plans
@@ -29,8 +32,16 @@ class Quotas:
         self._prices = Prices()
         self.news: OrderedDict[str, Purse] = OrderedDict()
         self._purses: Roster[str, Purse] = Roster()
+        self._last = _NOBODY  # that was looked up, since one decision asks for the same purse several times
 
     def purse_of(self, tenant: str | None, now: float) -> Purse | None:
+        plans, last_tenant, purse = self._last
+        if tenant != last_tenant or plans is not self.plans:
+            purse = self._find_purse(tenant, now)
+            self._last = self.plans, tenant, purse
+        return purse
+
+    def _find_purse(self, tenant: str | None, now: float) -> Purse | None:
         plan, name = plan_of(self.plans, tenant), tenant or ANONYMOUS
         if not plan.quotas:
             return None
@@ -159,10 +170,11 @@ class Quotas:
 
     def forget_running(self) -> None:
         self._purses, self.news = Roster(), OrderedDict()
+        self._last = _NOBODY
 
     def collect(self, count: int, now: float) -> list[tuple[Bucket, Report]]:
         """The reports that are due from the next `count` purses with news."""
-        reports = []
+        reports, self._last = [], _NOBODY
         for _ in range(min(count, len(self.news))):
             name, purse = self.news.popitem(last=False)
             for resource, bucket in purse.buckets.items():

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing
 from typing import Any
 
 import grpc
@@ -54,22 +54,22 @@ class AioShedInterceptor(grpc.aio.ServerInterceptor):
             return self._reception.call(details, rule, context.time_remaining())
 
         async def awaited(argument: Any, context: Any) -> Any:
-            async with _admitted(call_in(context), context):
+            async with _Admitted(call_in(context), context):
                 return await behaviour(argument, context)
 
         async def generated(argument: Any, context: Any) -> AsyncGenerator[Any, None]:
             async with (
-                _admitted(call_in(context), context) as serving,
+                _Admitted(call_in(context), context) as serving,
                 aclosing(behaviour(argument, context)) as responses,
             ):
                 async for response in responses:
                     serving.note_piece(response)
                     yield response
 
-        if inspect.isasyncgenfunction(behaviour):
-            return with_behaviour(handler, _closed_with_the_call(generated))
         if inspect.iscoroutinefunction(behaviour):
             return with_behaviour(handler, awaited)
+        if inspect.isasyncgenfunction(behaviour):
+            return with_behaviour(handler, _closed_with_the_call(generated))
 
         # A plain function runs on a pool, whose queue we cannot see. So it is decided here, before that.
         call, claim = self._reception.early_call(details, rule), threading.Lock()
@@ -143,18 +143,28 @@ def _on_a_thread(behaviour: Behaviour) -> Behaviour:
     return start
 
 
-@asynccontextmanager
-async def _admitted(call: Call, context: Any) -> AsyncIterator[Serving]:
-    call.answer = await admit(call.driver, call.request, call.driver.paced)
-    if not isinstance(call.answer, Permit):
-        await context.abort(*call.refusal())
-    serving = call.serving()
-    try:
-        with serving:
-            yield serving
-    except Exception:
-        if serving.refusal is None:
-            raise
-        await context.abort(*unfinished(serving.refusal))
-    finally:
-        conclude(serving, context)
+class _Admitted:
+    """Admits a call and serves it, or aborts it with its refusal."""
+
+    __slots__ = ("_call", "_context", "_serving")
+
+    def __init__(self, call: Call, context: Any) -> None:
+        self._call, self._context = call, context
+
+    async def __aenter__(self) -> Serving:
+        call = self._call
+        call.answer = await admit(call.driver, call.request, call.driver.paced)
+        if not isinstance(call.answer, Permit):
+            await self._context.abort(*call.refusal())
+        self._serving = call.serving()
+        self._serving.__enter__()
+        return self._serving
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        serving = self._serving
+        try:
+            serving.__exit__(kind, error, trace)
+            if isinstance(error, Exception) and serving.refusal is not None:
+                await self._context.abort(*unfinished(serving.refusal))
+        finally:
+            conclude(serving, self._context)

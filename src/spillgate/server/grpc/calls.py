@@ -56,7 +56,7 @@ class Reception:
         self.driver = self.shedder.driver
         table = RuleTable(rules if isinstance(rules, Mapping) else {})
         find = rules if callable(rules) else lambda details: table.find("POST", details.method)
-        self._rule = Hook("rules", lambda details: as_rule(find(details)), NO_RULE)
+        self._rule = Hook("rules", lambda details: as_rule(find(details)), NO_RULE) if rules else None
         identify = identifier(
             tenant, None, lambda details, name: last_value(details.invocation_metadata, name), self.driver
         )
@@ -66,7 +66,7 @@ class Reception:
         """None for a call that is not ours to guard."""
         if handler is None or self.driver.off or is_guarded(agent_behind(behaviour_of(handler))):
             return None
-        rule = self._rule(details)
+        rule = NO_RULE if self._rule is None else self._rule(details)
         exempt = details.method.startswith(HEALTH) if rule.exempt is None else rule.exempt
         return None if exempt else rule
 
@@ -117,23 +117,37 @@ class Call:
             self.answer = self.driver.block(self.answer)
         if not isinstance(self.answer, Permit):
             _abort(context, *self.refusal())
-        pieces = self._pieces(behaviour, streams, argument, context)
-        return pieces if streams else list(pieces)[0]  # noqa: RUF015 (it must run to its end)
-
-    def _pieces(self, behaviour: Behaviour, streams: bool, argument: Any, context: Any) -> Iterator[Any]:
+        if streams:
+            return self._pieces(behaviour, argument, context)
         serving = self.serving()
-        serving.awaits_piece = streams
-        try:
+        with _Concluding(serving, context), serving:
+            return behaviour(argument, context)
+
+    def _pieces(self, behaviour: Behaviour, argument: Any, context: Any) -> Iterator[Any]:
+        serving = self.serving()
+        with _Concluding(serving, context):
             with serving:
                 result = behaviour(argument, context)
-            with closing(Pieces(result if streams else [result], serving, lambda: None)) as pieces:
+            with closing(Pieces(result, serving, lambda: None)) as pieces:
                 yield from pieces
-        except Exception:
-            if serving.refusal is None:
-                raise
-            _abort(context, *unfinished(serving.refusal))
+
+
+@dataclass(slots=True)
+class _Concluding:
+    """Ends a call on a thread. One that a refusal has let down gets that refusal's status."""
+
+    serving: Serving
+    context: Any
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        try:
+            if isinstance(error, Exception) and self.serving.refusal is not None:
+                _abort(self.context, *unfinished(self.serving.refusal))
         finally:
-            conclude(serving, context)
+            conclude(self.serving, self.context)
 
 
 def unfinished(refusal: Refusal) -> tuple[Any, str, tuple[Any, ...]]:

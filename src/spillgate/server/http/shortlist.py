@@ -6,6 +6,8 @@ there, and the shortlist is what all of the path's words leave. It may be too lo
 
 import re
 from collections.abc import Collection, Iterable, Sequence
+from functools import reduce
+from operator import and_
 from typing import NamedTuple
 
 # Holes that are known to match no slash, as Starlette, Flask and Django spell them.
@@ -39,20 +41,20 @@ class Shortlist:
             )
             for length in range(self._depth + 2)
         ]
-        self._methods = _table([each.methods for each in outlines])
-        self._words = [
-            _table([[word for word in each.words[at : at + 1] if word is not None] for each in outlines])
-            for at in range(self._depth)
-        ]
+        self._methods, self._any_method = _table([each.methods for each in outlines])
+        self._words, self._any_word = zip(
+            *(
+                _table([[word for word in each.words[at : at + 1] if word is not None] for each in outlines])
+                for at in range(self._depth)
+            ),
+            strict=True,
+        )
 
     def of(self, method: str, path: str) -> int:
         """The lowest bit stands for the first route."""
         words = path.rstrip("/").split("/", self._depth)
-        table, otherwise = self._methods
-        found = self._by_length[len(words)] & table.get(method, otherwise)
-        for word, (table, otherwise) in zip(words, self._words):  # noqa: B905 (the keyword is slow)
-            found &= table.get(word, otherwise)
-        return found
+        found = self._by_length[len(words)] & self._methods.get(method, self._any_method)
+        return reduce(and_, map(dict.get, self._words, words, self._any_word), found)
 
 
 def _table(wanted: Sequence[Collection[str]]) -> tuple[dict[str, int], int]:

@@ -92,11 +92,11 @@ async def _peek_at_envelope(receive: Receive, needs_tool: bool) -> tuple[Envelop
     """The start of a long body will do, unless it claims to need no slot, or lacks the tool of a rule."""
     body, whole, receive = await peek(receive, READ_AHEAD)
     if whole:
-        return read_envelope(body), receive
+        return read_envelope(body, from_json), receive
     envelope = read_envelope(body, partial(from_json, allow_partial="trailing-strings"))
     if not (
         envelope.is_housekeeping or (needs_tool and envelope.method == "tools/call" and not envelope.tool)
     ):
         return envelope, receive
     body, whole, receive = await peek(receive, LARGEST_BODY)
-    return read_envelope(body) if whole else Envelope(), receive
+    return read_envelope(body, from_json) if whole else Envelope(), receive

@@ -28,7 +28,8 @@ from spillgate.wire.refusals import CLOSE, DO_NOT_RETRY, Headers, RefusalWriter
 
 # A server may put two functions here, to run requests and health checks on threads of its choice.
 RUNNERS = "spillgate.runners"
-SUBSCRIBED = "spillgate.subscribed"  # tells that server that the answer holds no slot
+SUBSCRIBED = "spillgate.subscribed"  # tells that server that the answer holds no slot,
+SIZED = "spillgate.sized"  # that its length is known,
 NOT_RUN = "spillgate.not_run"  # and that the app was never called
 
 Runner = Callable[[Callable[[StartResponse], Iterable[bytes]], StartResponse], Iterable[bytes]]
@@ -125,7 +126,8 @@ class ShedMiddleware:
             if permit.request.deadline != inf:
                 driver.answering(permit)
             code, named = int(status[:3]), {name.lower(): value for name, value in headers}
-            serving.awaits_piece = code < 400 and "content-length" not in named
+            environ[SIZED] = "content-length" in named
+            serving.awaits_piece = code < 400 and not environ[SIZED]
             if code >= 400:
                 permit.outcome = Outcome.FAILED if code >= 500 else Outcome.DECLINED
             if permit.let_down and (code >= 500 or code == 429) and DO_NOT_RETRY[0].decode() not in named:

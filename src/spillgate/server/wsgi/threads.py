@@ -1,0 +1,60 @@
+"""The threads that a WSGI app runs on, each lent to one request at a time."""
+
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+
+class AppThread:
+    """Runs one function at a time for a thread that waits. An executor's futures would double the cost."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
+        self._results: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+        threading.Thread(target=self._serve, name="spillgate-app", daemon=True).start()
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        self._jobs.put(function)
+        result, error = self._results.get()
+        if error is None:
+            return result
+        try:
+            raise error
+        finally:
+            del error  # or it and this frame would refer to each other
+
+    def stop(self) -> None:
+        self._jobs.put(None)
+
+    def _serve(self) -> None:
+        while (function := self._jobs.get()) is not None:
+            try:
+                self._results.put((function(), None))
+            except BaseException as error:
+                self._results.put((None, error))
+            del function
+
+
+class Threads:
+    """The app's free threads. They are handed out in the order of asking.
+
+    A plain queue lets a newcomer pass those that wait. The learned limit would then take the waiters for
+    long polls, since fresh requests overtake them, and let go.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._free: SimpleQueue[AppThread] = SimpleQueue()
+        self.put = self._free.put  # it takes no lock of ours, as the garbage collector may call it
+        self._joining = threading.Lock()
+        self._last_in_line = threading.Lock()  # held until that caller has its thread
+        for _ in range(size):
+            self.put(AppThread())
+
+    def get(self) -> AppThread:
+        mine = threading.Lock()
+        with mine:
+            with self._joining:
+                ahead, self._last_in_line = self._last_in_line, mine
+            with ahead:
+                return self._free.get()
