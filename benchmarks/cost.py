@@ -3,11 +3,12 @@
 import re
 import subprocess
 import time
+from itertools import product
 from pathlib import Path
 from random import Random
 from statistics import median
 
-from benchmarks.rig import LOAD_CORE, capacity, chosen, mark, offer, server, show, stream
+from benchmarks.rig import DOOR, LOAD_CORE, capacity, chosen, mark, offer, run_command, server, show, stream
 from spillgate.admission.gate import Gate
 from spillgate.admission.policy import Policy
 from spillgate.admission.request import Request
@@ -25,28 +26,40 @@ def wrk(url, seconds=SECONDS):
     return float(re.search(r"Requests/sec:\s+([\d.]+)", output)[1]), int(failed[1]) if failed else 0
 
 
-def alternate(first, second, path, *options, rounds=ROUNDS):
-    """The median of the second app's rate over the first's, the first's rate, and the second's failures."""
-    with server(first, *options) as one, server(second, *options) as two:
+def alternate(first, second, path, rounds=ROUNDS):
+    """The median of the second server's rate over the first's; the first's rate; the second's failures."""
+    with first as one, second as two:
         runs = [(wrk(one.url + path), wrk(two.url + path)) for _ in range(rounds + 1)]
     ratio = median(ours / bare for (bare, _), (ours, _) in runs[1:])
     return ratio, median(bare for (bare, _), _ in runs), sum(failed for _, (_, failed) in runs)
 
 
 def throughput():
-    for path in ("/cheap", "/cheap-def"):
-        ratio, rate, refused = alternate("benchmarks.services:bare", "benchmarks.services:guarded", path)
+    bare = "benchmarks.services:bare"
+    ways = {
+        "middleware": lambda: server("benchmarks.services:guarded"),
+        "spillgate run": lambda: run_command(bare),
+    }
+    for (name, start), path in product(ways.items(), ("/cheap", "/cheap-def")):
+        ratio, rate, refused = alternate(server(bare), start(), path)
         figure = f"{ratio:.0%} of {rate:,.0f}/s, {refused} refused"
-        yield f"{path} under wrk", mark(figure, ratio >= 0.9 and not refused), "90%, none refused"
-    ratio, rate, _ = alternate("benchmarks.services:bare", "benchmarks.services:least", "/cheap")
+        yield f"{path}, {name}", mark(figure, ratio >= 0.9 and not refused), "90%, none refused"
+    ratio, rate, _ = alternate(server(bare), server("benchmarks.services:least"), "/cheap")
     yield "/cheap behind a middleware that decides nothing", f"{ratio:.0%} of {rate:,.0f}/s", ""
 
 
 def refusals():
-    for app in ("no_queue", "shedding"):
-        apps = "benchmarks.refusers:bare", f"benchmarks.refusers:{app}"
-        ratio, rate, _ = alternate(*apps, "/work", "--lifespan", "off")
-        yield f"refusals, {app}", mark(f"{ratio:.0%} of {rate:,.0f}/s", ratio >= 0.8), "80%"
+    def refuser(app, *options):
+        return server(f"benchmarks.refusers:{app}", "--lifespan", "off", *options)
+
+    ways = {"middleware": ((), 0.8), "door": (DOOR, 1.75)}
+    for (name, (options, target)), app in product(ways.items(), ("no_queue", "shedding")):
+        ratio, rate, _ = alternate(refuser("bare"), refuser(app, *options), "/work")
+        yield (
+            f"refusals, {app}, {name}",
+            mark(f"{ratio:.2f}x of {rate:,.0f}/s", ratio >= target),
+            f"{target}x",
+        )
 
 
 def trivial_overload():

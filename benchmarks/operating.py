@@ -96,9 +96,8 @@ def signal():
 
 def cost():
     for exporter in ("prometheus", "otel"):
-        ratio, rate, _ = alternate(
-            "benchmarks.observed:unobserved", f"benchmarks.observed:{exporter}", "/cheap", rounds=15
-        )
+        servers = server("benchmarks.observed:unobserved"), server(f"benchmarks.observed:{exporter}")
+        ratio, rate, _ = alternate(*servers, "/cheap", rounds=15)
         yield f"/cheap with {exporter} on, to off", mark(f"{ratio:.1%} of {rate:,.0f}/s", ratio > 0.97), "97%"
 
 

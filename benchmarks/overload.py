@@ -2,20 +2,23 @@
 
 import argparse
 
-from benchmarks.rig import capacity, console, mark, offer, server, show, stream
+from benchmarks.rig import capacity, console, mark, offer, run_command, server, show, stream
 from benchmarks.services import NOMINAL
 from spillgate import Criticality
 
 CALM, SETTLE, FLOOD, AFTER = 4, 3, 9, 3  # seconds
 MEASURED = (CALM + SETTLE, CALM + FLOOD)
 PARTS = ("bare", "calm", "4x", "10x", "tiers", "bystander", "cold")
+# Goodput at 4x and at 10x, by route and whether connections are kept. Other cases aim for 90% and 80%.
+TARGETS_AT_THE_DOOR = {("cpu", True): (0.97, 0.95), ("cpu", False): (0.94, 0.85)}
 
 
 class Case:
     """One route and one way of connecting. Every run gets a fresh server."""
 
-    def __init__(self, route, keep_alive, loop):
-        self.route, self.keep_alive, self.loop = route, keep_alive, loop
+    def __init__(self, route, keep_alive, loop, door):
+        self.route, self.keep_alive, self.loop, self.door = route, keep_alive, loop, door
+        self.targets = (TARGETS_AT_THE_DOOR if door else {}).get((route, keep_alive), (0.9, 0.8))
         self.figures = {}
         with server("benchmarks.services:bare", "--loop", loop) as bare:
             self.capacity = capacity(bare.url, route, NOMINAL[route], keep_alive)
@@ -27,7 +30,8 @@ class Case:
         return stream(self.route, *steps, keep_alive=self.keep_alive, **more)
 
     def run(self, app, *streams):
-        with server(f"benchmarks.services:{app}", "--loop", self.loop) as service:
+        start, app = (run_command, "bare") if self.door and app == "guarded" else (server, app)
+        with start(f"benchmarks.services:{app}", "--loop", self.loop) as service:
             return offer(service.url, *streams)
 
     def bare(self):
@@ -49,7 +53,7 @@ class Case:
         share, p99 = flood.goodput / self.capacity, (flood.p99 or 0) / self.unloaded.p99
         refusal = flood.refusal_p99 or 0
         self.figures |= {
-            "goodput at 4x": mark(f"{share:.0%}", share >= 0.9),
+            "goodput at 4x": mark(f"{share:.0%}", share >= self.targets[0]),
             "p99 at 4x, to bare at 0.7x": mark(f"{p99:.2f}x", 0 < p99 <= 2.5),
             "p99 time to a refusal": mark(f"{refusal * 1000:.0f} ms", 0 < refusal <= 0.1),
             "no answer at 4x": mark(f"{flood.no_answer:.2%}", flood.no_answer < 0.01),
@@ -60,7 +64,7 @@ class Case:
     def deluge(self):
         run = self.run("guarded", self.load((0.7, CALM), (10, FLOOD)))
         share = run.summary(*MEASURED).goodput / self.capacity
-        self.figures["goodput at 10x"] = mark(f"{share:.0%}", share >= 0.8)
+        self.figures["goodput at 10x"] = mark(f"{share:.0%}", share >= self.targets[1])
 
     def tiers(self):
         flood = self.load((0.2, CALM), (4, FLOOD), tier=Criticality.SHEDDABLE)
@@ -88,10 +92,13 @@ def main():
     parser.add_argument("--connections", nargs="+", choices=["kept", "new"], default=["kept", "new"])
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--loop", choices=["uvloop", "asyncio"], default="uvloop")
+    parser.add_argument(
+        "--door", action="store_true", help="under `spillgate run`, in place of the middleware"
+    )
     options = parser.parse_args()
     steps = (Case.bare, Case.calm, Case.flood, Case.deluge, Case.tiers, Case.bystander)
     for connections in options.connections:
-        cases = [Case(route, connections == "kept", options.loop) for route in options.routes]
+        cases = [Case(route, connections == "kept", options.loop, options.door) for route in options.routes]
         for case in cases:
             for part, step in zip(PARTS, steps, strict=False):
                 if part in options.parts:

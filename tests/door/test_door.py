@@ -314,3 +314,15 @@ def test_on_a_uvicorn_that_it_does_not_know_it_is_uvicorns_own_class(version, mo
         importlib.reload(spillgate.server.uvicorn)
 
     assert chosen.__module__.startswith("uvicorn.") and f"this is {version}" in caplog.text
+
+
+@virtual
+async def test_a_refused_upload_that_is_still_arriving_is_not_idle():
+    site = await refusing(timeout_keep_alive=5)
+    wire = await site.connect().send(request(method="POST", body=b"x" * 10)[:-10])
+
+    for _ in range(10):
+        await asyncio.sleep(3)
+        await wire.send(b"x")
+
+    assert (wire.statuses, wire.closed) == ([503], False)

@@ -180,3 +180,47 @@ async def test_a_flood_ends_the_waving_and_its_limit_is_found_at_once():
 
     assert 15 <= lane.limit <= 25 and lane.in_flight <= lane.limit and lane.queued > 200
     assert {call.status for call in flood} == {200} and load(app) == (0, 0)
+
+
+@virtual
+async def test_quiet_routes_of_a_busy_process_share_one_sample_until_one_turns_late():
+    app, paths = guarded(Busy(), limit=None), [f"/{letter}" for letter in "abcdefghijklmnopqrst"]
+
+    async def waved_share(seconds):
+        random, calls = Random(seconds), []
+        for _ in range(round(1500 * seconds)):
+            await asyncio.sleep(random.expovariate(1500))
+            calls.append(Call(app, random.choice(paths)))
+        await settle()
+        return sum(call.scope.get("waved", False) for call in calls[len(calls) // 2 :]) / (len(calls) / 2)
+
+    assert await waved_share(3) > 0.7
+    app.app.time *= 4
+    await waved_share(0.3)
+    assert await waved_share(0.1) < 0.3
+
+
+@virtual
+async def test_an_answer_that_begins_in_time_has_met_its_deadline():
+    app, seen = await calm(), []
+
+    async def streams(send):
+        await reply(send, more=True)
+        seen.append(spillgate.current().admission[1].answered)
+
+    await on_a_pass(app, streams, headers={"Spillgate-Timeout-Ms": "100"})
+
+    assert seen[-1] == pytest.approx(now(), abs=TIME)
+
+
+@virtual
+async def test_work_that_draining_lets_pass_earns_no_passes():
+    app = await calm()
+    await on_a_pass(app, reply)
+    (route,) = app.shedder.snapshot().lanes[0].routes
+
+    app.shedder.drain()
+    async with app.shedder.admit(route=route, wait=True):
+        pass
+
+    assert (await Call(app)).status == 503

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from pathlib import Path
 
 import flask
 
@@ -59,3 +60,15 @@ def wrapped():
     app = shouting()
     app.__wrapped__ = plain
     return app
+
+
+@plain.get("/later")
+def later():
+    def note(what):
+        with Path(os.environ["SITE_NOTES"]).open("a") as notes:
+            notes.write(f"{what} ")
+
+    threading.Timer(1, note, ["timer"]).start()
+    answer = flask.make_response("soon")
+    answer.call_on_close(lambda: note("closed"))
+    return answer

@@ -263,3 +263,13 @@ def test_a_sync_worker_sheds_by_the_stamp_from_nginx(tmp_path):
             answers = list(callers.map(get, [front.url + "/sleep/2.0"] * 2))
 
     assert sorted(answer.headers.get("spillgate-refused", "") for answer in answers) == ["", "stale"]
+
+
+def test_our_worker_closes_an_answer_once_and_exits_only_after_the_apps_own_threads(tmp_path, monkeypatch):
+    monkeypatch.setenv("SITE_NOTES", str(notes := tmp_path / "notes"))
+    with gunicorn("plain", *OURS) as server:
+        assert get(server.url + "/later").text == "soon"
+        os.kill(server.pid, signal.SIGTERM)
+        eventually(lambda: "Shutting down: Master" in server.output())
+
+        assert sorted(notes.read_text().split()) == ["closed", "timer"] and "SIGKILL" not in server.output()

@@ -100,7 +100,7 @@ class Gate:
 
     def _issue_passes(self, route: Route, now: float) -> None:
         assert isinstance(route.watch, RouteWatch)
-        if self._scheduler.books is None and self.pressure < PRESSURE_THRESHOLDS[0]:
+        if self._scheduler.books is None and self.pressure < PRESSURE_THRESHOLDS[0] and not self.draining:
             self.passes[route.lane.name, route.name] = route.watch.issue_passes(now)
         elif (passes := self.passes.get((route.lane.name, route.name))) is not None:
             passes.withdraw()

@@ -27,7 +27,7 @@ class Serving(RequestContext):
     `permit` is None for work that needs none of its own. `vouched` is the request that the work sees.
     """
 
-    __slots__ = ("_thread", "_token", "awaits_piece", "escaped", "permit", "refusal")
+    __slots__ = ("_thread", "_token", "awaits_piece", "escaped", "permit", "refusal", "request")
 
     _driver: Driver
 
@@ -35,6 +35,7 @@ class Serving(RequestContext):
         self._driver = driver
         self._request = vouched
         self._permit = self.permit = permit  # `permit` is None again once it is released
+        self.request = vouched if permit is None else permit.request  # as it was admitted
         self._owner = _NOT_BEGUN
         self._outer = None
         self.awaits_piece = True  # an adapter clears this for an answer that is no stream
@@ -57,6 +58,11 @@ class Serving(RequestContext):
         self._token = CURRENT.set(self)
         if type(owner) is int and ON_THREADS.setdefault(owner, self) is self:
             self._thread = owner
+
+    def note_answer(self) -> None:
+        """The answer to a request with a deadline has begun."""
+        if self.permit is not None:
+            self._driver.answering(self.permit)
 
     def note_piece(self, piece: object) -> None:
         """Call for each piece of an answer. Only the first with content counts."""

@@ -14,6 +14,7 @@ class Waved(Serving):
     # Every request of a busy route comes here, so what seldom changes is left to the class.
     _outer = _thread = escaped = refusal = None
     seated: Permit | None = None
+    answered: float | None = None
     awaits_piece = True
 
     def __init__(
@@ -36,6 +37,11 @@ class Waved(Serving):
         return self.seated or Permit(self.request, None, self.started)  # it has ended
 
     _permit = permit
+
+    def note_answer(self) -> None:
+        self.answered = self._driver.clock()
+        if self.seated is not None:
+            self.seated.answered = self.answered
 
     def finish(self) -> None:
         self._request = NO_REQUEST

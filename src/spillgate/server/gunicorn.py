@@ -122,7 +122,7 @@ class _Answer:
         result = self._thread.run(partial(self._context.run, function, *arguments))
         if self._environ.get(SUBSCRIBED) and not self._replaced:  # it may keep this thread for hours
             self._replaced = True
-            self._threads.put(AppThread())
+            self._threads.add()
         return result
 
     def begin(self, app: Callable[[StartResponse], Iterable[bytes]], start_response: StartResponse) -> None:

@@ -27,6 +27,7 @@ class Holder(Protocol):
 
     request: Request
     started: float
+    answered: float | None  # as a permit's
     seated: Permit | None
 
 
@@ -88,6 +89,7 @@ class Passes:
                 if scheduler.recorder is not None:
                     scheduler.recorder.offered(request, route, started)
                 permit = holder.seated = scheduler.count_admission(request, route, started)
+                permit.answered = holder.answered
                 scheduler.occupy(permit, route, started)
                 permit.sample = stats.begin_late(started, kind_of(request), number, len(self.running))
         if holders:

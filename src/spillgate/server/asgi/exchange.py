@@ -112,8 +112,8 @@ class Exchange:
                     return None
                 message = self._note_error(message)
             self.answering = True
-            if permit is not None and permit.request.deadline != inf:
-                self._driver.answering(permit)
+            if self._serving.request.deadline != inf:
+                self._serving.note_answer()
             if type(message.get("headers")) is not list:  # any iterable is allowed, and we read it first
                 message = without_promise(message)
             for name, value in message["headers"]:

@@ -57,7 +57,7 @@ class _Answers:
 
 class Door(HttpToolsProtocol):
     # With more than 30 attributes in its dict, an object is slower to make and to read.
-    __slots__ = ("_answers", "_closing", "_discarded", "_keeper", "_refused", "_refused_at", "_timer")
+    __slots__ = ("_answers", "_closing", "_discarded", "_heard_at", "_keeper", "_refused", "_timer")
 
     deadline = inf  # after which a connection is not kept; older uvicorns have none
 
@@ -72,7 +72,7 @@ class Door(HttpToolsProtocol):
         if (pacer := self._keeper.pacer) is not None and pacer.note_connection():
             listeners.widen(pacer)
         self._refused: Scope | None = None  # the last request that was refused here,
-        self._refused_at = 0.0
+        self._heard_at = 0.0  # when it was last heard from,
         self._discarded = 0  # and the bytes of its body so far
         self._closing = False
         self._timer: TimerHandle | None = None
@@ -111,7 +111,7 @@ class Door(HttpToolsProtocol):
             lines, closes = lines + b"connection: close\r\n", True
         self.transport.write(head + lines + (b"\r\n" if scope["method"] == "HEAD" else body))
         state.total_requests += 1
-        self._refused, self._refused_at, self._discarded = scope, now, 0
+        self._refused, self._heard_at, self._discarded = scope, now, 0
         if self.cycle is None:
             self.cycle = _Answered()
         if closes:
@@ -122,7 +122,7 @@ class Door(HttpToolsProtocol):
     def on_body(self, body: bytes) -> None:
         if self._refused is not self.scope:
             return _on_body(self, body)
-        self._discarded += len(body)
+        self._discarded, self._heard_at = self._discarded + len(body), self.loop.time()
         if self._discarded > MOST_DISCARDED and not self.transport.is_closing():
             self.flow.pause_reading()
             self._close(at_once=False)
@@ -130,7 +130,7 @@ class Door(HttpToolsProtocol):
 
     def _close_if_idle(self) -> None:
         """Once another request has gone the ordinary way, the timing is uvicorn's again."""
-        self._timer, left = None, self._refused_at + self.timeout_keep_alive - self.loop.time()
+        self._timer, left = None, self._heard_at + self.timeout_keep_alive - self.loop.time()
         if self._refused is self.scope and left > 0:
             self._timer = self.loop.call_later(left, self._close_if_idle)
         elif self._refused is self.scope:

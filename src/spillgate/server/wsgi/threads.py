@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
+from weakref import WeakSet
 
 
 class AppThread:
@@ -12,7 +13,8 @@ class AppThread:
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
         self._results: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
-        threading.Thread(target=self._serve, name="spillgate-app", daemon=True).start()
+        # No daemon, or the threads that the app starts would be too, and die unfinished with the process.
+        threading.Thread(target=self._serve, name="spillgate-app", daemon=False).start()
 
     def run(self, function: Callable[[], Any]) -> Any:
         self._jobs.put(function)
@@ -48,8 +50,20 @@ class Threads:
         self.put = self._free.put  # it takes no lock of ours, as the garbage collector may call it
         self._joining = threading.Lock()
         self._last_in_line = threading.Lock()  # held until that caller has its thread
+        self._all: WeakSet[AppThread] = WeakSet()
         for _ in range(size):
-            self.put(AppThread())
+            self.add()
+        threading.Thread(target=self._stop_at_exit, name="spillgate-exit", daemon=True).start()
+
+    def add(self) -> None:
+        self._all.add(thread := AppThread())
+        self.put(thread)
+
+    def _stop_at_exit(self) -> None:
+        """The main thread ends once the server's pool has, and the process then waits for these."""
+        threading.main_thread().join()
+        for thread in list(self._all):
+            thread.stop()
 
     def get(self) -> AppThread:
         mine = threading.Lock()
