@@ -6,10 +6,11 @@ that the middleware would about a request, it leaves that alone, with no trace.
 """
 
 from asyncio import AbstractEventLoop
-from math import inf
 from typing import Any
 
 from spillgate.admission.lane import Permit, Ticket
+from spillgate.admission.tally import Tally
+from spillgate.runtime.context import NO_REQUEST
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.log import logger
 from spillgate.runtime.pacer import Pacer
@@ -32,6 +33,7 @@ _TRANSPARENT = {
     "fastapi._body_limit.AppBodyLimitMiddleware",
 }
 _CORS = "starlette.middleware.cors.CORSMiddleware"
+FRESH = 0.0005  # seconds for which a refusal is expected of the same request, without asking again
 
 
 def say_it_steps_aside(obstacle: str) -> None:
@@ -42,7 +44,10 @@ class Doorkeeper:
     def __init__(self, app: App, loop: AbstractEventLoop) -> None:
         self._app = app
         self._loop = loop
-        self._seeking = True  # Starlette builds its middleware when it is first called
+        # The door asks only while this has a spell of refusals. Until the middleware is found, it always has.
+        self.tally = Tally(False)
+        self.tally.spell_ends = 0.0
+        self._refused, self._expected_until = NO_REQUEST, 0.0
         self._driver: Driver | None = None
         self._middleware: ShedMiddleware
         self.writer: RefusalWriter
@@ -53,16 +58,8 @@ class Doorkeeper:
         self._set_by_app: dict[str, object] = {}  # in the scope, before the middleware sees it
 
     def step_aside(self, obstacle: str) -> None:
-        self._seeking = False
+        self.tally = Tally(False)
         say_it_steps_aside(obstacle)
-
-    def is_refusing(self) -> bool:
-        """Whether any work has been refused lately."""
-        if (driver := self._driver) is not None:
-            return driver.tally.spell_ends != inf and driver.enforcing
-        if self._seeking:
-            self._seek()
-        return False
 
     def _seek(self) -> None:
         layer: Any = self._app
@@ -75,7 +72,7 @@ class Doorkeeper:
                 self._set_by_app["app"] = layer
                 if root := getattr(layer, "root_path", None):
                     self._set_by_app["root_path"] = root
-                if (layer := layer.middleware_stack) is None:
+                if (layer := layer.middleware_stack) is None:  # it is built when the app is first called
                     return None
             elif name == _CORS and not self._has_cors:
                 self._has_cors, self.last_lines = True, as_lines(headers_without_origin(layer))
@@ -93,7 +90,8 @@ class Doorkeeper:
             return None
         if (obstacle := _obstacle_in(middleware.options)) is not None:
             return self.step_aside(obstacle)
-        self._middleware, self._driver, self._seeking = middleware, middleware.shedder.driver, False
+        self._middleware, self._driver = middleware, middleware.shedder.driver
+        self.tally = self._driver.tally
         self.writer = middleware.writer
         self._has_cors |= cors_inside(middleware.app) is not None
         self._asks_for_trust = callable(middleware.options.trust)
@@ -101,9 +99,14 @@ class Doorkeeper:
         return None
 
     def offer(self, scope: Scope) -> Offer | None:
-        """Call while it `is_refusing`. None if the request is to go the ordinary way."""
-        middleware, driver, pacer = self._middleware, self._driver, self.pacer
-        assert driver is not None and pacer is not None
+        """None if the request is to go the ordinary way."""
+        driver, pacer = self._driver, self.pacer
+        if driver is None or pacer is None:
+            self._seek()
+            return None
+        if not driver.enforcing:
+            return None
+        middleware = self._middleware
         if self._has_cors and header(scope, b"origin") is not None:
             return None
         if self._pages is not None and self._pages.at(scope) is not None:
@@ -118,8 +121,10 @@ class Doorkeeper:
             return None
         now = driver.clock()
         request, vouched = middleware.intake.requests(scope, kind.request, kind.tier_is_ruled, claims, now)
-        if not driver.expects_refusal(request, now):
-            return None
+        if request is not self._refused or now > self._expected_until:
+            if not driver.expects_refusal(request, now):
+                return None
+            self._refused, self._expected_until = request, now + FRESH
         answer = driver.offer(request, now, driver.paced and pacer.must_park(request, now))
         return answer, request, vouched, claims
 

@@ -35,24 +35,20 @@ class _Answered:
     message_event = Event()
 
 
-class _Answers:
-    """Refusals as bytes. All but their last headers is put together once a second, when the date changes."""
+class _Answers(dict[Reason, tuple[bytes, bytes, bool]]):
+    """Refusals as bytes: the first lines; the empty line and the body; and whether the connection closes."""
 
-    def __init__(self) -> None:
-        self._servers_headers: Headers | None = None
-        self._parts: dict[Reason, tuple[bytes, bytes, bool]] = {}
+    servers_headers: Headers | None = None  # which change once a second, with the date
 
-    def parts(
-        self, writer: RefusalWriter, reason: Reason, servers_headers: Headers
-    ) -> tuple[bytes, bytes, bool]:
-        """The first lines; the empty line and the body; and whether the connection is to be closed."""
-        if servers_headers is not self._servers_headers:
-            self._servers_headers, self._parts = servers_headers, {}
-        if (parts := self._parts.get(reason)) is None:
+    def renew(self, writer: RefusalWriter, servers_headers: Headers) -> None:
+        self.servers_headers = servers_headers
+        for reason in Reason:
             status, headers, body = writer.write(Refusal(reason), None)
-            lines = as_lines(servers_headers + headers)
-            parts = self._parts[reason] = STATUS_LINE[status] + lines, b"\r\n" + body, CLOSE in headers
-        return parts
+            self[reason] = (
+                STATUS_LINE[status] + as_lines(servers_headers + headers),
+                b"\r\n" + body,
+                CLOSE in headers,
+            )
 
 
 class Door(HttpToolsProtocol):
@@ -78,7 +74,7 @@ class Door(HttpToolsProtocol):
         self._timer: TimerHandle | None = None
 
     def on_headers_complete(self) -> None:
-        if not (self._keeper.is_refusing() or self._closing):
+        if self._keeper.tally.spell_ends == inf and not self._closing:
             return _on_headers_complete(self)
         scope: Any = self.scope
         parser, cycle = self.parser, self.cycle
@@ -104,7 +100,9 @@ class Door(HttpToolsProtocol):
 
     def _refuse(self, scope: Scope, refusal: Refusal, claims: Claims | None) -> None:
         parser, now, state = self.parser, self.loop.time(), self.server_state
-        head, body, closes = self._answers.parts(self._keeper.writer, refusal.reason, state.default_headers)
+        if self._answers.servers_headers is not state.default_headers:
+            self._answers.renew(self._keeper.writer, state.default_headers)
+        head, body, closes = self._answers[refusal.reason]
         lines = own_lines(refusal, claims.attempt_id if claims else None) + self._keeper.last_lines
         keeps = parser.should_keep_alive() and now < self.deadline and parser.get_http_version() != "1.0"
         if not (keeps or closes):
