@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
@@ -61,6 +62,8 @@ def run(
     app = options["app"]
     sys.path.insert(0, str(Path(options["app_dir"] or "").resolve()))
     if options["env_file"] is not None:  # uvicorn would read it only after the app has been tried out
+        if find_spec("dotenv") is None:
+            fail("--env-file needs python-dotenv, as it does for uvicorn; pip install python-dotenv")
         import_from_string("dotenv:load_dotenv")(options["env_file"])
     plan = {
         "app": app,
