@@ -109,12 +109,8 @@ def _equivalents(errand: Errand, places: Places, chance: Callable[[], float]) ->
 
 def calm_channel(errand: Errand, rules: Rules, channels: Channels, now: float) -> Channel | None:
     """The errand's channel, if its first attempt would surely go straight there, and so needs no `Call`."""
-    key: Any = (
-        errand.address.origin,
-        errand.criticality,
-        errand.tenant,
-        errand.kind,
-    )  # a Key is slow to make
+    # A plain tuple finds the same channel, and is quicker to make than a Key.
+    key: Any = errand.address.origin, errand.criticality, errand.tenant, errand.kind
     if (channel := channels.table.get(key)) is None or not channel.calm or now >= errand.deadline:
         return None
     if errand.attempt > 1 or (errand.places or rules.places).groups:

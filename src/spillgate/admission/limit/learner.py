@@ -83,11 +83,8 @@ class Learner:
         """The requests that the process has admitted in a second, lately."""
         if (elapsed := now - self._counted_at) > RATE_WINDOW:
             admitted = sum(self._scheduler.tally.admitted)
-            self._rate, self._admitted, self._counted_at = (
-                (admitted - self._admitted) / elapsed,
-                admitted,
-                now,
-            )
+            self._rate = (admitted - self._admitted) / elapsed
+            self._admitted, self._counted_at = admitted, now
         return self._rate
 
     def ask_for_a_look(self, interval: float, now: float) -> bool:

@@ -30,10 +30,8 @@ LOOKS = 8  # in a service time, while they find waiters
 RAREST_LOOK = 8.0  # seconds, or a service time, to which looks that find nothing back off
 SHORT = 0.05  # seconds: a slower route is never calm, and all of its requests are timed
 TIMED, LEAST_TIMED = 200, 2  # requests a second that are enough to go by: in a calm lane, and on each route
-CALM_REVIEWS = (
-    0.02,
-    0.5,
-)  # seconds between reviews of a calm route; within these, one for a FEW timed requests
+# Seconds between reviews of a calm route. Within these, it has one for every FEW timed requests.
+SOONEST_REVIEW, LATEST_REVIEW = 0.02, 0.5
 
 
 class Reviewer(Protocol):
@@ -79,7 +77,7 @@ class RouteWatch:
         return self._earned > 0
 
     def issue_passes(self, now: float) -> Passes:
-        self._passes.issue(self._earned, self._calm_below - self.own_lane.in_flight, now + CALM_REVIEWS[1])
+        self._passes.issue(self._earned, self._calm_below - self.own_lane.in_flight, now + LATEST_REVIEW)
         return self._passes
 
     def _load(self) -> int:
@@ -121,7 +119,7 @@ class RouteWatch:
             stats.miss(sample, permit.request.deadline)
         stats.end(sample, outcome, now)
         if self._calm_below and (sample.lost or now - sample.started > LATE * sample.baseline.latency):
-            self._next_review = min(self._next_review, stats.mark.at + CALM_REVIEWS[0])
+            self._next_review = min(self._next_review, stats.mark.at + SOONEST_REVIEW)
         if self.group is not None:
             self.group.end(stats, sample, now)
             self.last_served = now if outcome is SERVED else self.last_served
@@ -162,9 +160,8 @@ class RouteWatch:
             self._earned = earned
         else:
             self._stop_earning()
-        soonest, latest = CALM_REVIEWS
-        wait = 0.0 if stats.evidence else min(latest, FEW * (earned + 1) / (own or 1.0))
-        self._calm_below, self._next_review = most, now + max(soonest, wait)
+        wait = 0.0 if stats.evidence else min(LATEST_REVIEW, FEW * (earned + 1) / (own or 1.0))
+        self._calm_below, self._next_review = most, now + max(SOONEST_REVIEW, wait)
         return None
 
     def _load_by_chance(self, throughput: float) -> float:
