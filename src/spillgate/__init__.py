@@ -3,6 +3,7 @@
 from spillgate.runtime.backoff import Backoff
 from spillgate.runtime.block import context
 from spillgate.runtime.context import RequestContext, current
+from spillgate.runtime.detached import Detached, carry, detach
 from spillgate.runtime.metering import charge, identify, reserve
 from spillgate.runtime.shedder import Shedder
 from spillgate.runtime.snapshot import Snapshot
@@ -14,6 +15,7 @@ from spillgate.terms import Criticality, Reason, Refused
 __all__ = [
     "Backoff",
     "Criticality",
+    "Detached",
     "Quota",
     "Reason",
     "Refused",
@@ -23,9 +25,11 @@ __all__ = [
     "Shedder",
     "Snapshot",
     "Tenant",
+    "carry",
     "charge",
     "context",
     "current",
+    "detach",
     "identify",
     "reserve",
 ]

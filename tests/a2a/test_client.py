@@ -4,15 +4,15 @@ import asyncio
 
 import httpx
 import pytest
-from a2a.client import A2AClientError, AgentCardResolutionError, ClientConfig
-from a2a.helpers import new_text_message
-from a2a.types import CancelTaskRequest, GetTaskRequest, Role, SendMessageRequest, TaskState
+from a2a.client import A2AClientError, ClientConfig
 
 import spillgate
 from spillgate import Backoff
+from spillgate.a2a_sdk import state_of
 from spillgate.client.a2a import connect
 from spillgate.testing import refusing
 from tests.support.agents import Agent
+from tests.support.sdk import cancel_task, get_task, send
 from tests.support.virtual import now, virtual
 
 
@@ -26,11 +26,6 @@ def two_agents():
     return [Agent(url=f"http://agent{n}/") for n in range(2)]
 
 
-async def send(client, script, **names):
-    request = SendMessageRequest(message=new_text_message(script, role=Role.ROLE_USER, **names))
-    return [event async for event in client.send_message(request)][0].task  # noqa: RUF015
-
-
 @pytest.mark.parametrize("streaming", [False, True])
 @virtual
 async def test_a_refused_message_is_sent_again_and_makes_one_task(streaming):
@@ -41,7 +36,7 @@ async def test_a_refused_message_is_sent_again_and_makes_one_task(streaming):
         await send(client, "1")
 
     assert agent.shedder.snapshot().refused == 1
-    assert await agent.states() == ["COMPLETED"] * 2
+    assert await agent.states() == ["completed"] * 2
 
 
 @pytest.mark.parametrize("streaming", [False, True])
@@ -58,7 +53,7 @@ async def test_a_task_that_went_to_another_agent_is_followed_there(streaming, sa
     await send(client, "1", task_id=task.id)
 
     assert (full.executor.begun, spare.executor.begun) == (["5"], ["ask", "1"])
-    assert (await client.get_task(GetTaskRequest(id=task.id))).status.state == TaskState.TASK_STATE_COMPLETED
+    assert state_of(await get_task(client, task.id)) == "completed"
 
 
 @pytest.mark.parametrize("name", ["task_id", "context_id"])
@@ -85,9 +80,9 @@ async def test_a_cancel_is_sent_though_messages_are_throttled_and_the_deadline_h
             await send(client, "1")
 
     with spillgate.context(time_left=0):
-        cancelled = await client.cancel_task(CancelTaskRequest(id=task.id))
+        cancelled = await cancel_task(client, task.id)
 
-    assert cancelled.status.state == TaskState.TASK_STATE_CANCELED
+    assert state_of(cancelled) == "canceled"
 
 
 @virtual
@@ -98,7 +93,7 @@ async def test_one_clients_routing_does_not_steer_another():
         "http://agent1": httpx.ASGITransport(second.app),
     }
     client = await client_of(first, second)
-    await client.get_task(GetTaskRequest(id=(await send(client, "ask")).id))
+    await get_task(client, (await send(client, "ask")).id)
 
     await send(await connect("http://agent1", mounts=mounts, verify=False), "1")
 
@@ -127,8 +122,8 @@ async def test_an_agent_that_was_down_at_first_is_used_once_it_is_back():
 
     options = {"transport": httpx.MockTransport(net), "backoff": Backoff(attempts=1, clock=now)}
     async with await connect(["http://agent0", "http://agent1"], **options) as client:
-        with pytest.raises(AgentCardResolutionError):  # and not "no such task"
-            await client.get_task(GetTaskRequest(id=task))
+        with pytest.raises(A2AClientError, match="agent card"):  # and not "no such task"
+            await get_task(client, task)
         down = False
 
-        assert (await client.get_task(GetTaskRequest(id=task))).id == task
+        assert (await get_task(client, task)).id == task

@@ -2,7 +2,9 @@ import asyncio
 
 import pytest
 
+from spillgate.wire.a2a import state_name
 from tests.support.agents import Agent, task_in
+from tests.support.sdk import only_1x
 from tests.support.virtual import virtual
 
 CLAIMS = {"spillgate-criticality": "sheddable", "spillgate-timeout-ms": "2000", "spillgate-job": "j1"}
@@ -27,7 +29,7 @@ async def test_each_task_of_a_stranger_is_a_job_of_its_own_with_no_deadline():
     first, second = agent.executor.contexts
     assert first[:2] == ("critical", None)
     assert len({first[2], second[2], "j1", None}) == 4
-    assert await agent.states() == ["COMPLETED"] * 2
+    assert await agent.states() == ["completed"] * 2
 
 
 @virtual
@@ -38,8 +40,8 @@ async def test_a_task_that_returns_at_once_is_not_bound_by_its_calls_timeout():
         await agent.start("10", headers=CLAIMS)
         await asyncio.sleep(11)
 
-    assert await agent.states() == ["COMPLETED"] * 8
-    assert "FAILED" in (await agent.send("10", headers=CLAIMS)).body.decode()
+    assert await agent.states() == ["completed"] * 8
+    assert "failed" in (await agent.send("10", headers=CLAIMS)).body.decode().lower()
 
 
 @pytest.mark.parametrize("script", ["100", "silent"])
@@ -49,8 +51,8 @@ async def test_cancelling_at_the_deadline_ends_the_task(script):
 
     call = await agent.send(script, headers=CLAIMS)
 
-    assert (call.answered_at, task_in(call)["status"]["state"]) == (2, "TASK_STATE_FAILED")
-    assert (await agent.states(), agent.executor.running, agent.in_flight) == (["FAILED"], 0, 0)
+    assert (call.answered_at, state_name(task_in(call)["status"]["state"])) == (2, "failed")
+    assert (await agent.states(), agent.executor.running, agent.in_flight) == (["failed"], 0, 0)
 
 
 @virtual
@@ -62,9 +64,10 @@ async def test_a_task_can_be_given_a_deadline_of_its_own():
     before = await agent.states()
     await asyncio.sleep(2)
 
-    assert (before, await agent.states()) == (["WORKING"], ["FAILED"])
+    assert (before, await agent.states()) == (["working"], ["failed"])
 
 
+@only_1x
 @virtual
 async def test_a_follow_up_whose_deadline_passed_behind_another_execution_does_not_start():
     agent = Agent(limit=2, trust=True)
@@ -75,6 +78,6 @@ async def test_a_follow_up_whose_deadline_passed_behind_another_execution_does_n
 
     assert (agent.executor.begun, await agent.states(), agent.in_flight) == (
         ["20 ask"],
-        ["INPUT_REQUIRED"],
+        ["input-required"],
         0,
     )

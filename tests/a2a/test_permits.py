@@ -4,8 +4,10 @@ import asyncio
 
 import pytest
 
+from spillgate.a2a_sdk import IS_OLD
 from spillgate.runtime.driver import Driver
 from tests.support.agents import Agent, task_in
+from tests.support.sdk import only_1x
 from tests.support.virtual import settle, virtual
 
 
@@ -19,7 +21,7 @@ async def test_tasks_that_outlive_their_calls_never_pass_the_limit(max_wait):
 
     admitted = sum(call.status == 200 for call in calls)
     assert {call.status for call in calls} == {200, 429}
-    assert await agent.states() == ["COMPLETED"] * admitted
+    assert await agent.states() == ["completed"] * admitted
     assert (agent.executor.most, agent.in_flight) == (4, 0)
 
 
@@ -35,11 +37,12 @@ async def test_the_permit_stays_after_the_caller_has_gone(method):
     during = agent.in_flight
     await asyncio.sleep(4)
 
-    assert (during, agent.in_flight, await agent.states()) == (1, 0, ["COMPLETED"])
+    assert (during, agent.in_flight, await agent.states()) == (1, 0, ["completed"])
 
 
 @pytest.mark.parametrize(
-    ("script", "state"), [("raise", "FAILED"), ("refused", "FAILED"), ("ask", "INPUT_REQUIRED")]
+    ("script", "state"),
+    [("raise", "submitted" if IS_OLD else "failed"), ("refused", "failed"), ("ask", "input-required")],
 )
 @virtual
 async def test_every_exit_returns_the_permit(script, state):
@@ -58,7 +61,7 @@ async def test_a_cancel_passes_a_full_agent_and_frees_the_slot():
 
     cancel = await agent.rpc("CancelTask", {"id": task}, {"spillgate-timeout-ms": "0"})
 
-    assert (cancel.status, agent.in_flight, await agent.states()) == (200, 0, ["CANCELED"])
+    assert (cancel.status, agent.in_flight, await agent.states()) == (200, 0, ["canceled"])
 
 
 @virtual
@@ -71,6 +74,20 @@ async def test_a_message_for_an_unknown_task_returns_its_permit():
     assert agent.in_flight == 0
 
 
+@pytest.mark.skipif(not IS_OLD, reason="1.x runs them in turn")
+@virtual
+async def test_a_follow_up_that_runs_beside_an_execution_needs_a_slot_of_its_own():
+    agent = Agent(limit=2)
+    task = await agent.start("5")
+
+    calls = await asyncio.gather(*(agent.send("1", task=task, at_once=True) for _ in range(5)))
+    await asyncio.sleep(10)
+
+    assert sorted(call.status for call in calls) == [200, 429, 429, 429, 429]
+    assert (agent.executor.most, agent.in_flight) == (2, 0)
+
+
+@only_1x
 @pytest.mark.parametrize(("first", "executed"), [("2 raise", 1), ("2 ask", 2)])
 @virtual
 async def test_a_follow_up_behind_an_execution_holds_no_slot_until_its_turn(first, executed):
@@ -94,9 +111,9 @@ async def test_an_executor_that_waits_for_input_lends_its_slot_and_then_queues_f
     await agent.start("20")
     await asyncio.sleep(15)
 
-    assert await agent.states() == ["AUTH_REQUIRED", "WORKING"]
+    assert await agent.states() == ["auth-required", "working"]
     await asyncio.sleep(7)
-    assert (await agent.states(), agent.in_flight) == (["COMPLETED"] * 2, 0)
+    assert (await agent.states(), agent.in_flight) == (["completed"] * 2, 0)
 
 
 @pytest.mark.parametrize("turns", range(1, 40, 2))

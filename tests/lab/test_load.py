@@ -118,6 +118,7 @@ def test_a_stall_in_the_tester_counts_as_latency_and_is_reported():
 
 
 def test_ctrl_c_returns_the_run_so_far():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     with stub_server() as stub:
         stream = Stream(steps=[Step(100, 60)])
         run = run_load(stub.url, [stream], on_progress=lambda _: signal.raise_signal(signal.SIGINT))

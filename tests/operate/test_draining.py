@@ -59,7 +59,7 @@ async def test_a_draining_agent_answers_polls_and_its_shutdown_waits_for_tasks(h
     await lifespan
 
     assert [call.status for call in calls] == [429, 200, 503]
-    assert await agent.states() == ["COMPLETED"]
+    assert await agent.states() == ["completed"]
 
 
 def test_an_app_that_drains_on_sigterm_still_starts_under_a_test_client():

@@ -5,14 +5,17 @@ import json
 import threading
 
 import httpx
+import httpx2
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from mcp import Client, MCPError
+from mcp.client.streamable_http import streamable_http_client
 from mcp.server.mcpserver import MCPServer
 
 import spillgate
-from spillgate import Shedder
+from spillgate import Backoff, Shedder
+from spillgate.client.httpx2 import AsyncClient
 from spillgate.server.mcp import ShedMiddleware
 from spillgate.testing import refusing
 from spillgate.wire.mcp import read_envelope
@@ -47,6 +50,51 @@ def test_the_client_sees_a_refusal_and_its_session_goes_on(served, mode):
     error, text = asyncio.run(session())
 
     assert (error.code, error.data, text) == (503, {"reason": "overload", "retryAfterMs": 1200}, "sheddable")
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+def test_refusals_that_our_client_gives_up_on_or_makes_itself_keep_their_reason_and_hint(served, mode):
+    async def session():
+        http, errors = AsyncClient(backoff=Backoff(attempts=1)), []
+        async with http, Client(streamable_http_client(served[0], http_client=http), mode=mode) as client:
+            with refusing(retry_after=1.2):
+                for _ in range(60):
+                    with pytest.raises(MCPError) as caught:
+                        await client.call_tool("tier")
+                    errors.append(caught.value.error)
+        return errors
+
+    errors = asyncio.run(session())
+
+    assert {(error.code, error.data["reason"]) for error in errors} == {(503, "overload")}
+    hints = [error.data["retryAfterMs"] for error in errors]
+    assert min(hints) == 1200 < max(hints)  # the throttle's own are jittered
+
+
+@pytest.mark.parametrize("json_response", [False, True])
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+def test_a_tool_that_fails_after_its_model_was_refused_says_so(mode, json_response):
+    server = MCPServer("test")
+
+    @server.tool()
+    async def ask(status: int, check: bool) -> str:
+        model = httpx2.MockTransport(lambda request: httpx2.Response(status, headers={"retry-after": "7"}))
+        answer = await AsyncClient(transport=model).post("http://model")
+        return str(answer.raise_for_status() if check else answer)
+
+    async def session(url):
+        async with Client(url + "/mcp", mode=mode) as client:
+            cases = [(429, True), (500, True), (429, False)]
+            return [
+                await client.call_tool("ask", {"status": status, "check": check}) for status, check in cases
+            ]
+
+    with on_uvicorn(ShedMiddleware(server.streamable_http_app(json_response=json_response))) as url:
+        results = asyncio.run(session(url))
+
+    causes = [(each.is_error, (each.meta or {}).get("spillgate/failure")) for each in results]
+    assert causes == [(True, {"reason": "overload", "retryAfterMs": 7000}), (True, None), (False, None)]
+    assert results[0].content[-1].text.endswith("Try again in 7 s.")
 
 
 @pytest.mark.filterwarnings("ignore:.*ping")

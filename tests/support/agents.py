@@ -2,34 +2,34 @@
 
 import asyncio
 import json
-from itertools import count
+from contextlib import asynccontextmanager
 
-from a2a.helpers import new_task_from_user_message
 from a2a.server.agent_execution import AgentExecutor
-from a2a.server.context import ServerCallContext
-from a2a.server.request_handlers import DefaultRequestHandler
-from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes, create_rest_routes
-from a2a.server.tasks import InMemoryTaskStore, TaskUpdater
-from a2a.types import ListTasksRequest, TaskState
+from a2a.server.tasks import TaskUpdater
 from starlette.applications import Starlette
+from starlette.routing import Mount
 
 import spillgate
-from examples.agent import card_at
-from spillgate import Shedder
+from spillgate import Shedder, a2a_sdk
 from spillgate.server.a2a import protect
+from tests.support import sdk
 from tests.support.asgi import Call
-from tests.support.virtual import now
-
-_ids = count(1)
+from tests.support.virtual import now, settle
 
 
 class Scripted(AgentExecutor):
-    """Each word is a step: seconds to work, or "ask", "wait-for-auth", "raise" or "refused"."""
+    """Each word is a step: seconds to work, or "ask", "wait-for-auth", "fail", "raise" or "refused".
+
+    Any other word names one of `steps`. With `catches`, it fails its task for an error, as frameworks do.
+    """
 
     def __init__(self):
+        self.steps = {}
+        self.catches = False
         self.running = self.most = 0
         self.begun = []
         self.contexts = []
+        self.tenants = []
 
     async def execute(self, context, event_queue):
         self.running += 1
@@ -37,8 +37,13 @@ class Scripted(AgentExecutor):
         self.begun.append(context.get_user_input())
         current = spillgate.current()
         self.contexts.append((current.criticality.label, current.time_left, current.job))
+        self.tenants.append(current.tenant)
         try:
             await self._follow(context, event_queue)
+        except Exception:
+            if not self.catches:
+                raise
+            await TaskUpdater(event_queue, context.task_id, context.context_id).failed()
         finally:
             self.running -= 1
 
@@ -46,18 +51,24 @@ class Scripted(AgentExecutor):
         if context.get_user_input().startswith("silent"):
             await asyncio.sleep(100)
         if context.current_task is None:
-            await event_queue.enqueue_event(new_task_from_user_message(context.message))
+            await event_queue.enqueue_event(a2a_sdk.submitted_task(context))
         task = TaskUpdater(event_queue, context.task_id, context.context_id)
         await task.start_work()
         for step in context.get_user_input().split():
             if step == "ask":
-                return await task.requires_input()
+                return (
+                    await task.requires_input(final=True) if a2a_sdk.IS_OLD else await task.requires_input()
+                )
             if step == "wait-for-auth":
                 await task.requires_auth()
                 await asyncio.sleep(10)
                 await task.start_work()
             elif step in ("raise", "refused"):
                 raise RuntimeError if step == "raise" else spillgate.Refused(spillgate.Reason.OVERLOAD, 1)
+            elif step == "fail":
+                return await task.failed()
+            elif step in self.steps:
+                await self.steps[step]()
             else:
                 await asyncio.sleep(float(step))
         return await task.complete()
@@ -67,54 +78,63 @@ class Scripted(AgentExecutor):
 
 
 def unguarded(url="http://agent/", **options):
-    executor, card = Scripted(), card_at(url)
-    handler = DefaultRequestHandler(executor, InMemoryTaskStore(), card, **options)
-    routes = create_agent_card_routes(card) + create_jsonrpc_routes(handler, "/", enable_v0_3_compat=True)
-    return Starlette(routes=routes + create_rest_routes(handler, enable_v0_3_compat=True)), handler
+    card = sdk.card_at(url)
+    handler = sdk.handler_of(Scripted(), card, **options)
+    routes, rest = sdk.routes_of(handler, card)
+    return Starlette(routes=routes + ([Mount("", rest)] if rest else [])), handler
 
 
 class Agent:
-    def __init__(self, limit=1, max_wait=0, url="http://agent/", shedder=None, **options):
+    def __init__(self, limit=1, max_wait=0, url="http://agent/", shedder=None, guard=protect, **options):
+        """`guard` takes the bare app and the options, and returns the app to serve."""
         self.shedder = shedder or Shedder(limit=limit, max_wait=max_wait, clock=now)
-        self.app, self.handler = unguarded(url)
+        app, self.handler = unguarded(url)
         self.executor = self.handler.agent_executor
-        protect(self.app, self.handler, shedder=self.shedder, **options)
+        self.path = "/"
+        self.app = guard(app, shedder=self.shedder, **options)
 
     @property
     def in_flight(self):
         snapshot = self.shedder.snapshot()
         return snapshot.in_flight + snapshot.stalled + snapshot.subscriptions
 
-    def post(self, path, body, headers=None, version="1.0"):
+    def post(self, path, body, headers=None, version=sdk.VERSION):
         headers = {"a2a-version": version, "content-type": "application/json", **(headers or {})}
         return Call(self.app, path, "POST", headers, json.dumps(body).encode())
 
-    def rpc(self, method, params, headers=None, version="1.0"):
-        return self.post(
-            "/", {"jsonrpc": "2.0", "id": "r7", "method": method, "params": params}, headers, version
-        )
+    def rpc(self, method, params, headers=None, version=sdk.VERSION):
+        method = sdk.OLD_METHODS.get(method, method) if version == "0.3" else method
+        request = {"jsonrpc": "2.0", "id": "r7", "method": method, "params": params}
+        return self.post(self.path, request, headers, version)
 
     def send(self, script, task=None, at_once=False, headers=None, method="SendMessage"):
-        params = {"message": message(script, task), "configuration": {"returnImmediately": at_once}}
-        return self.rpc(method, params, headers)
+        return self.rpc(method, sdk.params_of(script, task, at_once), headers)
 
     async def start(self, script, **options):
         """The new task's id."""
         return task_in(await self.send(script, at_once=True, **options))["id"]
 
     async def states(self):
-        page = await self.handler.task_store.list(ListTasksRequest(page_size=100), ServerCallContext())
-        return sorted(TaskState.Name(task.status.state).removeprefix("TASK_STATE_") for task in page.tasks)
-
-
-def message(script, task=None):
-    return {
-        "messageId": f"m{next(_ids)}",
-        "role": "ROLE_USER",
-        "parts": [{"text": script}],
-        "taskId": task or "",
-    }
+        await settle()
+        return sorted(a2a_sdk.state_of(task) for task in await sdk.stored_tasks(self.handler))
 
 
 def task_in(call):
-    return json.loads(call.body)["result"]["task"]
+    result = json.loads(call.body)["result"]
+    return result.get("task", result)
+
+
+@asynccontextmanager
+async def started(app):
+    """Run the app's lifespan as a server does. It raises what a failed start-up says."""
+    incoming, outgoing = asyncio.Queue(), asyncio.Queue()
+    running = asyncio.create_task(app({"type": "lifespan", "state": {}}, incoming.get, outgoing.put))
+    incoming.put_nowait({"type": "lifespan.startup"})
+    if (answer := await outgoing.get())["type"] == "lifespan.startup.failed":
+        await asyncio.gather(running, return_exceptions=True)
+        raise ChildProcessError(answer["message"])
+    try:
+        yield
+    finally:
+        incoming.put_nowait({"type": "lifespan.shutdown"})
+        await running

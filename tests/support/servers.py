@@ -24,7 +24,8 @@ from spillgate import Reason, Refused, ShedMiddleware
 from spillgate.server import mcp, wsgi
 from spillgate.server.a2a import protect
 from spillgate.server.grpc import AioShedInterceptor, ShedInterceptor
-from tests.support.agents import message, unguarded
+from tests.support.agents import unguarded
+from tests.support.sdk import params_of
 from tests.support.waiting import PATIENCE, eventually
 
 
@@ -192,7 +193,7 @@ class A2a(Http):
         return stack.enter_context(on_uvicorn(protect(app, handler, shedder=work.shedder, **options)))
 
     def request(self, script, headers):
-        body = {"message": message("0"), "metadata": {"script": script}}
+        body = {**params_of("0"), "metadata": {"script": script}}
         return self.client.post(
             "/message:send", content=json.dumps(body), headers={"a2a-version": "1.0", **headers}
         )

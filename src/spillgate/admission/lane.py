@@ -55,6 +55,7 @@ class Permit:
     lender: Permit | None = None  # it runs in the slot of this outer work, and has none of its own
     loan: Permit | None = None  # the inner work that runs in its slot
     heirs: deque[Ticket] | None = None  # inner work that waits, and may have the slot next
+    sharers: int = 0  # holders beyond the first, for work that was detached from it
     let_down: bool = False  # a call that it made ended in a refusal, or used up its retries
     outcome: Outcome = Outcome.SERVED  # the holder may change this before the release
 

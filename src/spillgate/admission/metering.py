@@ -5,6 +5,7 @@ from dataclasses import replace
 from spillgate.admission.lane import Permit
 from spillgate.admission.request import Request
 from spillgate.admission.scheduler import QUOTA, Scheduler, longest_wait_for_price
+from spillgate.admission.tenancy.plans import TOKENS
 from spillgate.terms import Refusal
 
 
@@ -16,9 +17,16 @@ class Metering:
         books = self._scheduler.books
         return books is not None and books.over_quota(request, False, now)
 
-    def charge(self, permit: Permit, resource: str, amount: float, now: float) -> None:
+    def charge(self, permit: Permit, resource: str, amount: float, now: float, counted: bool = False) -> None:
+        """`counted` says that our client read the amount in an answer, and not that the handler gave it."""
         if (books := self._scheduler.books) is not None:
+            if resource in TOKENS and permit.tab is not None:
+                amount = permit.tab.not_yet_billed(resource, amount, counted)
             books.quotas.bill(permit.request.tenant, resource, amount, permit.tab, now)
+
+    def count_tokens(self, permit: Permit, used: int, made: int, now: float) -> None:
+        for resource, amount in zip(TOKENS, (used + made, used, made), strict=True):
+            self.charge(permit, resource, amount, now, counted=True)
 
     def quota_left(self, permit: Permit, resource: str, now: float) -> float | None:
         books = self._scheduler.books

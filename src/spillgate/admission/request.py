@@ -37,6 +37,7 @@ class Request:
     block: bool = False  # it comes from `admit()`, and not from a server
     firm: bool = False  # it waits for its turn however long that takes, and only its deadline refuses it
     trusted: bool = True  # else its deadline can only shorten its wait
+    work_deadline: float | None = None  # for work that outlives the answer, where that is not `deadline`
 
 
 @dataclass(slots=True, eq=False)

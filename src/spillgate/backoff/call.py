@@ -69,6 +69,10 @@ class Errand:
         self._trail = self._trail or trail_of(self.address.path, self.topic())
         return self._trail
 
+    def subject(self) -> Hashable:
+        """What it asks for, so that one model's or tool's answer is not taken for another's."""
+        return self.address.origin, self.kind, self.trail()
+
     def key(self, destination: str) -> Key:
         return Key(destination, self.criticality, self.tenant, self.kind)
 

@@ -1,35 +1,39 @@
 """The official A2A client, over our transport: it backs off, and goes to another agent when one refuses."""
 
 import asyncio
+import inspect
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import aclosing, contextmanager
 from contextvars import Context, ContextVar
 from dataclasses import dataclass, replace
+from functools import wraps
 from typing import Any
 
+from spillgate import a2a_sdk
 from spillgate.backoff.call import Attempt
 from spillgate.backoff.places import Address, Places
 from spillgate.extras import needs
 from spillgate.runtime.checks import require
 from spillgate.runtime.log import logger
+from spillgate.runtime.setbacks import note_setback
+from spillgate.terms import Reason, Refusal, Refused
+from spillgate.wire.a2a import EXTENSION_URI
+from spillgate.wire.failures import read_failure
 
 with needs("a2a"):
-    from a2a.client import A2ACardResolver, Client, ClientCallContext, ClientConfig, ClientFactory
-    from a2a.client.interceptors import AfterArgs, BeforeArgs, ClientCallInterceptor
-    from a2a.types import AgentCard, GetTaskRequest, SendMessageRequest, Task
-    from a2a.utils.errors import A2AError, TaskNotFoundError
+    from a2a.client import A2ACardResolver, Client, ClientCallInterceptor, ClientConfig, ClientFactory
+    from a2a.types import AgentCard, Task
 
     from spillgate.client.httpx import AsyncClient
     from spillgate.client.httpx_family import AsyncCarrier
 
-__all__ = ["connect"]
+__all__ = ["connect", "overload_in"]
 
 REMEMBERED = 50_000  # tasks and contexts; the home of any other task is found by asking each agent
 
 RETRY_CARDS = 5.0  # seconds between looks for an agent whose card could not be read
-
-_KEY = "spillgate.steering"
 
 
 async def connect(
@@ -50,8 +54,7 @@ async def connect(
     http = _Http(**options)
     try:
         factory = ClientFactory(replace(config, httpx_client=http))
-        group = _Group(listed, http, lambda card: factory.create(card, [*interceptors, router]))
-        router = _Router(http, group)
+        group = _Group(listed, http, lambda card: factory.create(card, interceptors=[*interceptors]))
         errors = await group.read_cards()
         if not group.clients:
             raise errors[0]
@@ -62,6 +65,7 @@ async def connect(
         logger.warning("an agent's card could not be read, so it is left out until it can be: %s", error)
     client = group.clients[0]
     close = client.close
+    _Router(http, group).steer(client)
 
     async def close_all() -> None:
         group.stop_looking()
@@ -69,6 +73,19 @@ async def connect(
 
     vars(client)["close"] = close_all  # the SDK leaves an HTTP client that it was given open
     return client
+
+
+def overload_in(event: Any) -> Refused | None:
+    """Why a task failed, if it was for overload, a quota or its deadline; and when to try again.
+
+    It takes a task, or anything that the client yields. Unlike after a refusal, some work has been done.
+    """
+    cause = read_failure(a2a_sdk.status_metadata(a2a_sdk.event_in(event)).get(EXTENSION_URI))
+    if cause is None:
+        return None
+    refused = Refused(cause.reason, cause.retry_after)
+    refused.midway = True  # so that `guard()` does not take it for a promise, should it be raised
+    return refused
 
 
 class _Group:
@@ -122,20 +139,20 @@ class _Group:
 
 def _bases(clients: list[Any]) -> list[Address]:
     """A request is resent as it is, so the agents must speak alike."""
-    interfaces = [client._interface for client in clients]
-    dialects = {(each.protocol_binding, each.protocol_version[:3], each.tenant) for each in interfaces}
-    if len(dialects) > 1 or (len(clients) > 1 and interfaces[0].protocol_binding == "GRPC"):
+    interfaces = [a2a_sdk.interface_of(client) for client in clients]
+    dialects = {(binding, tenant) for _, binding, tenant in interfaces}
+    if len(dialects) > 1 or (len(clients) > 1 and interfaces[0][0] is None):
         raise ValueError(
             f"equivalent agents need the same HTTP binding, version and tenant, got {sorted(dialects)}"
         )
-    return list(dict.fromkeys(Address.parse(each.url) for each in interfaces))
+    return list(dict.fromkeys(Address.parse(url or "grpc") for url, _, _ in interfaces))
 
 
 @dataclass(slots=True)
 class _Steering:
-    """One call's way between the interceptor, which sees tasks, and the carrier, which sees endpoints."""
+    """One call's way between the router, which sees tasks, and the carrier, which sees endpoints."""
 
-    http: object  # the variable outlasts the call, and must not steer another client's
+    http: object  # an interceptor's own calls, through another client, must not be steered
     places: Places
     pinned: bool
     home: str | None
@@ -143,7 +160,7 @@ class _Steering:
     answered_by: str | None = None
 
 
-_STEERING: ContextVar[_Steering | None] = ContextVar(_KEY, default=None)
+_STEERING: ContextVar[_Steering | None] = ContextVar("spillgate.steering", default=None)
 
 
 class _Carrier(AsyncCarrier):
@@ -152,6 +169,7 @@ class _Carrier(AsyncCarrier):
         steering = _STEERING.get()
         self._steering = steering = steering if steering is not None and steering.http is client else None
         if steering is not None:
+            self.note_agent_call()
             self.errand.places, self.errand.pinned, self.errand.home = (
                 steering.places,
                 steering.pinned,
@@ -170,88 +188,105 @@ class _Http(AsyncClient):
     carrier = _Carrier
 
 
-class _Router(ClientCallInterceptor):
+@contextmanager
+def _steered(steering: _Steering) -> Iterator[None]:
+    token = _STEERING.set(steering)
+    try:
+        yield
+    finally:
+        _STEERING.reset(token)
+
+
+class _Router:
     """Sends whatever names a task, or a known context, only to the agent that holds it."""
 
     def __init__(self, http: object, group: _Group) -> None:
         self._http = http
         self._group = group
         self._homes: OrderedDict[str, str] = OrderedDict()
+        self._get_task = group.clients[0].get_task
 
-    async def before(self, args: BeforeArgs) -> None:
-        context = args.context or ClientCallContext()
-        steering = context.state.get(_KEY)
-        if steering is None:
-            self._group.look_for_missing(urgently=False)
-            task_id, context_id = _names_in(args.input)
-            home = await self._home_of(task_id, args, context) if task_id else self._homes.get(context_id)
-            roams = (
-                isinstance(args.input, SendMessageRequest) and not args.input.message.task_id and home is None
-            )
-            steering = _Steering(self._http, self._group.places, not roams, home)
-            args.context = _steered(context, steering)
-        _STEERING.set(steering)
+    def steer(self, client: Client) -> None:
+        """Replace each method that sends a request."""
+        for name, method in inspect.getmembers(client, inspect.ismethod):
+            if name in Client.__abstractmethods__ and "request" in inspect.signature(method).parameters:
+                vars(client)[name] = self._steering(name, method)
 
-    async def _home_of(self, task_id: str, args: BeforeArgs, context: ClientCallContext) -> str | None:
-        if task_id in self._homes or self._group.is_single:
-            return self._homes.get(task_id)
+    def _steering(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        async def unary(request: Any, **options: Any) -> Any:
+            with _steered(steering := await self._plan(name, request, options)):
+                return self._learn(await method(request, **options), steering)
+
+        async def streaming(request: Any, **options: Any) -> AsyncIterator[Any]:
+            steering = await self._plan(name, request, options)
+            async with aclosing(method(request, **options)) as events:
+                with _steered(steering):  # the request is sent in the first step
+                    event = await anext(events, None)
+                while event is not None:
+                    yield self._learn(event, steering)
+                    event = await anext(events, None)
+
+        return wraps(method)(streaming if inspect.isasyncgenfunction(method) else unary)
+
+    async def _plan(self, name: str, request: Any, options: dict[str, Any]) -> _Steering:
+        self._group.look_for_missing(urgently=False)
+        task_id, context_id = _names_in(request)
+        if task_id:
+            question = a2a_sdk.question_about(task_id, request)
+            home = await self._home_of(question, options.get("context"), name == "cancel_task")
+        else:
+            home = self._homes.get(context_id)
+        message = a2a_sdk.message_in(request)
+        roams = message is not None and not message.task_id and home is None
+        return _Steering(self._http, self._group.places, not roams, home)
+
+    async def _home_of(self, question: Any, context: Any, vital: bool) -> str | None:
+        if question.id in self._homes or self._group.is_single:
+            return self._homes.get(question.id)
         group, asked = self._group, set[Address]()
-        home, doubt = await self._ask_around(task_id, asked, args, context)
+        home, doubt = await self._ask_around(question, asked, context, vital)
         if home is None and (look := group.look_for_missing(urgently=True)) is not None:
             doubt = next(iter(await asyncio.shield(look)), doubt)
         if home is None:
-            home, later_doubt = await self._ask_around(task_id, asked, args, context)
+            home, later_doubt = await self._ask_around(question, asked, context, vital)
             doubt = later_doubt or doubt
         if home is None and doubt is not None:  # the agent that could not say may be the one
             raise doubt
         return home
 
     async def _ask_around(
-        self, task_id: str, asked: set[Address], args: BeforeArgs, context: ClientCallContext
+        self, question: Any, asked: set[Address], context: Any, vital: bool
     ) -> tuple[str | None, BaseException | None]:
         """The agent that has the task, among those not `asked` yet; or else why one could not say."""
-        group = self._group
-        question = GetTaskRequest(id=task_id, history_length=0, tenant=getattr(args.input, "tenant", ""))
-        doubt = None
-        for base in [each for each in group.places.groups[0] if each not in asked]:
+        places, doubt = self._group.places, None
+        for base in [each for each in places.groups[0] if each not in asked]:
             asked.add(base)
-            steering = _Steering(self._http, group.places, True, base.name, args.method == "cancel_task")
             try:
-                await group.clients[0].get_task(question, context=_steered(context, steering))
-            except TaskNotFoundError:
-                continue
-            except A2AError as error:
-                doubt = error
+                with _steered(_Steering(self._http, places, True, base.name, vital)):
+                    await self._get_task(question, context=context)
+            except a2a_sdk.CallError as error:
+                doubt = doubt if a2a_sdk.is_not_found(error) else error
             else:
                 return base.name, None
         return None, doubt
 
-    async def after(self, args: AfterArgs) -> None:
-        steering = args.context.state.get(_KEY) if args.context else None
-        if steering is None or steering.answered_by is None or self._group.is_single:
-            return
-        for name in filter(None, _names_of(args.result)):
-            self._homes[name] = steering.answered_by
-            self._homes.move_to_end(name)
-        while len(self._homes) > REMEMBERED:
-            self._homes.popitem(last=False)
-
-
-def _steered(context: ClientCallContext, steering: _Steering) -> ClientCallContext:
-    """A copy, as the user may pass one context to many calls."""
-    return context.model_copy(update={"state": {**context.state, _KEY: steering}})
+    def _learn(self, result: Any, steering: _Steering) -> Any:
+        event = a2a_sdk.event_in(result)
+        if (overload := overload_in(event)) is not None:  # should the task that called it fail for that
+            reason = Reason.EXPIRED if overload.reason is Reason.EXPIRED else Reason.OVERLOAD
+            note_setback(self, Refusal(reason, overload.retry_after))
+        if steering.answered_by is not None and not self._group.is_single:
+            task_id = event.id if isinstance(event, Task) else getattr(event, "task_id", "")
+            for name in filter(None, (task_id, getattr(event, "context_id", ""))):
+                self._homes[name] = steering.answered_by
+                self._homes.move_to_end(name)
+            while len(self._homes) > REMEMBERED:
+                self._homes.popitem(last=False)
+        return result
 
 
 def _names_in(request: Any) -> tuple[str, str]:
     """The task and the context that a request is about."""
-    if isinstance(request, SendMessageRequest):
-        message = request.message
-        return message.task_id or next(iter(message.reference_task_ids), ""), message.context_id
+    if (message := a2a_sdk.message_in(request)) is not None:
+        return message.task_id or next(iter(message.reference_task_ids or ()), ""), message.context_id or ""
     return getattr(request, "task_id", None) or getattr(request, "id", ""), getattr(request, "context_id", "")
-
-
-def _names_of(result: Any) -> tuple[str, ...]:
-    if hasattr(result, "DESCRIPTOR") and "payload" in result.DESCRIPTOR.oneofs_by_name:
-        result = getattr(result, result.WhichOneof("payload") or "message")
-    task_id = result.id if isinstance(result, Task) else getattr(result, "task_id", "")
-    return task_id, getattr(result, "context_id", "")

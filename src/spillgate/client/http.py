@@ -10,19 +10,21 @@ from typing import Any, Generic, TypeVar
 
 from spillgate.backoff.call import Attempt, Errand, LocalRefusal
 from spillgate.backoff.places import Address, is_under
+from spillgate.client.usage import reader_for
 from spillgate.runtime.backoff import Backoff
 from spillgate.runtime.chance import attempt_id
 from spillgate.runtime.checks import require
 from spillgate.runtime.context import OUTSIDE, current
 from spillgate.terms import Heard, Refused, Reply
-from spillgate.wire.a2a import Kind, kind_of
+from spillgate.wire.a2a import Kind, is_old_call, kind_of
 from spillgate.wire.claims import CLAIM_HEADERS, read_claims, write_claims
 from spillgate.wire.jobs import digest_of, is_private, luck_of
-from spillgate.wire.mcp import is_housekeeping
+from spillgate.wire.mcp import is_housekeeping, is_rpc, read_envelope, rpc_error
 from spillgate.wire.promise import REFUSED
-from spillgate.wire.refusals import DO_NOT_RETRY, OVERLOAD_STATUSES, Headers, RefusalWriter
+from spillgate.wire.refusals import DO_NOT_RETRY, OVERLOAD_STATUSES, Headers, RefusalWriter, with_body
 from spillgate.wire.replies import ACCEPTED, IDEMPOTENT, read_reply
 from spillgate.wire.topics import topic_of
+from spillgate.wire.usage import UsageReader
 
 R = TypeVar("R")
 
@@ -88,14 +90,19 @@ class HttpCarrier(ABC, Generic[R]):
             self._tier_stated, self._job = context.stated, context.job
             errand.criticality, errand.tenant = context.criticality, context.tenant
         errand.kind = "read" if request.method in ("GET", "HEAD") else "write"
+        self._body, self._is_rpc = body or b"", False
         if body:
-            errand.topic, errand.vital = partial(topic_of, body), is_housekeeping(body)
+            errand.topic = partial(topic_of, body)
+            if is_rpc(body):
+                self._is_rpc, errand.vital = True, is_housekeeping(body)
+                if is_old_call(body):
+                    self.note_agent_call()
         if not _NOTEWORTHY.isdisjoint(map(bytes.lower, dict(headers))):
-            self._read_headers([(name.lower(), value) for name, value in headers], body or b"")
+            self._read_headers([(name.lower(), value) for name, value in headers])
         if self._job is not None:
             errand.luck = luck_of(self._job, time.time())
 
-    def _read_headers(self, headers: Headers, body: bytes) -> None:
+    def _read_headers(self, headers: Headers) -> None:
         errand = self.errand
         if claims := read_claims(headers):
             self._job, self._job_stated = claims.job or self._job, claims.job is not None
@@ -109,10 +116,15 @@ class HttpCarrier(ABC, Generic[R]):
                 errand.retried_above = True
             elif name == b"mcp-session-id":
                 errand.vital |= self.request.method == "DELETE"
-            elif name == b"a2a-version":  # a task lives with one agent, and only `client.a2a` knows which
-                kind = kind_of(self.request.method, errand.address.path, body)
-                errand.kind, errand.pinned, errand.vital = kind.value, True, kind is Kind.CANCEL
-                errand.idempotent |= kind is not Kind.MESSAGE
+            elif name == b"a2a-version":
+                self.note_agent_call()
+
+    def note_agent_call(self) -> None:
+        """A task lives with one agent, and only `client.a2a` knows which."""
+        errand = self.errand
+        kind = kind_of(self.request.method, errand.address.path, self._body)
+        errand.kind, errand.pinned, errand.vital = kind.value, True, kind is Kind.CANCEL
+        errand.idempotent |= kind is not Kind.MESSAGE
 
     def claims(self, attempt: Attempt, time_left: float) -> list[tuple[str, str]]:
         self._attempt_id = None if self.errand.idempotent else attempt_id()
@@ -129,9 +141,17 @@ class HttpCarrier(ABC, Generic[R]):
         return digest_of(self._job) if attempt.guarded else None
 
     def read(self, answer: Any) -> Reply:
-        if answer.status_code < 400:
-            return ACCEPTED
-        return read_reply(answer.status_code, answer.headers.get, self._attempt_id, time.time())
+        if answer.status_code >= 400:
+            return read_reply(answer.status_code, answer.headers.get, self._attempt_id, time.time())
+        # A GET only shows again what an earlier call has used.
+        charge = self.context.token_meter() if self.request.method == "POST" else None
+        if charge is not None and (reader := reader_for(answer, charge)) is not None:
+            self.show_body(answer, reader)
+        return ACCEPTED
+
+    @abstractmethod
+    def show_body(self, answer: R, reader: UsageReader) -> None:
+        """Have the reader see the decoded body, as the app reads it."""
 
     def refuse(self, local: LocalRefusal) -> R:
         writer = _WRITERS[429 if local.status == 429 else 503]
@@ -140,6 +160,9 @@ class HttpCarrier(ABC, Generic[R]):
             headers.append(DO_NOT_RETRY)
         else:
             status, headers, body = writer.write_unfinished(local.refusal)
+        if self._is_rpc:  # MCP's clients show their callers only the body
+            body = rpc_error(local.refusal, status, read_envelope(self._body).id)
+            headers = with_body(headers, b"application/json", body)
         return self.build(status, [*headers, (b"spillgate-local", local.cause.encode())], body)
 
     @abstractmethod

@@ -25,11 +25,13 @@ from spillgate.client.http import (
     is_bad_certificate,
     is_short,
 )
+from spillgate.client.usage import tap
 from spillgate.runtime.backoff import Backoff
 from spillgate.runtime.caller import NOTHING, finish
 from spillgate.terms import Refused, Reply
 from spillgate.wire.promise import is_own_error
 from spillgate.wire.refusals import Headers
+from spillgate.wire.usage import UsageReader
 
 _PHASES = ("connect", "read", "write", "pool")
 
@@ -59,6 +61,8 @@ def _readdress(request: Any, url: Any) -> None:
 
 
 class Carrier(HttpCarrier[Any]):
+    raw_pieces, decoded_pieces = "iter_raw", "iter_bytes"
+
     def __init__(self, client: "_Guarded", send: Callable[[Any], Any], request: Any) -> None:
         self._library = library = client.library
         self._send = send
@@ -99,6 +103,15 @@ class Carrier(HttpCarrier[Any]):
             return SILENT
         return BROKEN if isinstance(error, library.NetworkError | library.RemoteProtocolError) else NOTHING
 
+    def show_body(self, answer: Any, reader: UsageReader) -> None:
+        if answer.is_stream_consumed:  # a mock's answer comes whole
+            reader.feed(answer.content)
+            reader.end()
+        elif "content-encoding" in answer.headers:
+            tap(answer, [self.decoded_pieces], reader)
+        else:
+            tap(answer, [self.decoded_pieces, self.raw_pieces], reader)
+
     def _worth_draining(self, answer: Any) -> bool:
         return not answer.is_closed and is_short(answer.headers.get("content-length"))
 
@@ -123,6 +136,8 @@ class Carrier(HttpCarrier[Any]):
 
 
 class AsyncCarrier(Carrier):
+    raw_pieces, decoded_pieces = "aiter_raw", "aiter_bytes"
+
     def send(self, attempt: Attempt, time_left: float) -> Any:
         return self._send(self._copy(attempt, time_left))  # the library's own coroutine
 

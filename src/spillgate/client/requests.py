@@ -19,11 +19,13 @@ from spillgate.client.http import (
     for_the_whole_call,
     is_short,
 )
+from spillgate.client.usage import tap
 from spillgate.extras import needs
 from spillgate.runtime.backoff import Backoff
 from spillgate.runtime.caller import NOTHING, finish
 from spillgate.terms import Refused, Reply
 from spillgate.wire.refusals import Headers
+from spillgate.wire.usage import UsageReader
 
 with needs("requests"):
     import requests
@@ -121,6 +123,9 @@ class _Carrier(HttpCarrier[Response]):
         reply = super().read(answer)
         retried = reply.retryable and getattr(getattr(answer.raw, "retries", None), "history", None)
         return replace(reply, retryable=False) if retried else reply  # by the adapter's own max_retries
+
+    def show_body(self, answer: Response, reader: UsageReader) -> None:
+        tap(answer, ["iter_content"], reader)
 
     def _proxies_for(self, copy: PreparedRequest) -> dict[str, str]:
         """The call's proxies, with those that the environment chose for its first endpoint chosen anew."""

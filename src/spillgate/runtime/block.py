@@ -56,6 +56,10 @@ class _Block(RequestContext):
         return self._job or self._parent.job
 
     @property
+    def time_for_work(self) -> float:
+        return min(self._deadline - self._clock(), self._parent.time_for_work)
+
+    @property
     def time_left(self) -> float | None:
         outer = self._parent.time_left
         if self._deadline == inf:
@@ -98,17 +102,24 @@ def context(
     tenant: str | None = None,
     job: str | None = None,
     time_left: float | None = None,
+    deadline: float | None = None,
     clock: Callable[[], float] = time.monotonic,
 ) -> _Setting:
     """Set what calls and `admit()` inherit, in a `with` block or a decorated function.
 
-    A deadline can only be shortened.
+    `deadline` is in Unix time, as `carry()` gives it. An outer deadline can only be shortened.
     """
     require(isinstance(tenant, str | None), "tenant", "a string", tenant)
     allowed = f"up to {LONGEST_VALUE} visible ASCII characters, with no space"
     require(job is None or (isinstance(job, str) and is_job(job)), "job", allowed, job)
     require(time_left is None or is_number(time_left), "time_left", "a number of seconds", time_left)
+    require(deadline is None or is_number(deadline), "deadline", "a Unix time in seconds", deadline)
     terms = None if criticality is None else tier(criticality), tenant and bounded(tenant), job
-    return _Setting(
-        lambda: _Block(current(), *terms, inf if time_left is None else clock() + time_left, clock)
-    )
+
+    def new_block() -> _Block:
+        seconds = inf if time_left is None else time_left
+        if deadline is not None:
+            seconds = min(seconds, deadline - time.time())
+        return _Block(current(), *terms, clock() + seconds, clock)
+
+    return _Setting(new_block)

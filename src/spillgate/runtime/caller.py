@@ -15,7 +15,8 @@ from spillgate.runtime.calls import CALLS
 from spillgate.runtime.chance import chance
 from spillgate.runtime.context import RequestContext
 from spillgate.runtime.forks import fork_safe_lock
-from spillgate.terms import Heard, Refused, Reply
+from spillgate.runtime.setbacks import SETBACKS, note_setback
+from spillgate.terms import Heard, Reason, Refusal, Refused, Reply
 from spillgate.wire.replies import ACCEPTED
 
 R = TypeVar("R")
@@ -71,7 +72,7 @@ class Caller:
                 with lock:
                     planned = call.next(now := clock())
                 if isinstance(planned, LocalRefusal):
-                    return await _refuse(planned, context, carrier)
+                    return await _refuse(planned, errand, context, carrier)
                 if not isinstance(planned, Attempt):
                     await carrier.sleep(planned)
                     continue
@@ -87,6 +88,8 @@ class Caller:
                 with lock:
                     (call or self._take_over(errand, calm, serial, now)).cancelled(clock())
                 raise
+            if (setbacks := SETBACKS.get()) is not None and setbacks.refusals and reply is ACCEPTED:
+                note_setback(errand.subject(), None)
             with lock:
                 if call is None and calm is not None and calm.calm and reply is ACCEPTED and failure is None:
                     calm.accepted_calmly(now, clock())
@@ -116,6 +119,7 @@ class Caller:
             channel.hear(reply, Sending(next_serial(), True, now, errand.trail), now, chance())
         shared = reply.heard is Heard.REFUSED and is_under(errand.address, self.rules.places.shared)
         context.note_call(pushed_back=shared, let_down=reply.turned_away)
+        _note_end(errand, reply)
 
     async def _end(
         self,
@@ -138,17 +142,26 @@ class Caller:
         if call.settled:
             carrier.settle(ending if isinstance(ending, Exception) else ending[0])
         context.note_call(let_down=call.settled or reply.turned_away)
+        _note_end(call.errand, reply)
         if isinstance(ending, Exception):
             raise ending
         return ending[0]
 
 
-async def _refuse(local: LocalRefusal, context: RequestContext, carrier: Carrier[R]) -> R:
+def _note_end(errand: Errand, reply: Reply) -> None:
+    if SETBACKS.get() is not None and (reply.heard is Heard.REFUSED or reply.reason is Reason.EXPIRED):
+        # A quota that is used up further down is no fault of our own caller's.
+        reason = Reason.EXPIRED if reply.reason is Reason.EXPIRED else Reason.OVERLOAD
+        note_setback(errand.subject(), Refusal(reason, reply.retry_after))
+
+
+async def _refuse(local: LocalRefusal, errand: Errand, context: RequestContext, carrier: Carrier[R]) -> R:
     CALLS.count(local.endpoint, local.cause.value)
     refused = Refused(local.refusal.reason, local.refusal.retry_after, local=True)
     if substitute := await carrier.fall_back(refused):
         return substitute[0]
     context.note_call(let_down=True)
+    _note_end(errand, Reply(Heard.REFUSED, retry_after=refused.retry_after, reason=refused.reason))
     return carrier.refuse(local)
 
 

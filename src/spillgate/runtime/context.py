@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from collections.abc import Callable
 from contextvars import Context, ContextVar
 from dataclasses import replace
 from functools import partial
@@ -12,6 +13,7 @@ from spillgate.admission.request import SUBSCRIPTIONS, Request
 from spillgate.admission.tenancy.plans import CPU_SECONDS
 from spillgate.runtime.cpu import Bill, Meter
 from spillgate.runtime.driver import Driver
+from spillgate.runtime.setbacks import note_setback
 from spillgate.terms import Criticality, Refusal, Refused
 
 NO_REQUEST = Request()
@@ -64,6 +66,13 @@ class RequestContext:
         return max(0.0, self._request.deadline - self._driver.clock())
 
     @property
+    def time_for_work(self) -> float:
+        """For Spillgate's own use: the seconds left to work that goes on after the answer, or infinity."""
+        request = self._request
+        deadline = request.deadline if request.work_deadline is None else request.work_deadline
+        return inf if self._driver is None else deadline - self._driver.clock()
+
+    @property
     def under_pressure(self) -> bool:
         """Whether work like this is queueing or being refused, so that a cheaper answer would help."""
         driver = self._driver
@@ -76,6 +85,12 @@ class RequestContext:
         if self._driver is None or self._permit is None:
             return None
         return self._driver.quota_left(self._permit, resource)
+
+    def token_meter(self) -> Callable[[int, int], None] | None:
+        """For Spillgate's own use: charges input and output tokens. None unless some quota counts those."""
+        if self._driver is None or not self._driver.counts_tokens or self._permit is None:
+            return None
+        return partial(self._driver.count_tokens, self._permit)
 
     def rename(self, tenant: str | None, highest: Criticality) -> None:
         if self._request is not NO_REQUEST:
@@ -158,6 +173,7 @@ def owner() -> object:
 
 
 def refused_midway(refusal: Refusal) -> Refused:
+    note_setback(None, refusal)
     refused = Refused(refusal.reason, refusal.retry_after)
     refused.midway = True
     return refused

@@ -20,7 +20,7 @@ from spillgate.admission.gate import Gate
 from spillgate.admission.lane import Permit, Ticket
 from spillgate.admission.policy import Policy
 from spillgate.admission.request import Request
-from spillgate.admission.tenancy.plans import CPU_SECONDS
+from spillgate.admission.tenancy.plans import CPU_SECONDS, TOKENS
 from spillgate.runtime.chance import chance
 from spillgate.runtime.cpu import Meter
 from spillgate.runtime.forks import after_fork, fork_safe_lock
@@ -80,6 +80,7 @@ class Driver:
         self.paced = self.enforcing and policy.max_wait != 0
         self.meter = self._meter if policy.meters_cpu else None
         self.resources = frozenset(name for plan in policy.tenants.values() for name in plan.quotas)
+        self.counts_tokens = not self.resources.isdisjoint(TOKENS)
         if self.resources and self.link is None and (siblings := sibling_store()) is not None:
             quotas = self.gate.open_books().quotas
             quotas.most_room = min(1.0, ALL_ROOMS / siblings[1])
@@ -257,6 +258,11 @@ class Driver:
             with self.lock:
                 self.gate.metering.charge(permit, resource, amount, self.clock())
 
+    def count_tokens(self, permit: Permit, used: int, made: int) -> None:
+        """A model has reported these input and output tokens for a call of this work."""
+        if not permit.excused:
+            self.call(self.gate.metering.count_tokens, permit, used, made)
+
     def quota_left(self, permit: Permit, resource: str) -> float | None:
         return self.call(self.gate.metering.quota_left, permit, resource)
 
@@ -266,6 +272,19 @@ class Driver:
     def identify(self, permit: Permit, tenant: str | None, waited: float) -> Refusal | bool:
         """Make running work a tenant's. False if it should ask again soon."""
         return self.call(self.gate.metering.identify, permit, tenant, waited)
+
+    def share(self, permit: Permit) -> bool:
+        """Give the permit one more holder. False if it has been released."""
+        with self.lock:
+            permit.sharers += (held := permit.route is not None)
+        return held
+
+    def unshare(self, permit: Permit) -> None:
+        """One of its holders has ended. The last one releases it."""
+        with self.lock:
+            others, permit.sharers = permit.sharers, max(0, permit.sharers - 1)
+        if not others:
+            self.release(permit)
 
     def release(self, permit: Permit) -> None:
         if self.meter is not None:

@@ -91,7 +91,7 @@ class Serving(RequestContext):
         self._leave()
         if (permit := self.permit) is not None:
             self.permit = None
-            self._driver.release(permit)
+            (self._driver.unshare if permit.sharers else self._driver.release)(permit)
 
     def _leave(self) -> None:
         if self._thread is not None:

@@ -47,4 +47,4 @@ class Waved(Serving):
         self._request = NO_REQUEST
         self._leave()
         if not self._passes.finish(self, self._driver.clock() if self._passes.recorded else 0.0):
-            self._driver.release(self.permit)
+            self._driver.unshare(self.permit)

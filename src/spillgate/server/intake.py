@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from math import inf
 from typing import Generic, TypeVar
 
 from spillgate.admission.request import Request
@@ -68,4 +69,7 @@ class Intake(Generic[S]):
             route, tier, lane, now + claims.time_left - age, claims.attempt, age, tenant, claims.job, luck
         )
         request.paid = self._named_later
+        for_work = claims.result_time_left if claims.task_time_left == inf else claims.task_time_left
+        if for_work != claims.time_left:
+            request.work_deadline = now + for_work - age
         return request, request

@@ -5,7 +5,7 @@ import re
 from enum import StrEnum
 from typing import Any
 
-from spillgate.terms import Refusal
+from spillgate.terms import Outcome, Refusal
 from spillgate.wire.grpc import status_name
 from spillgate.wire.refusals import DETAILS
 
@@ -14,7 +14,16 @@ DOMAIN = "spillgate"
 RPC_REFUSED = -32000  # JSON-RPC's first code for servers; A2A reserves those from -32001
 PEEK = 512  # bytes of a body in which a client looks for the method
 
+PAUSED = ("input-required", "auth-required")
+TERMINAL = {
+    "completed": Outcome.SERVED,
+    "rejected": Outcome.DECLINED,
+    "canceled": Outcome.DECLINED,
+    "failed": Outcome.FAILED,
+}
+
 _RPC_METHOD = re.compile(rb'"method"\s*:\s*"([\w/]+)"')
+_OLD_METHOD = re.compile(rb'"method"\s*:\s*"(message/|tasks/(get|cancel|resubscribe|pushNotification))')
 _REST_CANCEL = re.compile(r"/tasks/[^/]+:cancel$")
 _REST_READ = re.compile(r"/tasks/[^/]+:subscribe$")
 
@@ -23,6 +32,25 @@ class Kind(StrEnum):
     MESSAGE = "write"
     READ = "read"
     CANCEL = "cancel"
+
+
+def is_old_call(body: bytes) -> bool:
+    """Whether a JSON-RPC request is one of protocol 0.3, whose clients send no header that says so."""
+    return _OLD_METHOD.search(body[1:PEEK].partition(b"{")[0]) is not None
+
+
+def asks_to_return_at_once(request: Any) -> bool:
+    """Of a parsed JSON-RPC request that sends a message, at either version of the protocol."""
+    try:
+        configuration = request["params"]["configuration"]
+        return configuration.get("returnImmediately") is True or configuration.get("blocking") is False
+    except (LookupError, TypeError, AttributeError):
+        return False
+
+
+def state_name(state: str) -> str:
+    """One spelling for both versions: "TASK_STATE_INPUT_REQUIRED" is "input-required"."""
+    return state.lower().removeprefix("task_state_").replace("_", "-")
 
 
 def kind_of(http_method: str, path: str, body: bytes) -> Kind:

@@ -24,12 +24,18 @@ _GRPC_UNITS = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n"
 class Claims:
     criticality: Criticality | None = None
     time_left: float = inf
-    task_time_left: float = inf  # for an agent's task, which may outlive the call
+    result_time_left: float = inf  # the same without a proxy's timeout, which covers only the answer
+    task_time_left: float = inf  # for work that may outlive the call, such as an agent's task
     attempt: int = 1
     attempt_id: bytes | None = None
     job: str | None = None
     received: float | None = None  # Unix time
     malformed: int = 0
+
+    def limit_time(self, seconds: float) -> None:
+        """The caller itself has no use for a result after this long."""
+        self.time_left = min(self.time_left, seconds)
+        self.result_time_left = min(self.result_time_left, seconds)
 
     def age(self, unix_time: float) -> float:
         """How long ago a proxy received the request."""
@@ -49,6 +55,10 @@ def _criticality(claims: Claims, value: bytes) -> None:
 
 
 def _timeout_ms(claims: Claims, value: bytes) -> None:
+    claims.limit_time(float(_matching(_NUMBER, value)) / 1000)
+
+
+def _proxy_timeout_ms(claims: Claims, value: bytes) -> None:
     claims.time_left = min(claims.time_left, float(_matching(_NUMBER, value)) / 1000)
 
 
@@ -58,7 +68,7 @@ def _task_timeout_ms(claims: Claims, value: bytes) -> None:
 
 def _grpc_timeout(claims: Claims, value: bytes) -> None:
     amount = int(_matching(_GRPC_TIMEOUT, value)[:-1])
-    claims.time_left = min(claims.time_left, amount * _GRPC_UNITS[value[-1:]])
+    claims.limit_time(amount * _GRPC_UNITS[value[-1:]])
 
 
 def _attempt(claims: Claims, value: bytes) -> None:
@@ -88,7 +98,7 @@ _READERS: dict[bytes, Callable[[Claims, bytes], None]] = {
     b"spillgate-criticality": _criticality,
     b"spillgate-timeout-ms": _timeout_ms,
     b"spillgate-task-timeout-ms": _task_timeout_ms,
-    b"x-envoy-expected-rq-timeout-ms": _timeout_ms,
+    b"x-envoy-expected-rq-timeout-ms": _proxy_timeout_ms,
     b"connect-timeout-ms": _timeout_ms,
     b"grpc-timeout": _grpc_timeout,
     b"spillgate-attempt": _attempt,

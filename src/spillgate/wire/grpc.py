@@ -40,7 +40,7 @@ def read_metadata(metadata: Metadata | None, time_remaining: float | None) -> Cl
     claims = read_claims(pairs)
     if time_remaining is not None and time_remaining < NO_DEADLINE:
         claims = claims or Claims()
-        claims.time_left = min(claims.time_left, time_remaining)
+        claims.limit_time(time_remaining)
     return claims
 
 

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from spillgate.terms import Refusal
+from spillgate.wire.failures import failure_fields, failure_text
 from spillgate.wire.refusals import DETAILS
 
 LARGEST_BODY = 4 * 2**20  # bytes, as the SDK allows by default
 CANCELLED = -32800  # the error code that the Language Server Protocol gave to that, as MCP has none
 LONGEST_NAME = 128
+FAILURE = "spillgate/failure"  # its key in a result's `_meta`
 # The SDK's client takes any error to `server/discover` for an old server, and keeps to the old protocol.
 HOUSEKEEPING = ("ping", "tasks/cancel", "server/discover")
 
@@ -45,10 +47,14 @@ def read_envelope(body: bytes, load: Callable[[bytes], object] = json.loads) -> 
     )
 
 
+def is_rpc(body: bytes) -> bool:
+    """A quick look at any request's body."""
+    return b'"jsonrpc"' in body[:256]
+
+
 def is_housekeeping(body: bytes) -> bool:
-    """For any request's body, so it parses only what may well be one."""
-    head = body[:256]
-    return b'"jsonrpc"' in head and b'"tools/call"' not in head and read_envelope(body).is_housekeeping
+    """It parses only what may well be."""
+    return b'"tools/call"' not in body[:256] and read_envelope(body).is_housekeeping
 
 
 def _id(value: object) -> RequestId | None:
@@ -57,6 +63,19 @@ def _id(value: object) -> RequestId | None:
 
 def _name(value: object) -> str:
     return value if isinstance(value, str) and len(value) <= LONGEST_NAME else ""
+
+
+def with_cause(answer: bytes, find_cause: Callable[[], Refusal | None]) -> bytes:
+    """A tool's error result gets the cause in its text and its `_meta`. Any other answer stays as it is."""
+    try:
+        message = json.loads(answer) if b'"isError"' in answer else {}
+        if (result := message["result"])["isError"] is not True or (cause := find_cause()) is None:
+            return answer
+        result["content"].append({"type": "text", "text": failure_text(cause)})
+        result["_meta"] = {**(result.get("_meta") or {}), FAILURE: failure_fields(cause)}
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return answer
+    return json.dumps(message).encode()
 
 
 def cancelled_error(request_id: RequestId) -> bytes:

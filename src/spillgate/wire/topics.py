@@ -3,14 +3,14 @@
 import json
 import re
 
-from spillgate.wire.mcp import read_envelope
+from spillgate.wire.mcp import is_rpc, read_envelope
 
 # Inside a JSON string the quotes would be escaped, so a prompt cannot be mistaken for this.
 _MODEL = re.compile(rb'"model"\s*:\s*"([^"]{1,128})"')
 
 
 def topic_of(body: bytes) -> str:
-    if b'"jsonrpc"' in body[:256]:
+    if is_rpc(body):
         envelope = read_envelope(body)
         return f"{envelope.method} {envelope.tool}"
     if len(found := _MODEL.findall(body)) < 2:

@@ -9,6 +9,7 @@ from spillgate.terms import Criticality
 ANONYMOUS = "(anonymous)"  # the one tenant of all requests with no identity
 EVERYONE = "*"
 SLOT_SECONDS, CPU_SECONDS, REQUESTS = "slot_seconds", "cpu_seconds", "requests"
+TOKENS = ("tokens", "input_tokens", "output_tokens")  # which our clients count by themselves
 
 
 class Allowance(NamedTuple):

@@ -27,6 +27,15 @@ class Tab:
     billed: dict[str, float] = field(default_factory=dict)
     unpriced: set[str] = field(default_factory=set)  # where the route had no usual cost
     closed: bool = True
+    tokens: dict[str, list[float]] | None = None  # the sums that the handler has charged, and we have counted
+
+    def not_yet_billed(self, resource: str, amount: float, counted: bool) -> float:
+        """A handler may charge the very tokens that our client counted, so only the larger sum is billed."""
+        self.tokens = self.tokens or {}
+        sums = self.tokens.setdefault(resource, [0.0, 0.0])
+        before = max(sums)
+        sums[counted] += amount
+        return max(sums) - before
 
 
 class Prices:

@@ -1,7 +1,8 @@
-"""Guards an agent built on a2a-sdk. Its work outlives the HTTP request, so the permit spans the execution.
+"""Guards an A2A agent. Its work outlives the HTTP request, so the permit spans the task's execution.
 
-`plugin` admits each call before anything is stored. `execution` holds the permit while the executor runs.
-`http` and `grpc` word a refusal for their bindings.
+`setup` has `protect()`, and `finding` looks for the agents in an app. `guard` admits each call before
+anything is stored, and `http` and `grpc` word a refusal for their bindings. Two adapters lead calls there:
+`handler` with `execution` for a2a-sdk, and `fasta2a`.
 """
 
 from spillgate.extras import needs

@@ -6,36 +6,31 @@ that turns up later waits for a slot again, ahead of all others. That second wai
 """
 
 import asyncio
+import sys
 from collections.abc import Awaitable, Callable, MutableMapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import wraps
-from secrets import token_hex
-from typing import Any
+from typing import Any, cast
 from weakref import WeakSet
 
-from a2a.helpers import new_task
 from a2a.server import agent_execution as sdk
 from a2a.server.events import Event, EventQueue
-from a2a.server.tasks import TaskUpdater
-from a2a.types import Message, Part, Task, TaskState, TaskStatusUpdateEvent
+from a2a.types import Message, Task, TaskStatusUpdateEvent
 
-from spillgate.admission.lane import Permit, Ticket
-from spillgate.admission.request import Request
+from spillgate import a2a_sdk
+from spillgate.admission.lane import Ticket
 from spillgate.runtime.driver import Driver
+from spillgate.runtime.log import logger
 from spillgate.runtime.serving import Serving
+from spillgate.runtime.setbacks import Setbacks
 from spillgate.runtime.waiting import wait_for_turn
+from spillgate.server.a2a.guard import Admitted
 from spillgate.server.agents import GUARDED
-from spillgate.terms import Outcome, Reason, Refused
+from spillgate.terms import Outcome, Reason, Refusal, Refused
+from spillgate.wire.a2a import EXTENSION_URI, PAUSED, TERMINAL
+from spillgate.wire.failures import failure_fields, failure_text
 
 EXECUTION = "spillgate.execution"  # its key in the call's state
-
-PAUSED = (TaskState.TASK_STATE_INPUT_REQUIRED, TaskState.TASK_STATE_AUTH_REQUIRED)
-TERMINAL = {
-    TaskState.TASK_STATE_COMPLETED: Outcome.SERVED,
-    TaskState.TASK_STATE_REJECTED: Outcome.DECLINED,
-    TaskState.TASK_STATE_CANCELED: Outcome.DECLINED,
-    TaskState.TASK_STATE_FAILED: Outcome.FAILED,
-}
 
 Execute = Callable[[sdk.RequestContext, EventQueue], Awaitable[None]]
 
@@ -50,13 +45,13 @@ class Line:
 
 class Execution:
     def __init__(
-        self, driver: Driver, permit: Permit, vouched: Request, lines: MutableMapping[str, Line], cancel: bool
+        self, driver: Driver, admitted: Admitted, lines: MutableMapping[str, Line], cancel: bool
     ) -> None:
         self.begun = False
         self._driver = driver
-        self._permit = permit
-        # With no job from its caller it is one itself, so that the calls it fans out share a fate.
-        self._vouched = replace(vouched, job=vouched.job or token_hex(8))
+        self._permit = admitted.permit
+        self._serving = Serving(driver, *admitted)
+        self._setbacks = Setbacks()
         self._lines = lines
         self._line: Line | None = None
         self._cancel = cancel
@@ -64,11 +59,10 @@ class Execution:
         self._has_task = self._over = self._ended = False
 
     def join_line(self, task_id: str) -> None:
-        if task_id:
-            self._line = line = self._lines.setdefault(task_id, Line())
-            if line.executing or line.waiting:
-                self._give_up_slot()
-            line.waiting.add(self)
+        self._line = line = self._lines.setdefault(task_id, Line())
+        if line.executing or line.waiting:
+            self._give_up_slot()
+        line.waiting.add(self)
 
     def call_ended(self) -> None:
         if not self.begun:
@@ -92,58 +86,65 @@ class Execution:
         self._line = line = self._lines.setdefault(request.task_id or "", Line())
         line.waiting.discard(self)
         line.executing = True
-        serving = Serving(self._driver, self._permit, self._vouched)
+        serving = self._serving
         serving.begin(asyncio.current_task(), None)
         limit = asyncio.timeout(serving.time_left if self._cancel else None)
         try:
-            async with limit:
-                waits = self._permit.route is None
-                await self._take_slot()
-                if not (waits and serving.time_left == 0):
-                    await execute(request, _Events(queue, self))
-                elif not self._has_task:  # a task that exists is left as it was
-                    raise Refused(Reason.EXPIRED)
+            with self._setbacks:
+                async with limit:
+                    waits = self._permit.route is None
+                    await self._take_slot()
+                    if not (waits and serving.time_left == 0):
+                        await execute(request, _Events(queue, self))
+                    elif not self._has_task:  # a task that exists is left as it was
+                        raise Refused(Reason.EXPIRED)
         except BaseException as error:
             serving.note_error(error)
             if limit.expired() and isinstance(error, TimeoutError):
                 serving.count_as(Outcome.ABANDONED)
-            elif serving.escaped is None:
-                if not isinstance(error, Exception):  # a task that its caller cancels is no sign of load
-                    serving.count_as(Outcome.DECLINED)
+                await self._fail(request, queue, Refusal(Reason.EXPIRED))
+            elif not isinstance(error, Exception):
+                serving.count_as(Outcome.DECLINED)  # a task that its caller cancels is no sign of load
                 raise
-            late = serving.escaped is None or serving.escaped.reason is Reason.EXPIRED
-            await self._fail(
-                request, queue, "The deadline passed." if late else "A service that it needs is overloaded."
-            )
+            elif (cause := self._setbacks.cause_of_failure(error, serving)) is None:
+                raise
+            else:
+                if serving.escaped is None:  # it may be a fault of its own, which the SDK would have logged
+                    logger.warning("a task failed: %s", failure_text(cause), exc_info=error)
+                await self._fail(request, queue, cause)
         else:
             if limit.expired():  # the executor swallowed the cancellation
-                await self._fail(request, queue, "The deadline passed.")
+                await self._fail(request, queue, Refusal(Reason.EXPIRED))
         finally:
             line.executing, self._ended = False, True
             serving.finish()
 
-    async def observe(self, event: Event) -> None:
-        self._has_task |= isinstance(event, Task)
+    async def observe(self, event: Event) -> Event:
+        """Returns the event to publish in its place."""
         self._over |= isinstance(event, Message)
         if not isinstance(event, Task | TaskStatusUpdateEvent) or self._ended:
-            return
-        state = event.status.state
+            return event
+        state, self._has_task = a2a_sdk.state_of(event), True
         if state in TERMINAL:
             self._over, self._permit.outcome = True, TERMINAL[state]
         elif state not in PAUSED:
             await self._take_slot()
         elif isinstance(event, TaskStatusUpdateEvent):  # some executors wait for the input without returning
             self._driver.release(self._permit)
+        # Frameworks report a failure while they are handling its exception.
+        if state == "failed" and (cause := self._setbacks.cause_of_failure(sys.exception(), self._serving)):
+            return _explained(event, cause)
+        return event
 
-    async def _fail(self, request: sdk.RequestContext, queue: EventQueue, why: str) -> None:
-        if self._over:
-            return
-        ids = request.task_id or "", request.context_id or ""
-        if not self._has_task:
-            history = [request.message] if request.message else None
-            await queue.enqueue_event(new_task(*ids, TaskState.TASK_STATE_SUBMITTED, history=history))
-        updater = TaskUpdater(queue, *ids)
-        await updater.failed(updater.new_agent_message([Part(text=why)]))
+    async def _fail(self, request: sdk.RequestContext, queue: EventQueue, cause: Refusal) -> None:
+        if not self._over:
+            if not self._has_task:
+                await queue.enqueue_event(a2a_sdk.submitted_task(request))
+            await queue.enqueue_event(_explained(a2a_sdk.failed_update(request), cause))
+
+
+def _explained(event: Event, cause: Refusal) -> Event:
+    return cast(Event, a2a_sdk.with_note(event, failure_text(cause), {EXTENSION_URI: failure_fields(cause)}))
 
 
 class _Events(EventQueue):
@@ -152,8 +153,14 @@ class _Events(EventQueue):
         self._execution = execution
 
     async def enqueue_event(self, event: Event) -> None:
-        await self._execution.observe(event)
-        await self._inner.enqueue_event(event)
+        await self._inner.enqueue_event(await self._execution.observe(event))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """The queue of a2a-sdk 0.3 has methods of its own, such as `close`, which change its state."""
+        if name in ("_inner", "_execution"):
+            vars(self)[name] = value
+        else:
+            setattr(self._inner, name, value)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_inner"), name)
@@ -165,7 +172,7 @@ def guard_executor(executor: sdk.AgentExecutor) -> None:
 
     @wraps(execute)
     async def guarded(context: sdk.RequestContext, event_queue: EventQueue) -> None:
-        execution = context.call_context.state.get(EXECUTION)
+        execution = context.call_context.state.get(EXECUTION) if context.call_context else None
         if execution is None or execution.begun:
             await execute(context, event_queue)
         else:

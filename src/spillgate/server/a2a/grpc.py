@@ -4,11 +4,10 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import grpc
-from a2a.server.context import ServerCallContext
 from google.protobuf.json_format import ParseDict
 from google.rpc import error_details_pb2, status_pb2  # noqa: F401 (it registers the details' types)
 
-from spillgate.server.a2a.plugin import Direct
+from spillgate.server.a2a.guard import Direct
 from spillgate.terms import Refusal
 from spillgate.wire.a2a import error_details
 from spillgate.wire.claims import Claims
@@ -28,9 +27,7 @@ class GrpcCall(Direct):
     def on_hang_up(self, callback: Callable[[], None]) -> None:
         self._context.add_done_callback(lambda context: callback() if context.cancelled() else None)
 
-    async def refuse(
-        self, refusal: Refusal, attempt_id: bytes | None, context: ServerCallContext
-    ) -> NoReturn:
+    async def refuse(self, refusal: Refusal, attempt_id: bytes | None, context: Any) -> NoReturn:
         code, message = grpc.StatusCode[status_name(refusal)], DETAILS[refusal.reason]
         fields = {"code": code.value[0], "message": message, "details": error_details(refusal)}
         status = ParseDict(fields, status_pb2.Status()).SerializeToString()

@@ -1,12 +1,11 @@
-"""A refusal over JSON-RPC or REST. The SDK would answer 200 or 500, so an ASGI layer answers in its place."""
+"""A refusal over JSON-RPC or REST. A framework would answer 200 or 500, so an ASGI layer answers for it."""
 
+import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from contextvars import ContextVar
-from typing import NoReturn
-
-from a2a.server.context import ServerCallContext
-from a2a.utils.errors import A2AError
+from typing import Any, NoReturn
 
 from spillgate.admission.lane import Permit
 from spillgate.admission.request import Request
@@ -25,10 +24,11 @@ from spillgate.wire.claims import Claims, read_claims
 from spillgate.wire.refusals import RefusalWriter, with_body
 
 _WRITER = RefusalWriter(429)
+_CALL = "spillgate.a2a"  # its key in the scope
 
 
-class _Answered(A2AError):
-    """Unwinds the SDK's handler. The caller has had its refusal."""
+class _Answered(Exception):
+    """Unwinds the framework's handler. The caller has had its refusal."""
 
 
 class HttpCall:
@@ -39,17 +39,31 @@ class HttpCall:
         self._send = send
         self._claimed = self._decided = self._answered = False
         self._start: Message | None = None
+        self._body: list[bytes] = []  # until the call is admitted
+        self.handed_on = False  # to the layer of a router further in
 
-    def claim(self, context: ServerCallContext) -> bool:
+    async def receive(self) -> Message:
+        message = await self.inbox.receive()
+        if not (self._claimed or self.handed_on) and self.is_the_agents:
+            self._body.append(message.get("body", b""))
+        return message
+
+    def parsed_body(self) -> Any:
+        """For what a framework does not pass on to its handler. None if it is not known."""
+        with suppress(ValueError, RecursionError):
+            return json.loads(b"".join(self._body))
+        return None
+
+    def claim(self, context: Any) -> bool:
         """True for the request's own call, and not for one that an executor or an ordinary route makes."""
-        if self._claimed or not (self._is_the_agents or "headers" in context.state):
+        if self._claimed or not (self.is_the_agents or "headers" in context.state):
             return False
         self._claimed = True
         return True
 
     @property
-    def _is_the_agents(self) -> bool:
-        """Whether the SDK's own endpoint serves the request, so that no code of the app's has run before."""
+    def is_the_agents(self) -> bool:
+        """Whether the framework's own endpoint serves the request, so that none of the app's code has run."""
         return is_guarded(agent_behind(self.scope.get("endpoint")))
 
     def claims(self) -> Claims | None:
@@ -57,11 +71,12 @@ class HttpCall:
 
     async def admit(self, driver: Driver, request: Request, paced: bool) -> Permit | Refusal | None:
         answer = await admit(driver, request, paced, self)
-        self._decided = isinstance(answer, Permit)
+        if isinstance(answer, Permit):
+            self._decided, self._body = True, []
         return answer
 
     def body_size(self) -> int:
-        """The SDK has read the whole body by the time that the call waits."""
+        """The framework has read the whole body by the time that the call waits."""
         length = body_length(self.scope)
         return MOST_BUFFERED if length is None else length
 
@@ -71,26 +86,31 @@ class HttpCall:
     def on_hang_up(self, callback: Callable[[], None]) -> None:
         self.inbox.listen(lambda: None if self._answered else callback())
 
-    async def refuse(
-        self, refusal: Refusal, attempt_id: bytes | None, context: ServerCallContext
-    ) -> NoReturn:
+    async def refuse(self, refusal: Refusal, attempt_id: bytes | None, context: Any) -> NoReturn:
         self.refused = True
-        if self._is_the_agents:
+        if self.is_the_agents:
             status, headers, _ = _WRITER.write(refusal, attempt_id)
         else:
             status, headers, _ = _WRITER.write_unfinished(refusal)
-        is_rpc = "request_id" in context.state
-        body = rpc_error(refusal, context.state["request_id"]) if is_rpc else rest_error(refusal, status)
+        if "request_id" in context.state:
+            body = rpc_error(refusal, context.state["request_id"])
+        elif isinstance(request := self.parsed_body(), dict) and "jsonrpc" in request:  # a2a-sdk 0.3
+            body = rpc_error(refusal, request.get("id"))
+        else:
+            body = rest_error(refusal, status)
         await send_answer(self.scope, self._send, status, with_body(headers, b"application/json", body), body)
         raise _Answered
 
     async def send(self, message: Message) -> None:
         if self.refused:
             return
+        if self.handed_on:
+            await self._send(message)
+            return
         if message["type"] == "http.response.start":
             message = without_promise(message)
             # Protocol 0.3 starts its stream before it calls the handler.
-            if not self._claimed and self._is_the_agents:
+            if not self._claimed and self.is_the_agents:
                 self._start = message
                 return
         elif self._start is not None:
@@ -102,29 +122,37 @@ class HttpCall:
         await self._send(message)
 
 
-EXCHANGE: ContextVar[HttpCall] = ContextVar("spillgate.a2a")
+EXCHANGE: ContextVar[HttpCall] = ContextVar(_CALL)
 
 
 class RefusalLayer:
+    """It stands just outside a router, so that a refusal passes through CORS and the like."""
+
     def __init__(self, app: App) -> None:
         self.app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        call = HttpCall(scope, receive, send)
+        if _CALL in scope:
+            scope[_CALL].handed_on = True
+        call = scope[_CALL] = HttpCall(scope, receive, send)
         token = EXCHANGE.set(call)
         try:
-            await self.app(scope, call.inbox.receive, call.send)
+            await self.app(scope, call.receive, call.send)
+        except Exception:
+            if not call.refused:
+                raise
         finally:
+            scope.pop(_CALL, None)
             call.inbox.close()
             EXCHANGE.reset(token)
         return None
 
 
-def hush_refusals() -> None:
+def hush_refusals(loggers: Iterable[str]) -> None:
     """The SDK logs each error that it answers, which under overload would be a flood of its own."""
-    for name in ("a2a.server.routes.jsonrpc_dispatcher", "a2a.utils.error_handlers"):
+    for name in loggers:
         logging.getLogger(name).addFilter(_is_no_refusal)
 
 

@@ -1,47 +1,46 @@
-"""`protect()`: the one call that joins the parts to an existing agent."""
+"""`protect()`: the one call that guards an agent. A `ShedMiddleware` does the same by `adopt_agents()`."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
-from a2a.plugins import ServerRequest, sequential
-from a2a.server.context import ServerCallContext
-from a2a.server.request_handlers import DefaultRequestHandler
-from a2a.types import AgentExtension
-from starlette.applications import Starlette
-from starlette.middleware import Middleware
-
+from spillgate.admission.request import Request
 from spillgate.runtime.checks import is_plain_function, require
-from spillgate.runtime.log import logger
+from spillgate.runtime.log import Hook, logger
 from spillgate.runtime.shedder import Shedder
-from spillgate.server.a2a.draining import drain_with
-from spillgate.server.a2a.execution import guard_executor
-from spillgate.server.a2a.http import EXCHANGE, RefusalLayer, hush_refusals
-from spillgate.server.a2a.plugin import AdmissionPlugin
-from spillgate.server.agents import GUARDED, agent_behind, is_guarded
+from spillgate.server.a2a.finding import Protection, agents_under, guard_agent
+from spillgate.server.a2a.guard import ServerRequest, Terms
+from spillgate.server.a2a.http import EXCHANGE
+from spillgate.server.agents import is_guarded
+from spillgate.server.asgi.types import Scope
+from spillgate.server.http.classifier import KIND
 from spillgate.server.http.headers import last_header
+from spillgate.server.http.options import HttpOptions
+from spillgate.server.http.wrapping import layers_of, routers_under
 from spillgate.server.identity import Identity, identifier
 from spillgate.server.intake import Intake
-from spillgate.server.rules import Ruling
+from spillgate.server.rules import NO_RULE, Rule, Ruling, as_rule
 from spillgate.wire.a2a import EXTENSION_URI
+from spillgate.wire.claims import Claims
 from spillgate.wire.grpc import last_value
 
-A = TypeVar("A", bound=Starlette | None)
+A = TypeVar("A")
 
 
 def protect(
     app: A,
-    handler: DefaultRequestHandler,
+    handler: object = None,
     *,
     shedder: Shedder | None = None,
-    rules: Callable[[ServerRequest], Ruling | None] | None = None,
-    trust: bool | Callable[[ServerCallContext], bool] = False,
-    tenant: Identity[ServerCallContext] | None = None,
+    rules: Callable[[Any], Ruling | None] | None = None,
+    trust: bool | Callable[[Any], bool] = False,
+    tenant: Identity[Any] | None = None,
     cancel: bool = False,
 ) -> A:
-    """Guard an agent on all of its bindings. The app and the handler are changed in place.
+    """Guard the agents in an app, on all of their bindings. The app is changed in place, and returned.
 
     Args:
-        app: The Starlette or FastAPI app with the handler's routes; None if it serves gRPC alone.
+        app: A Starlette or FastAPI app, as agent frameworks make them; None if `handler` serves gRPC alone.
+        handler: The one request handler to guard. By default they are found by the app's routes.
         shedder: For a fixed limit or other options, or to read its `snapshot()`.
         rules: Gives a call its criticality, or a `Rule`.
         trust: Whether callers may raise their tier, name a job and have their deadline passed on.
@@ -49,19 +48,13 @@ def protect(
             own `tenant` field is not authenticated, and is not used.
         cancel: Stop an execution when a trusted deadline passes, even mid-write, and fail its task.
     """
-    require(
-        isinstance(app, Starlette | None), "app", "a Starlette or FastAPI app, or None for gRPC alone", app
-    )
-    require(isinstance(handler, DefaultRequestHandler), "handler", "a2a-sdk's DefaultRequestHandler", handler)
+    router = next((each for each, _ in routers_under(app)), None)
+    allowed = "a Starlette or FastAPI app, or None with a handler that serves gRPC alone"
+    require(router is not None or (app is None and handler is not None), "app", allowed, app)
     require(isinstance(shedder, Shedder | None), "shedder", "a Shedder", shedder)
-    require(
-        rules is None or is_plain_function(rules), "rules", "a plain function of the ServerRequest", rules
-    )
+    require(rules is None or is_plain_function(rules), "rules", "a plain function of the call", rules)
     require(isinstance(cancel, bool), "cancel", "True or False", cancel)
-    if is_guarded(handler):
-        raise ValueError("this handler is protected already; call protect() once for each handler")
-    if app is not None:
-        _check_app(app, handler)
+    _check_order(app, handler)
     shedder = shedder or Shedder()
     intake = Intake(shedder.driver, trust, identifier(tenant, _user_in, _header_in, shedder.driver))
     if shedder.tuning.sources.switched_off:
@@ -71,48 +64,76 @@ def protect(
         if settings.get(name) and not given:
             logger.warning("the setting http.%s is for middleware; for an agent, pass it to protect()", name)
 
-    # The user's plugins go first, so that one which authenticates keeps strangers out of the queue.
-    plugins = handler._plugins = sequential(
-        handler.plugins, AdmissionPlugin(handler, shedder, rules, intake, cancel)
-    )
-    if handler.plugins is not plugins:
-        raise RuntimeError("Spillgate cannot guard this version of a2a-sdk")
-    guard_executor(handler.agent_executor)
-    setattr(handler, GUARDED, True)
-    shedder.driver.runs_tasks = True
-    if app is not None:
-        if not any(layer.cls is cast(object, RefusalLayer) for layer in app.user_middleware):
-            # Innermost, so that a refusal passes through CORS and the like as any other answer does.
-            app.user_middleware.append(Middleware(RefusalLayer))
-        drain_with(app, shedder)
-        hush_refusals()
+    rule_for = Hook("rules", lambda call: as_rule(rules and rules(call)), NO_RULE)
+    terms = Terms(shedder.driver, rule_for, intake.requests, cancel, explicit=True)
+    if handler is not None:
+        guard_agent(handler, terms)
+    if router is not None:
+        Protection(router, shedder, terms, only=handler)
     return app
 
 
-def _user_in(context: ServerCallContext) -> str | None:
+def _check_order(app: object, handler: object) -> None:
+    agents = [agent for agent, _, _ in agents_under(app)]
+    if is_guarded(handler) or (handler is None and agents and all(map(is_guarded, agents))):
+        raise ValueError("this agent is protected already; call protect() once for each")
+    if any(hasattr(each, "user_middleware") and each.middleware_stack is not None for each in layers_of(app)):
+        raise RuntimeError("protect() must be called before the app starts")
+    # A route's handler with no executor may well be a wrapper around this one.
+    if (
+        handler is not None
+        and handler not in agents
+        and any(hasattr(each, "agent_executor") for each in agents)
+    ):
+        raise ValueError("the app's A2A routes use another handler; add this one's routes before protect()")
+
+
+def _user_in(context: Any) -> Any:
     return context.user.user_name if context.user.is_authenticated else None
 
 
-def _header_in(context: ServerCallContext, name: bytes) -> bytes | None:
+def _header_in(context: Any, name: bytes) -> bytes | None:
     if "grpc_context" in context.state:
         return last_value(context.state["grpc_context"].invocation_metadata(), name)
     return last_header(EXCHANGE.get().scope, name)
 
 
-def _check_app(app: Starlette, handler: DefaultRequestHandler) -> None:
-    if app.middleware_stack is not None:
-        raise RuntimeError("protect() must be called before the app starts")
-    if not any(agent is handler for agent in _agents(app.routes)) and any(_agents(app.routes)):
-        raise ValueError("the app's A2A routes use another handler; add this one's routes before protect()")
+def adopt_agents(
+    app: object, shedder: Shedder, intake: Intake[Scope], options: HttpOptions, on_news: Callable[[], None]
+) -> None:
+    """Guard the agents that no `protect()` does, with the options of a middleware around them."""
+    strangers: Intake[object] = Intake(shedder.driver, False, None)
+
+    def scope_of_call() -> Scope | None:
+        """None for a call that did not come through the middleware, as over gRPC."""
+        exchange = EXCHANGE.get(None)
+        return exchange.scope if exchange is not None and KIND in exchange.scope else None
+
+    def rule_for(call: ServerRequest) -> Rule:
+        if (scope := scope_of_call()) is None:
+            return NO_RULE
+        kind = scope[KIND]
+        criticality = kind.request.criticality if kind.tier_is_ruled else None
+        return Rule(
+            criticality=criticality, lane=kind.own_lane, exempt=bool(kind.exempt and kind.exempt(scope))
+        )
+
+    def requests(
+        context: Any, ruled: Request, tier_is_ruled: bool, claims: Claims | None, now: float
+    ) -> tuple[Request, Request]:
+        if (scope := scope_of_call()) is None:
+            return strangers.requests(context, ruled, tier_is_ruled, claims, now)
+        return intake.requests(scope, ruled, tier_is_ruled, claims, now)
+
+    terms: Terms | str = Terms(shedder.driver, rule_for, requests, options.cancel, explicit=False)
+    if options.tenant == "app":  # a task is admitted only after the app's dependencies have run
+        terms = 'with tenant="app", write protect(app, tenant=...), from spillgate.server.a2a'
+    Protection(next(routers_under(app))[0], shedder, terms, on_news=on_news)
 
 
-def _agents(routes: list[Any]) -> list[object]:
-    found = [agent_behind(getattr(route, "endpoint", None)) for route in routes]
-    nested = (agent for route in routes for agent in _agents(getattr(route, "routes", [])))
-    return [*filter(None, found), *nested]
-
-
-def extension() -> AgentExtension:
+def extension() -> Any:
     """For `AgentCapabilities(extensions=[...])`: tells callers that the agent keeps the wire contract."""
+    from spillgate import a2a_sdk  # FastA2A has none
+
     description = "Refuses excess work before it begins, with a retry delay. Reads criticality and deadlines."
-    return AgentExtension(uri=EXTENSION_URI, description=description, required=False)
+    return a2a_sdk.types.AgentExtension(uri=EXTENSION_URI, description=description, required=False)

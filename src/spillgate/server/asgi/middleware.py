@@ -13,6 +13,7 @@ from spillgate.runtime.pacer import Pacer
 from spillgate.runtime.serving import Serving
 from spillgate.runtime.shedder import Shedder
 from spillgate.runtime.waving import Waved
+from spillgate.server.agents import agents_are_possible
 from spillgate.server.asgi.answers import send_answer, send_not_ready
 from spillgate.server.asgi.cancelling import run_until_useless
 from spillgate.server.asgi.cors import answer_through, cors_inside
@@ -22,9 +23,10 @@ from spillgate.server.asgi.stalls import Stalls
 from spillgate.server.asgi.startup import built_by_starlette, check_names, fail_startup
 from spillgate.server.asgi.types import App, Receive, Scope, Send
 from spillgate.server.asgi.waiting import wait_in_queue
-from spillgate.server.http.classifier import Classifier, Kind, Rules
+from spillgate.server.http.classifier import KIND, Classifier, Kind, Rules
 from spillgate.server.http.headers import expects_continue, header, last_header
 from spillgate.server.http.options import HttpOptions
+from spillgate.server.http.wrapping import routers_under
 from spillgate.server.identity import Identity, identifier
 from spillgate.server.intake import Intake
 from spillgate.server.rules import is_readiness
@@ -85,7 +87,7 @@ class ShedMiddleware:
                 "hold": hold,
             }
             options = self.options = HttpOptions.of(given, self.shedder.tuning.options.http)
-            self._classifier = Classifier(app, options.rules)
+            self._classifier = Classifier(app, options.rules, self._guard_agents)
             driver, later = self.shedder.driver, options.tenant == "app"
             identify = identifier(None if later else options.tenant, _user_in, last_header, driver)
             self.intake = Intake(driver, options.trust, identify, named_later=later)
@@ -100,6 +102,7 @@ class ShedMiddleware:
         self.offered: dict[int, Offer] = {}  # at the door, by the id of the request's scope
         self._holding = Holding(options.hold) if options.hold else None
         self._cancel = options.cancel
+        self._seeks_agents = False
         self._loops: dict[AbstractEventLoop, tuple[Pacer, Stalls]] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -108,9 +111,12 @@ class ShedMiddleware:
             return await fail_startup(scope, receive, send, self.mistake)
         driver, http = self._driver, scope["type"] == "http"
         if driver.off or not (http or scope["type"] == "websocket"):
+            if scope["type"] == "lifespan":
+                self._guard_agents()
             return await self.app(scope, receive, send)
         kind = self.classify(scope, scope)
         if kind.unguarded:
+            scope[KIND] = kind
             return await self.app(scope, receive, send)
         if kind.exempt is not None and kind.exempt(scope):
             if driver.unready and is_readiness(scope["path"]):
@@ -176,6 +182,17 @@ class ShedMiddleware:
             serving.finish()
             if inbox is not None:
                 inbox.close()
+
+    def _guard_agents(self) -> None:
+        """An A2A agent's tasks outlive their requests, so a limit on requests would leave them uncapped."""
+        if agents_are_possible() and not (self._seeks_agents or self.shedder.tuning.sources.switched_off):
+            self._seeks_agents = True
+            if next(routers_under(self.app), None) is not None:
+                from spillgate.server.a2a.setup import adopt_agents  # it needs Starlette
+
+                adopt_agents(
+                    self.app, self.shedder, self.intake, self.options, self._classifier.forget_routes
+                )
 
     def reword(
         self, scope: Scope, refusal: Refusal, answer: tuple[int, Headers, bytes]

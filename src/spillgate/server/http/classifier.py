@@ -28,6 +28,8 @@ LONGEST_CACHED = 256  # characters
 
 WEBSOCKET = "WEBSOCKET"  # stands for the method that it lacks
 
+KIND = "spillgate.kind"  # where the scope of an unguarded request has its `Kind`, for an agent's guard
+
 K = TypeVar("K")
 Rules = Mapping[str, Ruling] | Callable[[Scope], Ruling | None]
 
@@ -46,10 +48,12 @@ class Kind:
 
 
 class Classifier:
-    def __init__(self, app: object, rules: Rules | None) -> None:
+    def __init__(self, app: object, rules: Rules | None, prepare: Callable[[], None] | None = None) -> None:
+        """`prepare` is called before the app's routes are read."""
         allowed = 'a mapping such as {"POST /orders": Rule(...)}, or a plain function of the scope'
         require(isinstance(rules, Mapping | None) or is_plain_function(rules), "rules", allowed, rules)
         self._app = app
+        self._prepare = prepare
         self._table = RuleTable(rules if isinstance(rules, Mapping) else {})
         self._function = (
             Hook("rules", lambda scope: as_rule(rules(scope)), NO_RULE) if callable(rules) else None
@@ -101,12 +105,14 @@ class Classifier:
             exempt = _is_preflight
         lane = SUBSCRIPTIONS if method == WEBSOCKET else rule.lane or DEFAULT_LANE
         request = rule.request(route or f"{method} {template.path}", lane)
-        unguarded = template.unguarded and rule.exempt is None
+        unguarded = template.is_agents or (template.unguarded and rule.exempt is None)
         note_success = None if template.candidate is None else partial(self._note_success, template.candidate)
         return Kind(request, exempt, rule.criticality is not None, unguarded, note_success)
 
     def _look_at_app(self, scope: Scope) -> Router:
         """Not before the first request, as routes may be added after the middleware."""
+        if self._prepare is not None:
+            self._prepare()
         router = self._router = router_of(self._app, scope.get("app"))
         # FastAPI puts its `root_path` into the scope only when it is called.
         fastapi = getattr(sys.modules.get("fastapi"), "FastAPI", ())
@@ -116,6 +122,10 @@ class Classifier:
         for pattern in self._table.unmatched(routes) if routes else ():
             logger.warning("the rule for %r matches none of the app's routes", pattern)
         return router
+
+    def forget_routes(self) -> None:
+        self._router = None
+        self._by_path.clear()
 
     def _note_success(self, shape: str) -> None:
         if isinstance(self._router, Shapes) and self._router.note_success(shape):

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from spillgate.server.agents import needs_no_http_guard
+from spillgate.server.agents import agent_behind, is_card, is_guarded
 from spillgate.server.http.shortlist import Outline, Shortlist, outline_of
-from spillgate.server.http.wrapping import layers_of
+from spillgate.server.http.wrapping import layers_of, unfolded
 from spillgate.server.rules import HEALTH_PATHS
 
 FIRST_SHAPES = 64  # are routes at first sight; a later one must earn its place
@@ -30,9 +30,10 @@ class Template(NamedTuple):
     path: str
     mount: str = ""  # the part of it at which a sub-app is mounted
     literal: bool = False  # the app has a route for exactly this path
-    unguarded: bool = False  # it is the status page, or `protect()` guards it
+    unguarded: bool = False  # it is the status page, or an agent's card
     methods: frozenset[str] = frozenset()  # all, if none is named
     candidate: str | None = None  # the shape that it would have, once that is known to be a route
+    is_agents: bool = False  # it leads to an A2A agent that has a guard of its own
 
 
 UNMATCHED = Template("(unmatched)")
@@ -86,9 +87,7 @@ def _by_regex(routes: Iterable[tuple[Template, str]]) -> _Table:
 
 
 def _starlette_routes(routes: list[Any], mount: str, mount_regex: str) -> Iterator[tuple[Template, str]]:
-    # FastAPI keeps included routers folded up; this opens them, with their prefixes.
-    unfold = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
-    for route in unfold(routes):
+    for route in unfolded(routes):
         inner = getattr(route, "routes", None)
         if inner == []:  # a mounted app that is wrapped in middleware hides its own
             found = (getattr(layer, "routes", None) for layer in layers_of(getattr(route, "app", None)))
@@ -99,8 +98,9 @@ def _starlette_routes(routes: list[Any], mount: str, mount_regex: str) -> Iterat
         path = mount + route.path
         regex = mount_regex + _without_names(_unanchored(compiled.pattern))
         if inner is None:
-            agent = needs_no_http_guard(getattr(route, "endpoint", None))
-            yield Template(path, mount, "{" not in path, agent, _methods(route)), regex
+            endpoint = getattr(route, "endpoint", None)
+            template = Template(path, mount, "{" not in path, is_card(endpoint), _methods(route))
+            yield template._replace(is_agents=is_guarded(agent_behind(endpoint))), regex
         else:
             prefix = regex.removesuffix("/(?:.*)")
             yield from _starlette_routes(inner, path, prefix)

@@ -1,5 +1,6 @@
-"""Looks through middleware, to the apps that it wraps."""
+"""Looks through middleware to the apps that it wraps, and into routers that are folded up."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,3 +14,21 @@ def layers_of(app: object) -> Iterator[Any]:
             return
         yield app
         app = getattr(app, "app", None) or getattr(app, "application", None)
+
+
+def unfolded(routes: list[Any]) -> Iterator[Any]:
+    """FastAPI keeps included routers folded up; this opens them, with their prefixes."""
+    return iter(getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)(routes))
+
+
+def routers_under(app: object, path: str = "", depth: int = DEEPEST) -> Iterator[tuple[Any, str]]:
+    """The app's Starlette router and those mounted in it, outermost first, each with its path."""
+    router_type: Any = getattr(sys.modules.get("starlette.routing"), "Router", ())
+    routers = (getattr(layer, "router", layer) for layer in layers_of(app))
+    router = next((each for each in routers if isinstance(each, router_type)), None)
+    if router is not None and depth:
+        yield router, path
+        for route in unfolded(router.routes):
+            if getattr(route, "routes", None) is not None:  # a Mount or a Host
+                place = getattr(route, "host", None) or getattr(route, "path", None) or ""
+                yield from routers_under(route.app, path + place, depth - 1)

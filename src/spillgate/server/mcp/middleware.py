@@ -13,6 +13,7 @@ from spillgate.server.asgi.inbox import READ_AHEAD, peek
 from spillgate.server.asgi.types import App, Receive, Scope, Send
 from spillgate.server.http.classifier import Kind
 from spillgate.server.http.headers import header
+from spillgate.server.mcp.failures import ENVELOPE, ExplainingFailures
 from spillgate.server.mcp.sessions import Sessions
 from spillgate.server.rules import Rule, Ruling, as_rule
 from spillgate.terms import Refusal
@@ -21,7 +22,6 @@ from spillgate.wire.refusals import Headers, with_body
 
 MOST_ROUTES = 256  # methods and tools; callers can make names up
 
-_ENVELOPE = "spillgate.mcp"
 _PASSES = Rule(exempt=True)
 _LISTENS = Rule(route="listen", lane=SUBSCRIPTIONS, exempt=False)
 
@@ -40,7 +40,7 @@ class ShedMiddleware(middleware.ShedMiddleware):
         require(isinstance(tools, Mapping | None), "tools", "a mapping of names to rules", tools)
         require(isinstance(path, str) and path.startswith("/"), "path", 'a path such as "/mcp"', path)
         super().__init__(app, **options)
-        self.app = self._sessions = Sessions(app)
+        self.app = self._sessions = Sessions(ExplainingFailures(app))
         self._tools = {name: as_rule(ruling) for name, ruling in (tools or {}).items()}
         self.classify = self._classify_message
         self._path = path.rstrip("/")
@@ -52,7 +52,7 @@ class ShedMiddleware(middleware.ShedMiddleware):
         envelope = Envelope()
         if scope["method"] == "POST" and header(scope, b"expect") is None:
             envelope, receive = await _peek_at_envelope(receive, bool(self._tools))
-        scope = {**scope, _ENVELOPE: envelope}
+        scope = {**scope, ENVELOPE: envelope}
         if (session := header(scope, b"mcp-session-id")) is not None:
             if envelope.cancels is not None:
                 self._sessions.cancel(session, envelope.cancels)
@@ -64,7 +64,7 @@ class ShedMiddleware(middleware.ShedMiddleware):
         return await super().__call__(scope, receive, send)
 
     def _classify_message(self, scope: Scope, source: Scope) -> Kind:
-        if (envelope := scope.get(_ENVELOPE)) is None or scope["method"] not in ("GET", "POST", "DELETE"):
+        if (envelope := scope.get(ENVELOPE)) is None or scope["method"] not in ("GET", "POST", "DELETE"):
             return self._classifier.classify(scope, source)
         if scope["method"] == "DELETE" or envelope.is_housekeeping:
             return self._classifier.classify(scope, source, _PASSES)
@@ -82,7 +82,7 @@ class ShedMiddleware(middleware.ShedMiddleware):
         self, scope: Scope, refusal: Refusal, answer: tuple[int, Headers, bytes]
     ) -> tuple[int, Headers, bytes]:
         """MCP's clients show their callers only the body."""
-        if (envelope := scope.get(_ENVELOPE)) is None:
+        if (envelope := scope.get(ENVELOPE)) is None:
             return answer
         body = rpc_error(refusal, answer[0], envelope.id)
         return answer[0], with_body(answer[1], b"application/json", body), body

@@ -1,0 +1,163 @@
+"""Admits each call to an agent, before its framework stores or changes anything."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import inf
+from secrets import token_hex
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+from spillgate.admission.lane import Permit, Ticket
+from spillgate.admission.request import DEFAULT_LANE, READS, SUBSCRIPTIONS, Request
+from spillgate.runtime.context import current
+from spillgate.runtime.driver import Driver
+from spillgate.runtime.waiting import admit, wait_for_turn
+from spillgate.server.a2a.http import EXCHANGE
+from spillgate.server.rules import Rule
+from spillgate.terms import Reason, Refusal, Refused
+from spillgate.wire.claims import Claims
+
+MESSAGES = ("send_message", "send_message_streaming")
+NEVER_REFUSED = ("cancel_task", "get_extended_agent_card")
+
+
+class ServerRequest(Protocol):
+    """A call, as a2a-sdk's plugins see it from version 1.4."""
+
+    method: str
+    payload: Any
+    context: Any  # the SDK's ServerCallContext, or one with the same `state` and `user`
+
+
+@dataclass
+class AgentCall:
+    """A `ServerRequest` where the framework has none."""
+
+    method: str
+    payload: Any
+    context: Any
+
+
+class Binding(Protocol):
+    """The way by which a call came."""
+
+    def claims(self) -> Claims | None: ...
+
+    async def admit(self, driver: Driver, request: Request, paced: bool) -> Permit | Refusal | None:
+        """None if the caller left meanwhile."""
+
+    def on_hang_up(self, callback: Callable[[], None]) -> None: ...
+
+    async def refuse(self, refusal: Refusal, attempt_id: bytes | None, context: Any) -> NoReturn: ...
+
+
+class Direct:
+    """A call to the agent by code in this process."""
+
+    def claims(self) -> Claims | None:
+        return None
+
+    async def admit(self, driver: Driver, request: Request, paced: bool) -> Permit | Refusal | None:
+        return await admit(driver, request, paced=False)
+
+    def on_hang_up(self, callback: Callable[[], None]) -> None:
+        pass
+
+    async def refuse(self, refusal: Refusal, attempt_id: bytes | None, context: Any) -> NoReturn:
+        raise Refused(refusal.reason, refusal.retry_after)
+
+
+def binding_of(context: Any) -> Binding:
+    """Ask once for each call, as an HTTP request is claimed by its first."""
+    if "grpc_context" in context.state:
+        from spillgate.server.a2a.grpc import GrpcCall  # only such an agent has grpcio
+
+        return GrpcCall(context.state["grpc_context"])
+    exchange = EXCHANGE.get(None)
+    return exchange if exchange is not None and exchange.claim(context) else Direct()
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the operator has said, to `protect()` or to a middleware that found the agent."""
+
+    driver: Driver
+    rule_for: Callable[[ServerRequest], Rule]
+    # `Intake.requests`, with the call's context for its source.
+    requests: Callable[[Any, Request, bool, Claims | None, float], tuple[Request, Request]]
+    cancel: bool
+    explicit: bool  # they were given to `protect()`, which wants to hear of any call that goes round it
+
+
+class Admitted(NamedTuple):
+    permit: Permit
+    vouched: Request  # what its work sees, and passes on
+
+
+class AgentGuard:
+    def __init__(self, terms: Terms, name: str) -> None:
+        """`name` tells its routes from those of other agents under the same shedder."""
+        self.terms = terms
+        self.driver = terms.driver
+        self._name = name
+
+    @property
+    def cancels_late_work(self) -> bool:
+        return self.terms.cancel and self.driver.enforcing
+
+    async def admit(
+        self,
+        call: ServerRequest,
+        binding: Binding,
+        *,
+        task_time: Callable[[Claims], float],
+        follow_up: bool = False,
+        crowded: bool = False,
+    ) -> Admitted | None:
+        """None for a call that needs no permit. A refusal is answered, and then raises.
+
+        Args:
+            task_time: Which of the call's timeouts also bounds the task that it starts.
+            follow_up: It is for a task that is open.
+            crowded: Too many wait for that task already.
+        """
+        driver, rule = self.driver, self.terms.rule_for(call)
+        if call.method in NEVER_REFUSED or rule.exempt:
+            return None
+        claims, is_message = binding.claims(), call.method in MESSAGES
+        request, vouched = self._requests(call, rule, claims, task_time)
+        if follow_up or not is_message:
+            request = replace(request, follow_up=follow_up, inner=True)
+        answer: Permit | Refusal | None
+        if crowded and driver.enforcing:
+            answer = Refusal(Reason.OVERLOAD, 1.0)
+        elif is_message and (parent := current().parent_permit(driver, rule.lane)) is not None:
+            # A guarded route of the app's own has made the call, and may hold the last slot.
+            offered = driver.offer_inner(request, parent)
+            answer = await wait_for_turn(driver, offered) if isinstance(offered, Ticket) else offered
+        else:
+            answer = await binding.admit(driver, request, driver.paced and request.lane != SUBSCRIPTIONS)
+        if not isinstance(answer, Permit):
+            attempt_id = claims.attempt_id if claims else None
+            await binding.refuse(answer or Refusal(Reason.STALE), attempt_id, call.context)
+        if is_message:
+            # With no job from its caller a task is one itself, so that the calls it fans out share a fate.
+            vouched = replace(vouched, job=vouched.job or token_hex(8))
+        return Admitted(answer, vouched)
+
+    def _requests(
+        self, call: ServerRequest, rule: Rule, claims: Claims | None, task_time: Callable[[Claims], float]
+    ) -> tuple[Request, Request]:
+        """Where a task outlives its call, the call's timeout bounds only its wait."""
+        now, wait_left = self.driver.clock(), inf
+        if claims is not None:
+            wait_left, seconds = claims.time_left, min(task_time(claims), claims.task_time_left)
+            claims.time_left = claims.task_time_left = claims.result_time_left = seconds
+        if call.method in MESSAGES:
+            route, lane = "message", rule.lane or DEFAULT_LANE
+        else:
+            route, lane = call.method, SUBSCRIPTIONS if call.method == "subscribe" else READS
+        ruled = rule.request(f"{self._name} {route}".lstrip(), lane)
+        request, vouched = self.terms.requests(call.context, ruled, rule.criticality is not None, claims, now)
+        if (answer_by := now + wait_left - request.age) < request.deadline:
+            request = replace(request, deadline=answer_by, detached=True)
+        return request, vouched

@@ -1,0 +1,32 @@
+"""How work that had begun, such as a task or a tool, tells its caller that it failed for want of capacity."""
+
+from collections.abc import Mapping
+from math import ceil
+from typing import Any
+
+from spillgate.terms import Reason, Refusal
+from spillgate.wire.replies import LONGEST_HINT
+
+_TEXTS = {Reason.EXPIRED: "The deadline passed.", Reason.QUOTA: "The caller has used up a quota."}
+
+
+def failure_text(cause: Refusal) -> str:
+    """For people and models."""
+    text = _TEXTS.get(cause.reason, "A service that it needs is overloaded.")
+    return text if cause.retry_after is None else f"{text} Try again in {ceil(cause.retry_after)} s."
+
+
+def failure_fields(cause: Refusal) -> dict[str, Any]:
+    """For programs. There is no `retryAfterMs` when a retry cannot help."""
+    hint = {} if cause.retry_after is None else {"retryAfterMs": cause.retry_after_ms}
+    return {"reason": cause.reason.value, **hint}
+
+
+def read_failure(fields: object) -> Refusal | None:
+    """A malformed value is ignored, and never raises."""
+    if not isinstance(fields, Mapping) or fields.get("reason") not in list(Reason):
+        return None
+    wait = fields.get("retryAfterMs")
+    if isinstance(wait, int | float) and 0 <= wait <= 1000 * LONGEST_HINT:
+        return Refusal(Reason(fields["reason"]), wait / 1000)
+    return Refusal(Reason(fields["reason"]))
