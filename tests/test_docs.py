@@ -156,6 +156,7 @@ def noting_calls(wanted):
     [
         pytest.param(text, id=f"{page.stem}-{number}")
         for page in PAGES
+        if page.stem != "frameworks"  # each needs its own environment: python -m benchmarks.frameworks
         for number, text in enumerate(blocks(page, "python"))
     ],
 )

@@ -10,7 +10,7 @@ SUBSCRIPTIONS = "subscriptions"  # open streams that mostly idle
 STALLED = "stalled"  # admitted work that is waiting on its caller
 EVENT_LOOP = "event loop"  # where requests are parked until the loop has caught up
 QUOTAS = "quotas"  # where requests wait to learn whether their tenant has anything left
-READS = "a2a reads"  # an agent's polls, which a limit meant for its tasks does not bind
+READS = "a2a reads"  # polls of A2A's and MCP's tasks, which a limit meant for those does not bind
 OTHER_ROUTES = "(other)"  # stands for the routes past a bound
 IDLE_LANES = (SUBSCRIPTIONS, STALLED)
 

@@ -12,6 +12,7 @@ from spillgate.runtime.checks import is_number, require
 from spillgate.runtime.context import RequestContext, current
 from spillgate.runtime.decorating import F, decorate
 from spillgate.runtime.serving import Serving
+from spillgate.terms import Outcome
 
 
 class Detached:
@@ -24,6 +25,8 @@ class Detached:
     def release(self) -> None:
         """Give the slot back, since the work will never run. Once it has begun, this does nothing."""
         if self._unused.acquire(blocking=False):
+            if isinstance(self._scope, Serving) and self._scope.permit and not self._scope.permit.sharers:
+                self._scope.count_as(Outcome.DECLINED)  # the time for which it held the slot is no latency
             self._finish()
 
     def _finish(self) -> None:

@@ -14,6 +14,7 @@ LONGEST_NAME = 128
 FAILURE = "spillgate/failure"  # its key in a result's `_meta`
 # The SDK's client takes any error to `server/discover` for an old server, and keeps to the old protocol.
 HOUSEKEEPING = ("ping", "tasks/cancel", "server/discover")
+POLLS = ("tasks/get", "tasks/result", "tasks/list")  # a limit that is meant for tasks must not bind these
 
 RequestId = str | int
 

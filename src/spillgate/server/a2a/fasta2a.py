@@ -7,26 +7,25 @@ takes it from there. So the slot is detached from the call, and the worker finds
 import asyncio
 import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager, suppress
-from contextvars import Context
-from dataclasses import dataclass, field
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass
 from functools import cache, wraps
 from importlib.metadata import version
 from math import inf
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 from uuid import uuid4
 
 import fasta2a
 from fasta2a.broker import InMemoryBroker
 
-from spillgate.runtime.context import RequestContext
 from spillgate.runtime.detached import Detached, detach
 from spillgate.runtime.escapes import outcome_of
 from spillgate.runtime.serving import Serving
 from spillgate.runtime.setbacks import Setbacks
 from spillgate.server.a2a.guard import MESSAGES, AgentCall, AgentGuard, binding_of
 from spillgate.server.a2a.http import EXCHANGE
+from spillgate.server.handover import Handover
 from spillgate.terms import Outcome, Reason, Refusal
 from spillgate.wire.a2a import EXTENSION_URI, PAUSED, TERMINAL, asks_to_return_at_once
 from spillgate.wire.claims import Claims
@@ -39,7 +38,6 @@ METHODS = {
     "get_task": "get_task",
     "resubscribe_task": "subscribe",
 }
-LONGEST_ELSEWHERE = 3600.0  # seconds that a slot is held for a worker in another process
 
 _TASKS = "spillgate_tasks"  # the attribute of a guarded broker
 
@@ -56,10 +54,9 @@ def guard_task_manager(manager: Any, guard: AgentGuard) -> None:
 
 
 @dataclass(eq=False)
-class _Task:
-    work: Detached
-    setbacks: Setbacks = field(default_factory=Setbacks)
-    context: RequestContext | None = None  # once a worker has it
+class _Running:
+    work: Serving
+    setbacks: Setbacks
     note: dict[str, Any] | None = None  # the message that says why it failed
 
 
@@ -68,10 +65,9 @@ class _Tasks:
         self._guard = guard
         self._storage = storage = manager.storage
         self._is_local = isinstance(broker := manager.broker, InMemoryBroker)
-        self._admitted: dict[int, _Task] = {}  # by the id of its message's object, until the broker has it
-        self._submitted: dict[str, _Task] = {}
-        self._running: dict[str, _Task] = {}
-        self._watchers: set[asyncio.Task[None]] = set()
+        self._admitted: dict[int, Detached] = {}  # by the id of its message's object, until the broker has it
+        self._handover = Handover()
+        self._running: dict[str, _Running] = {}
         self._run_task, broker.run_task = broker.run_task, self._submit
         self._update_task, storage.update_task = storage.update_task, self._update
         self._emit, broker.event_bus.emit = broker.event_bus.emit, self._publish
@@ -103,7 +99,7 @@ class _Tasks:
         serving, key = Serving(guard.driver, *admitted), id(request["params"].get("message"))
         if method in MESSAGES:
             with serving:
-                self._admitted[key] = _Task(detach())
+                self._admitted[key] = detach()
             serving.finish()  # a stream that is read slowly must not keep the slot after its task
         try:
             yield
@@ -113,61 +109,39 @@ class _Tasks:
         finally:
             serving.finish()
             if (unsent := self._admitted.pop(key, None)) is not None:
-                admitted.permit.outcome = Outcome.DECLINED
-                unsent.work.release()
+                unsent.release()
 
     async def _submit(self, params: Any) -> None:
-        key, task_id = id(params["message"]), params["id"]
-        if key not in self._admitted:
-            return await self._run_task(params)  # type: ignore[no-any-return]
-        task = self._submitted[task_id] = self._admitted.pop(key)
-        try:
-            await self._run_task(params)
-        except BaseException:
-            if self._submitted.pop(task_id, None) is not None:
-                self._admitted[key] = task
-            raise
-        if not self._is_local:
-            watcher = asyncio.create_task(self._watch(task_id), context=Context())
-            self._watchers.add(watcher)
-            watcher.add_done_callback(self._watchers.discard)
-        return None
+        async def has_ended() -> bool:
+            stored = await self._storage.load_task(params["id"])
+            return stored is None or stored["status"]["state"] in (*TERMINAL, *PAUSED)
 
-    async def _watch(self, task_id: str) -> None:
-        """Its worker may be in another process, and then only the storage shows when it has ended."""
-        waited = 0.0
-        try:
-            while task_id in self._submitted and waited < LONGEST_ELSEWHERE:
-                await asyncio.sleep(pause := min(1.0, max(0.02, waited / 16)))
-                waited += pause
-                with suppress(Exception):  # the storage may be back at the next look
-                    stored = await self._storage.load_task(task_id)
-                    if stored is None or stored["status"]["state"] in (*TERMINAL, *PAUSED):
-                        break
-        finally:
-            if (task := self._submitted.pop(task_id, None)) is not None:
-                task.work.release()
+        if (work := self._admitted.pop(id(params["message"]), None)) is None:
+            await self._run_task(params)
+        else:
+            watch = None if self._is_local else has_ended
+            await self._handover.submit(params["id"], work, self._run_task(params), watch)
 
     async def run(self, worker: Any, operation: Any, handle: Callable[[Any, Any], Any]) -> None:
         params = operation["params"]
-        if operation["operation"] != "run" or (task := self._submitted.pop(params["id"], None)) is None:
+        if operation["operation"] != "run" or (detached := self._handover.take(params["id"])) is None:
             await handle(worker, operation)
             return
-        self._running[params["id"]] = task
-        try:
-            with task.work as task.context, task.setbacks:
-                limit = asyncio.timeout(task.context.time_left if self._guard.cancels_late_work else None)
-                try:
-                    async with limit:
-                        await handle(worker, operation)
-                except TimeoutError:
-                    if not limit.expired():
-                        raise
-                    await self._fail_late(worker, task, params)
-        finally:
-            del self._running[params["id"]]
+        with detached as work, Setbacks() as setbacks:
+            task = self._running[params["id"]] = _Running(cast(Serving, work), setbacks)
+            limit = asyncio.timeout(work.time_left if self._guard.cancels_late_work else None)
+            try:
+                async with limit:
+                    await handle(worker, operation)
+            except TimeoutError:
+                if not limit.expired():
+                    raise
+                task.work.count_as(Outcome.ABANDONED)
+                await self._fail_late(worker, task, params)
+            finally:
+                del self._running[params["id"]]
 
-    async def _fail_late(self, worker: Any, task: _Task, params: Any) -> None:
+    async def _fail_late(self, worker: Any, task: _Running, params: Any) -> None:
         stored = await self._storage.load_task(params["id"])
         if stored["status"]["state"] not in TERMINAL:
             task.note = _note(Refusal(Reason.EXPIRED))
@@ -180,14 +154,9 @@ class _Tasks:
     ) -> Any:
         """The storage keeps no message with a status, so the reason for a failure goes into the history."""
         task = self._running.get(task_id)
-        if (
-            task is not None
-            and isinstance(work := task.context, Serving)
-            and state in TERMINAL
-            and not task.note
-        ):
-            work.count_as(TERMINAL[state])
-            if state == "failed" and (cause := task.setbacks.cause_of_failure(sys.exception(), work)):
+        if task is not None and state in TERMINAL and task.note is None:
+            task.work.count_as(TERMINAL[state])
+            if state == "failed" and (cause := task.setbacks.cause_of_failure(sys.exception(), task.work)):
                 task.note = _note(cause)
                 new_messages = [*(new_messages or ()), task.note]
         return await self._update_task(

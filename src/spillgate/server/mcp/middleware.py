@@ -1,12 +1,13 @@
 """All of MCP goes to one path, so the message says what kind of request it is."""
 
+import sys
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from pydantic_core import from_json  # the MCP SDK brings it
 
-from spillgate.admission.request import SUBSCRIPTIONS
+from spillgate.admission.request import READS, SUBSCRIPTIONS
 from spillgate.runtime.checks import require
 from spillgate.server.asgi import middleware
 from spillgate.server.asgi.inbox import READ_AHEAD, peek
@@ -15,14 +16,16 @@ from spillgate.server.http.classifier import Kind
 from spillgate.server.http.headers import header
 from spillgate.server.mcp.failures import ENVELOPE, ExplainingFailures
 from spillgate.server.mcp.sessions import Sessions
+from spillgate.server.mcp.tasks import hold_slots_for_tasks
 from spillgate.server.rules import Rule, Ruling, as_rule
 from spillgate.terms import Refusal
-from spillgate.wire.mcp import LARGEST_BODY, Envelope, read_envelope, rpc_error
+from spillgate.wire.mcp import LARGEST_BODY, POLLS, Envelope, read_envelope, rpc_error
 from spillgate.wire.refusals import Headers, with_body
 
 MOST_ROUTES = 256  # methods and tools; callers can make names up
 
 _PASSES = Rule(exempt=True)
+_POLLS = Rule(lane=READS)
 _LISTENS = Rule(route="listen", lane=SUBSCRIPTIONS, exempt=False)
 
 
@@ -49,6 +52,8 @@ class ShedMiddleware(middleware.ShedMiddleware):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or not scope["path"].rstrip("/").endswith(self._path) or self._driver.off:
             return await super().__call__(scope, receive, send)
+        if "fastmcp_tasks" in sys.modules:
+            hold_slots_for_tasks()
         envelope = Envelope()
         if scope["method"] == "POST" and header(scope, b"expect") is None:
             envelope, receive = await _peek_at_envelope(receive, bool(self._tools))
@@ -73,7 +78,7 @@ class ShedMiddleware(middleware.ShedMiddleware):
         route = f"{envelope.method} {envelope.tool}".strip()
         if len(self._routes) < MOST_ROUTES + len(self._tools):
             self._routes.add(route)
-        rule = self._tools.get(envelope.tool)
+        rule = _POLLS if envelope.method in POLLS else self._tools.get(envelope.tool)
         return self._classifier.classify(
             scope, source, rule, route if route in self._routes and route else "(other)"
         )
@@ -94,9 +99,8 @@ async def _peek_at_envelope(receive: Receive, needs_tool: bool) -> tuple[Envelop
     if whole:
         return read_envelope(body, from_json), receive
     envelope = read_envelope(body, partial(from_json, allow_partial="trailing-strings"))
-    if not (
-        envelope.is_housekeeping or (needs_tool and envelope.method == "tools/call" and not envelope.tool)
-    ):
+    lacks_tool = needs_tool and envelope.method == "tools/call" and not envelope.tool
+    if not (envelope.is_housekeeping or envelope.method in POLLS or lacks_tool):
         return envelope, receive
     body, whole, receive = await peek(receive, LARGEST_BODY)
     return read_envelope(body, from_json) if whole else Envelope(), receive
