@@ -86,6 +86,12 @@ def use_customer(names, **_):
     assert TestClient(names["app"]).post("/answer", headers={"authorization": "Bearer x"}).json() == "acme"
 
 
+def use_write_next_report(names, **_):
+    assert TestClient(names["app"]).post("/reports").status_code == 202
+    asyncio.run(names["write_next_report"]())
+    assert names["reports"].empty()
+
+
 def use_replicas(names, monkeypatch, **_):
     asked = []
 
