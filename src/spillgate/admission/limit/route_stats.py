@@ -12,7 +12,7 @@ from math import exp, expm1, inf, log, sqrt
 from operator import attrgetter
 
 from spillgate.admission.limit.first_pieces import FirstPieces
-from spillgate.admission.limit.timing import CLIP, MEMORY, Baseline, Mark, Sample, measure
+from spillgate.admission.limit.timing import CLIP, MEMORY, UNSURE, Baseline, Mark, Sample, measure
 from spillgate.admission.request import Request
 from spillgate.terms import SERVED, Outcome
 
@@ -38,6 +38,7 @@ class RouteStats:
         self.born: float | None = None
         self.running: dict[Sample, None] = {}  # oldest first, without the stuck ones
         self.latest: deque[Sample] = deque(maxlen=PILE_TOP)  # to begin, whether or not they have ended
+        self.earliest: list[Sample] | None = []  # its first few, while they may prove to have been trials
         self.stuck = 0
         self.offered = self.begun = self.served = 0
         self.first_pieces: FirstPieces | None = None  # once it has streamed an answer
@@ -108,6 +109,8 @@ class RouteStats:
         if fresh:
             sample.number = self.begun = self.begun + 1
             self.latest.append(sample)
+            if self.earliest is not None and len(self.earliest) < UNSURE:
+                self.earliest.append(sample)
             self._unjudged.append(sample)
         return sample
 
@@ -183,6 +186,34 @@ class RouteStats:
         elif whole.complete and whole.count and self.leaving > 0.5:
             # Callers give up, and would not wait less than this.
             self.baseline.start(whole.slowdown / CLIP**2)
+
+    def outgrow_trials(self, now: float) -> bool:
+        """Start the baseline again if it rests on trial requests, such as the "hello" of a deploy's check.
+
+        Those had all ended when the next four began, and the four took longer than any queue of their own
+        explains: one that found two others running can have waited for at most two.
+        """
+        earliest, slowest = self.earliest or [], 0.0
+        for index, sample in enumerate(earliest[: 1 - FEW]):
+            later = earliest[index : index + FEW]
+            if slowest and not sample.crowd and all(each.outcome is SERVED for each in later):
+                times = [each.time(now) for each in later]
+                own_work = sum(each.time(now) / (each.crowd + 1) for each in later) / FEW
+                if min(own_work, *times) > LATE * slowest and self.baseline.latency < min(times):
+                    self._start_again(times, earliest[index:])
+                    return True
+            slowest = max(slowest, sample.time(now))
+        if self.served > 2 * UNSURE:
+            self.earliest = None
+        return False
+
+    def _start_again(self, times: list[float], later: list[Sample]) -> None:
+        self.earliest, self._since_prompt, self._late_share, self._excess = None, 0, 0.0, 0.0
+        self.baseline.forget_spread()
+        self.baseline.start(sum(times) / len(times))
+        self.baseline.review(0.0, 0.0)
+        self.forget_lateness()
+        self._unjudged.extend(later)
 
     def _skip_hung_start(self, ended: Sample, now: float) -> None:
         waiting = self._unjudged

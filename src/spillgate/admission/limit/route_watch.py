@@ -39,6 +39,8 @@ class Reviewer(Protocol):
 
     def review(self, watch: "RouteWatch", now: float) -> None: ...
 
+    def set_free(self, watch: "RouteWatch", group: Group, now: float, reason: str) -> None: ...
+
     def rate(self, now: float) -> float: ...
 
     def ask_for_a_look(self, interval: float, now: float) -> bool: ...
@@ -123,6 +125,10 @@ class RouteWatch:
         if self.group is not None:
             self.group.end(stats, sample, now)
             self.last_served = now if outcome is SERVED else self.last_served
+        if stats.earliest and stats.outgrow_trials(now):
+            self._next_review = now
+            if self.group is not None:
+                self._learner.set_free(self, self.group, now, "its first requests were quicker than most")
         if now >= self._next_review:
             self.review(now)
         elif self.own_lane.queue.size:

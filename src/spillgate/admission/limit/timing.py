@@ -43,6 +43,9 @@ class Baseline:
         self._ceiling = inf
         self._memory = MEMORY
         self._raw_root = self._raw_mean = 0.0  # as measured, without the ceiling
+        self.forget_spread()
+
+    def forget_spread(self) -> None:
         self._variance = 0.16  # of the roots over their mean: a guess, until it is measured
 
     @property
