@@ -107,4 +107,7 @@ def test_threads_that_admit_their_own_work_are_seen():
 
 
 def test_each_line_of_the_table_belongs_to_a_pool_that_is_tested():
-    assert {known.kind for known in stacks.KNOWN} == {kind for _, kind in POOLS.values()} | {stacks.EVENT}
+    assert {known.kind for known in stacks.KNOWN} - {"a FastA2A worker"} == {  # which tests/servers has
+        stacks.EVENT,
+        *(kind for _, kind in POOLS.values()),
+    }

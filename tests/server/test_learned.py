@@ -1,11 +1,14 @@
 """The default, learned limit, through the middleware."""
 
 import asyncio
+from heapq import heappop, heappush
 from random import Random
+
+import pytest
 
 from spillgate import Reason, Refused
 from tests.support.asgi import Call, guarded, load, reply
-from tests.support.virtual import virtual
+from tests.support.virtual import now, virtual
 
 
 def service(slots, seconds):
@@ -65,3 +68,42 @@ async def test_a_refusal_that_escapes_a_handler_is_overload_but_promises_nothing
 
     assert (call.status, call.headers["retry-after"]) == (503, "3")
     assert "spillgate-refused" not in call.headers
+
+
+async def flood_a_remote_model(seed, factor, trials=0, connections=10**6):
+    """Its 20 slots of 1 s are out of sight. Returns the share of them that is served in 5 s, once settled."""
+    random, free_at, pool, served = Random(seed), [0.0] * 20, asyncio.Semaphore(connections), []
+
+    async def agent(scope, receive, send):
+        async with pool:
+            start = max(heappop(free_at), now())
+            heappush(free_at, end := start + (0.03 if scope["query_string"] else random.uniform(0.5, 1.5)))
+            await asyncio.sleep(end - now())
+        await reply(send)
+
+    async def ask():
+        began, call = now(), Call(app)
+        await asyncio.wait([call.task], timeout=5)
+        call.hang_up()
+        served.append(call.status == 200 and began > 15)
+
+    app = guarded(agent, limit=None)
+    for _ in range(trials):
+        await Call(app, query_string=b"hello")
+    async with asyncio.TaskGroup() as callers:
+        while now() < 40:
+            await asyncio.sleep(random.expovariate(20 * (0.7 if now() < 5 else factor)))
+            callers.create_task(ask())
+    return sum(served) / 25 / 20
+
+
+@pytest.mark.parametrize("seed", range(3))
+@virtual
+async def test_a_few_quick_trial_requests_do_not_become_the_baseline(seed):
+    assert await flood_a_remote_model(seed, 3, trials=1 + 2 * seed) > 0.85
+
+
+@pytest.mark.parametrize("seed", range(3))
+@virtual
+async def test_a_connection_pool_in_sight_does_not_hide_the_narrower_model_behind_it(seed):
+    assert await flood_a_remote_model(seed, 5, connections=100) > 0.85

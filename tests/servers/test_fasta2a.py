@@ -63,7 +63,7 @@ class Elsewhere(Broker):
 
 
 class FastAgent(Agent):
-    def __init__(self, limit=4, workers=30, guard=protect, broker=None, **options):
+    def __init__(self, limit=4, workers=30, guard=protect, broker=None, max_wait=0, **options):
         self.storage, broker = InMemoryStorage(), broker or InMemoryBroker()
         self.worker, self.path = Sleeper(broker, self.storage), "/"
 
@@ -74,7 +74,7 @@ class FastAgent(Agent):
                     await stack.enter_async_context(self.worker.run())
                 yield
 
-        self.shedder = Shedder(limit=limit, max_wait=0, clock=now)
+        self.shedder = Shedder(limit=limit, max_wait=max_wait, clock=now)
         app = FastA2A(storage=self.storage, broker=broker, lifespan=lifespan)
         self.app = guard(app, shedder=self.shedder, **options)
 
@@ -170,3 +170,17 @@ async def test_a_task_in_another_process_holds_its_slot_until_the_storage_shows_
         await asyncio.sleep(1.1)
 
         assert (second.status, agent.in_flight) == (429, 0)
+
+
+@virtual
+async def test_the_line_for_its_one_worker_is_seen_and_kept_short():
+    agent, calls = FastAgent(limit=None, max_wait=None, workers=1), []
+
+    async with started(agent.app):
+        for pause in [1.5] * 4 + [0.33] * 90:
+            calls.append(agent.send("1"))
+            await asyncio.sleep(pause)
+        (lane,) = [each for each in agent.shedder.snapshot().lanes if each.limit]
+
+    assert (lane.bottleneck.kind, lane.in_flight <= 3) == ("a FastA2A worker", True)
+    assert {call.status for call in await asyncio.gather(*calls)} == {200, 429}

@@ -60,6 +60,7 @@ KNOWN = (
         "AsyncPoolRequest.wait_for_connection",
     ),
     Known("an aiohttp pool", "aiohttp", "BaseConnector._wait_for_available_connection"),
+    Known("a FastA2A worker", "fasta2a", "InMemoryBroker.run_task"),
 )
 _FUNCTIONS = {known.function for known in KNOWN}
 _LIBRARY_FOLDERS = (asyncio.__file__.rpartition("asyncio")[0], __file__.rpartition("runtime")[0], "<")

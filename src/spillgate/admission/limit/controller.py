@@ -82,6 +82,10 @@ class Controller:
                 step = Step(State.WATCH, None, "most requests are late")
             case State.WATCH:
                 step = self._watch(reading)
+            case State.SEEN if self.held.hides_a_queue(reading):
+                step = self._begin_holding(
+                    reading, reading.busy, "what is behind the queue in sight is slow too"
+                )
             case State.HOLD | State.SEEN:
                 self.held.observe(reading)
                 if sight is not None:

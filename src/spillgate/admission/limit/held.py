@@ -130,6 +130,17 @@ class HeldLimit:
             and self._is_unrelieved(reading, min(RELIEF, sqrt(cut)))
         )
 
+    def hides_a_queue(self, reading: Reading) -> bool:
+        """Whether a pool in sight is far wider than what it leads to, as 100 connections to 20 slots.
+
+        Its first cohort would take many latencies to say so. Throughput says it sooner: it has not fallen, as
+        it would in a stall, and yet it explains only a third of the pool's holders.
+        """
+        is_new = self.in_sight and not (self._timed or self._has_streams)
+        has_settled = reading.now > self._began + 2 * reading.usual.service_time and reading.usual.busy > 0
+        useful = reading.busy * self.dips.unloaded
+        return is_new and has_settled and 0.8 * reading.usual.busy < useful < self._seen_knee / (2 * GAIN)
+
     def drain(self, reading: Reading) -> None:
         """No request shows the latency under the limit yet, but throughput shows the knee."""
         if reading.now > self._began + self.latency(reading) and not self.in_sight:

@@ -19,7 +19,7 @@ from uuid import uuid4
 import fasta2a
 from fasta2a.broker import InMemoryBroker
 
-from spillgate.runtime.detached import Detached, detach
+from spillgate.runtime.detached import detach
 from spillgate.runtime.escapes import outcome_of
 from spillgate.runtime.serving import Serving
 from spillgate.runtime.setbacks import Setbacks
@@ -65,7 +65,7 @@ class _Tasks:
         self._guard = guard
         self._storage = storage = manager.storage
         self._is_local = isinstance(broker := manager.broker, InMemoryBroker)
-        self._admitted: dict[int, Detached] = {}  # by the id of its message's object, until the broker has it
+        self._admitted: dict[int, Serving] = {}  # by the id of its message's object, until the broker has it
         self._handover = Handover()
         self._running: dict[str, _Running] = {}
         self._run_task, broker.run_task = broker.run_task, self._submit
@@ -92,35 +92,37 @@ class _Tasks:
         if not guard.driver.off:
             call = AgentCall(method, request["params"], _call_context(request))
             task_time = _task_time if method == "send_message" else lambda claims: claims.time_left
-            admitted = await guard.admit(call, binding_of(call.context), task_time=task_time)
+            binding = binding_of(call.context)
+            admitted = await guard.admit(call, binding, task_time=task_time)
         if admitted is None:
             yield
             return
         serving, key = Serving(guard.driver, *admitted), id(request["params"].get("message"))
         if method in MESSAGES:
-            with serving:
-                self._admitted[key] = detach()
-            serving.finish()  # a stream that is read slowly must not keep the slot after its task
+            self._admitted[key] = serving
+        if method == "send_message_streaming" and admitted.permit.watched:
+            binding.on_hang_up(lambda: guard.driver.hung_up(admitted.permit))
         try:
             yield
         except BaseException as error:
             serving.count_as(outcome_of(error))
             raise
         finally:
+            self._admitted.pop(key, None)
             serving.finish()
-            if (unsent := self._admitted.pop(key, None)) is not None:
-                unsent.release()
 
     async def _submit(self, params: Any) -> None:
         async def has_ended() -> bool:
             stored = await self._storage.load_task(params["id"])
             return stored is None or stored["status"]["state"] in (*TERMINAL, *PAUSED)
 
-        if (work := self._admitted.pop(id(params["message"]), None)) is None:
+        if (serving := self._admitted.pop(id(params["message"]), None)) is None:
             await self._run_task(params)
-        else:
+            return
+        with serving:  # so that a look finds it, should it wait for a worker
             watch = None if self._is_local else has_ended
-            await self._handover.submit(params["id"], work, self._run_task(params), watch)
+            await self._handover.submit(params["id"], detach(), self._run_task(params), watch)
+        serving.finish()  # a stream that is read slowly must not keep the slot after its task
 
     async def run(self, worker: Any, operation: Any, handle: Callable[[Any, Any], Any]) -> None:
         params = operation["params"]
