@@ -79,6 +79,10 @@ class Learner:
         if watch.route.lane.queue.size:
             self._scheduler.dispatch(watch.route.lane, now)
 
+    def others_are_late(self, watch: RouteWatch) -> bool:
+        in_groups = sum(len(group.members) for group in self.groups) - (watch.group is not None)
+        return in_groups > 0 or len(self._suspects) > (watch in self._suspects)
+
     def rate(self, now: float) -> float:
         """The requests that the process has admitted in a second, lately."""
         if (elapsed := now - self._counted_at) > RATE_WINDOW:

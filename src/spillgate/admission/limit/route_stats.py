@@ -187,12 +187,15 @@ class RouteStats:
             # Callers give up, and would not wait less than this.
             self.baseline.start(whole.slowdown / CLIP**2)
 
-    def outgrow_trials(self, now: float) -> bool:
+    def outgrow_trials(self, others_are_late: bool, now: float) -> bool:
         """Start the baseline again if it rests on trial requests, such as the "hello" of a deploy's check.
 
         Those had all ended when the next four began, and the four took longer than any queue of their own
-        explains: one that found two others running can have waited for at most two.
+        explains: one that found two others running can have waited for at most two. If other routes are
+        late too, it may wait behind theirs, and keeps its baseline.
         """
+        if others_are_late:
+            self.earliest = None
         earliest, slowest = self.earliest or [], 0.0
         for index, sample in enumerate(earliest[: 1 - FEW]):
             later = earliest[index : index + FEW]

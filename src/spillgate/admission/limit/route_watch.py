@@ -41,6 +41,8 @@ class Reviewer(Protocol):
 
     def set_free(self, watch: "RouteWatch", group: Group, now: float, reason: str) -> None: ...
 
+    def others_are_late(self, watch: "RouteWatch") -> bool: ...
+
     def rate(self, now: float) -> float: ...
 
     def ask_for_a_look(self, interval: float, now: float) -> bool: ...
@@ -125,7 +127,7 @@ class RouteWatch:
         if self.group is not None:
             self.group.end(stats, sample, now)
             self.last_served = now if outcome is SERVED else self.last_served
-        if stats.earliest and stats.outgrow_trials(now):
+        if stats.earliest and stats.outgrow_trials(self._learner.others_are_late(self), now):
             self._next_review = now
             if self.group is not None:
                 self._learner.set_free(self, self.group, now, "its first requests were quicker than most")
