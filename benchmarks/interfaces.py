@@ -26,7 +26,7 @@ from a2a.types import Role, SendMessageRequest
 from fastapi import FastAPI
 
 from benchmarks.rig import LOAD_CORE, SERVER_CORE, chosen, mark, server, show
-from spillgate import Shedder, ShedMiddleware
+from spillgate import Shedder, ShedMiddleware, Tenant
 from spillgate.client import a2a as our_a2a
 from spillgate.client import grpc as our_grpc
 from spillgate.client import httpx as our_httpx
@@ -245,6 +245,41 @@ def blocks():
     yield "with", *map(figure, timed)
 
 
+def tokens():
+    """Reading a model's answer in the process, with a quota of tokens against none: 20 words, and 5,000."""
+    usage = {"prompt_tokens": 30, "completion_tokens": 12, "total_tokens": 42}
+
+    def answer(streamed, words):
+        if not streamed:
+            return "application/json", [json.dumps({"text": "a word " * words, "usage": usage}).encode()]
+        events = [{"choices": [{"delta": {"content": "word "}}], "usage": None}] * words + [{"usage": usage}]
+        return "text/event-stream", [b"data: %s\n\n" % json.dumps(each).encode() for each in events]
+
+    def reader(resource, kind, pieces):
+        async def body():
+            for piece in pieces:
+                yield piece
+
+        model = httpx.MockTransport(
+            lambda _: httpx.Response(200, headers={"content-type": kind}, content=body())
+        )
+        http = our_httpx.AsyncClient(transport=model)
+        shedder = Shedder(tenants={"*": Tenant(quotas={resource: 1e12})})
+
+        async def read():
+            async with shedder.admit(), http.stream("POST", "http://model") as response:
+                async for _ in response.aiter_lines():
+                    pass
+
+        return read
+
+    for name, streamed in (("whole", False), ("streamed", True)):
+        pairs = (
+            [reader(each, *answer(streamed, words)) for each in ("other", "tokens")] for words in (20, 5000)
+        )
+        yield name, *(figure(uvloop.run(alternate(*pair, 20))) for pair in pairs)
+
+
 def routes():
     """A FastAPI app called in the process: with one plain route, and with 300 that have ids."""
 
@@ -294,7 +329,7 @@ def routes():
 
 
 def main():
-    for part in chosen(__doc__, servers, clients, blocks, routes):
+    for part in chosen(__doc__, servers, clients, blocks, tokens, routes):
         show(part.__doc__, ["", *SIZES], list(part()))
 
 

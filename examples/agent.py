@@ -68,7 +68,7 @@ def build(executor, store=None, **options):
     handler = DefaultRequestHandler(executor, store or InMemoryTaskStore(), card_at("http://localhost:9999/"))
     rpc = create_jsonrpc_routes(handler, "/", enable_v0_3_compat=True)
     app = Starlette(routes=[Route("/.well-known/agent-card.json", serve_card), *rpc])
-    return protect(app, handler, **options)
+    return protect(app, **options)
 
 
 # Trust callers only inside a mesh of your own, as in the planner's.

@@ -92,8 +92,8 @@ def fault_in(answer):
 class Trial:
     """One framework, installed. Each of its checks yields rows of a name, a figure and a target."""
 
-    def __init__(self, framework, folder, tcks):
-        self.framework, self.folder, self.tcks = framework, folder, tcks
+    def __init__(self, framework, folder, options):
+        self.framework, self.folder, self.options = framework, folder, options
         self.python = str(folder / "bin/python")
         subprocess.run(["uv", "venv", "--quiet", "--clear", folder], check=True)
         self._install(*framework.packages, "uvicorn[standard]")
@@ -229,29 +229,29 @@ class Trial:
         yield "a refused model call: the caller is told", mark("yes" if told else "no", told), "yes"
 
     def flood(self):
-        path, headers, body = request_for(self.framework.protocol, "1", "wait", UNIQUE)
         sizes = [("", SLOTS), *([(", one worker", 1)] if self.framework.caller == "pydantic" else [])]
-        for (workers, capacity), guard in ((size, guard) for size in sizes for guard in ("bare", "default")):
-            steps = [Step(0.7 * capacity, CALM), Step(3 * capacity, FLOOD + (90 if workers else 0))]
-            load = Stream(
-                method="POST", path=path, headers=[*headers.items()], body=body, judge=fault_in, steps=steps
-            )
-            with self.serving(guard + workers) as (url, _):
-                self.post(url, "0", "wait")  # frameworks load much at their first task
-                with pinned(LOAD_CORE):
-                    run = run_load(url, [load], timeout=IN_TIME)
-            early, share = (
-                run.summary(*span).goodput / capacity for span in ((CALM, CALM + SETTLE), (CALM + SETTLE,))
-            )
-            figure = mark(f"{early:.0%}; {share:.0%}", guard == "bare" or share >= 0.9)
-            yield (
-                f"3x, {guard}{workers}: in time, first {SETTLE} s; then",
-                figure,
-                "" if guard == "bare" else "90%",
-            )
+        for workers, capacity in sizes:
+            for guard, runs in (("bare", 1), ("default", self.options["runs"])):
+                shares = [self._flood(guard + workers, capacity, seed) for seed in range(runs)]
+                early, settled = (", ".join(f"{each[column]:.0%}" for each in shares) for column in (0, 1))
+                yield f"3x, {guard}{workers}: in time, first {SETTLE} s", early, ""
+                met = guard == "bare" or min(each[1] for each in shares) >= 0.9
+                yield "  afterwards", mark(settled, met), "" if guard == "bare" else "90%"
+
+    def _flood(self, set_up, capacity, seed):
+        path, headers, body = request_for(self.framework.protocol, "1", "wait", UNIQUE)
+        steps = [Step(0.7 * capacity, CALM), Step(3 * capacity, FLOOD * (2 if capacity == 1 else 1))]
+        load = Stream(
+            method="POST", path=path, headers=[*headers.items()], body=body, judge=fault_in, steps=steps
+        )
+        with self.serving(set_up) as (url, _):
+            self.post(url, "0", "wait")  # frameworks load much at their first task
+            with pinned(LOAD_CORE):
+                run = run_load(url, [load], timeout=IN_TIME, seed=seed)
+        return [run.summary(*span).goodput / capacity for span in ((CALM, CALM + SETTLE), (CALM + SETTLE,))]
 
     def tck(self):
-        if (folder := self.tcks.get(self.framework.protocol)) is None:
+        if (folder := self.options.get(self.framework.protocol)) is None:
             return
         results = []
         for guard in ("bare", "default"):
@@ -288,6 +288,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=FRAMEWORKS, default=list(FRAMEWORKS))
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--runs", type=int, default=2, help="of each guarded flood")
     for version in ("1.0", "0.3"):
         about = f"a checkout of the A2A TCK for protocol {version}, installed in its .venv"
         parser.add_argument(f"--tck-{version}", dest=version, metavar="FOLDER", type=Path, help=about)

@@ -190,3 +190,17 @@ def test_a_version_that_cannot_be_served_is_named(version, tmp_path):
     result = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
 
     assert f"works with a2a-sdk 0.3 and 1.x, but {version} is installed" in result.stderr
+
+
+@pytest.mark.parametrize("shape", [as_it_is, mounted])
+@virtual
+async def test_the_middleware_nearest_to_an_agent_guards_it_under_the_route_that_its_rules_name(shape):
+    agent = Agent(limit=4, guard=added, rules={"POST /": Rule(route="mine")})
+    parent, agent.path = shape(agent.app)
+    agent.app = ShedMiddleware(parent, shedder=Shedder(limit=100, clock=now))
+
+    async with started(agent.app):
+        calls = await asyncio.gather(*(agent.send("1", at_once=True) for _ in range(24)))
+
+    assert (agent.executor.most, sum(call.status == 429 for call in calls)) == (4, 20)
+    assert [lane.routes for lane in agent.shedder.snapshot().lanes if lane.routes] == [("mine",)]

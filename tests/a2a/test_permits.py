@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+import spillgate
 from spillgate.a2a_sdk import IS_OLD
 from spillgate.runtime.driver import Driver
 from tests.support.agents import Agent, task_in
@@ -188,3 +189,17 @@ async def test_a_subscriber_that_leaves_is_no_failure_of_the_agent(monkeypatch):
 
     assert (outcomes, agent.shedder.snapshot().subscriptions) == (["abandoned"], 0)
     await asyncio.sleep(10)
+
+
+@virtual
+async def test_a_task_that_pauses_leaves_its_slot_to_work_that_it_has_detached():
+    agent, works = Agent(), []
+
+    async def detach():
+        works.append(spillgate.detach())
+
+    agent.executor.steps["detach"] = detach
+    statuses = [(await agent.send("detach ask")).status for _ in range(2)]
+    works.pop().release()
+
+    assert (statuses, agent.in_flight) == ([200, 429], 0)

@@ -170,3 +170,20 @@ def test_a_fallbacks_answer_costs_nothing():
 
     with metering().admit() as context:
         assert (http.post("http://model").status_code, spent(context)) == (200, [0, 0, 0])
+
+
+@virtual
+async def test_another_shedders_block_pays_nothing_and_neither_does_a_request_that_has_ended():
+    http = AsyncClient(transport=httpx.MockTransport(lambda _: httpx.Response(200, json={"usage": CHAT})))
+
+    async def call_after(seconds, block):
+        await asyncio.sleep(seconds)
+        async with block:
+            await http.post("http://model")
+
+    async with metering(now).admit() as context:
+        await asyncio.create_task(call_after(0, Shedder(limit=5, clock=now).admit()))
+        shared_worker = asyncio.create_task(call_after(1, spillgate.context(job="batch")))
+    await shared_worker
+
+    assert spent(context) == [42, 30, 12]

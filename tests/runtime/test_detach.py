@@ -11,7 +11,7 @@ import pytest
 import spillgate
 from spillgate import Shedder
 from spillgate.runtime.waving import Waved
-from tests.support.asgi import Call, guarded, load, reply
+from tests.support.asgi import Call, guarded, load, reply, start
 from tests.support.virtual import now, virtual
 
 CLAIMS = {"spillgate-criticality": "sheddable", "spillgate-job": "j1", "x-tenant": "acme"}
@@ -144,3 +144,22 @@ def test_carry_takes_the_context_to_another_process():
 
     assert Context().run(consume) == ("sheddable", "acme", "j1", 1000)
     assert set(spillgate.carry().values()) == {None}
+
+
+@virtual
+async def test_an_event_stream_leaves_its_slot_to_the_work_that_it_has_detached():
+    works, close = [], asyncio.Event()
+
+    async def progress(scope, receive, send):
+        works.append(spillgate.detach())
+        await reply(send, b"data: begun", headers=[(b"content-type", b"text/event-stream")], more=True)
+        await close.wait()
+
+    app = guarded(progress, limit=1, max_wait=0)
+    calls = [await start(app), await start(app)]
+    works.pop().release()
+    calls.append(await start(app))
+    close.set()
+    await asyncio.gather(*calls)
+
+    assert ([call.status for call in calls], load(app)) == ([200, 503, 200], (1, 0))

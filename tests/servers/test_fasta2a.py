@@ -39,12 +39,17 @@ class Sleeper(Worker):
             await asyncio.sleep(float(text))
         finally:
             self.running -= 1
-        await self.storage.update_task(params["id"], state="completed")
+        await self.storage.update_task(params["id"], state="completed", progress=100)
 
     async def cancel_task(self, params):
         pass
 
     build_message_history = build_artifacts = None
+
+
+class OwnStorage(InMemoryStorage):
+    async def update_task(self, task_id, state, progress=0, **options):
+        return await super().update_task(task_id, state, **options)
 
 
 class Elsewhere(Broker):
@@ -64,7 +69,7 @@ class Elsewhere(Broker):
 
 class FastAgent(Agent):
     def __init__(self, limit=4, workers=30, guard=protect, broker=None, max_wait=0, **options):
-        self.storage, broker = InMemoryStorage(), broker or InMemoryBroker()
+        self.storage, broker = OwnStorage(), broker or InMemoryBroker()
         self.worker, self.path = Sleeper(broker, self.storage), "/"
 
         @asynccontextmanager

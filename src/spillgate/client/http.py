@@ -85,10 +85,13 @@ class HttpCarrier(ABC, Generic[R]):
         self._attempt_id: str | None = None
         self._job: str | None = None
         self._tier_stated = self._job_stated = False
+        self._charge: Callable[[int, int], None] | None = None
         self.errand = errand = Errand(address, request.method in IDEMPOTENT, body is not None)
         if context is not OUTSIDE:
             self._tier_stated, self._job = context.stated, context.job
             errand.criticality, errand.tenant = context.criticality, context.tenant
+            if request.method == "POST":  # a GET only shows again what an earlier call has used
+                self._charge = context.token_meter()
         errand.kind = "read" if request.method in ("GET", "HEAD") else "write"
         self._body, self._is_rpc = body or b"", False
         if body:
@@ -143,9 +146,7 @@ class HttpCarrier(ABC, Generic[R]):
     def read(self, answer: Any) -> Reply:
         if answer.status_code >= 400:
             return read_reply(answer.status_code, answer.headers.get, self._attempt_id, time.time())
-        # A GET only shows again what an earlier call has used.
-        charge = self.context.token_meter() if self.request.method == "POST" else None
-        if charge is not None and (reader := reader_for(answer, charge)) is not None:
+        if self._charge is not None and (reader := reader_for(answer, self._charge)) is not None:
             self.show_body(answer, reader)
         return ACCEPTED
 

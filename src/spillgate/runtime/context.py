@@ -7,6 +7,7 @@ from contextvars import Context, ContextVar
 from dataclasses import replace
 from functools import partial
 from math import inf
+from typing import cast
 
 from spillgate.admission.lane import Permit
 from spillgate.admission.request import SUBSCRIPTIONS, Request
@@ -22,7 +23,7 @@ NO_REQUEST = Request()
 class RequestContext:
     """Holds only what a trusted caller or the service's own rules said, as it is passed on to other calls."""
 
-    __slots__ = ("_driver", "_outer", "_owner", "_permit", "_request")
+    __slots__ = ("_driver", "_outer", "_owner", "_permit", "_request", "_token_payer")
 
     def __init__(
         self,
@@ -38,6 +39,7 @@ class RequestContext:
         self._permit = permit
         self._owner = owner
         self._outer = outer if outer is not None and outer._owner == owner else None
+        self._token_payer: RequestContext | None = None if outer is None else outer._token_payer
         self._start_metering()
 
     def _start_metering(self) -> None:
@@ -87,10 +89,24 @@ class RequestContext:
         return self._driver.quota_left(self._permit, resource)
 
     def token_meter(self) -> Callable[[int, int], None] | None:
-        """For Spillgate's own use: charges input and output tokens. None unless some quota counts those."""
-        if self._driver is None or not self._driver.counts_tokens or self._permit is None:
+        """For Spillgate's own use: charges input and output tokens. None unless some quota counts those.
+
+        Work that has ended pays no more, since a task that it started may now be serving other tenants.
+        """
+        payer = self._token_payer or self
+        if payer._driver is None or not payer._driver.counts_tokens or not payer.is_admitted:
             return None
-        return partial(self._driver.count_tokens, self._permit)
+        return partial(payer._driver.count_tokens, cast(Permit, payer._permit))
+
+    def _inherit_token_payer(self, outer: "RequestContext") -> None:
+        """Another shedder's `admit()` around a model call does not change who pays for it."""
+        payer = outer._token_payer or outer
+        if (
+            payer._driver
+            and payer._driver.counts_tokens
+            and not (self._driver and self._driver.counts_tokens)
+        ):
+            self._token_payer = payer
 
     def rename(self, tenant: str | None, highest: Criticality) -> None:
         if self._request is not NO_REQUEST:

@@ -37,7 +37,7 @@ class Serving(RequestContext):
         self._permit = self.permit = permit  # `permit` is None again once it is released
         self.request = vouched if permit is None else permit.request  # as it was admitted
         self._owner = _NOT_BEGUN
-        self._outer = None
+        self._outer = self._token_payer = None
         self.awaits_piece = True  # an adapter clears this for an answer that is no stream
         self.escaped: Refusal | None = None  # the refusal that ended the work, if one did
         self.refusal: Refusal | None = None  # and what to tell the caller of it
@@ -53,6 +53,7 @@ class Serving(RequestContext):
         if outer is not None:
             self._outer = outer if outer._owner == owner else None
             self._permit = self._permit or borrowed
+            self._inherit_token_payer(outer)
         if self._driver.meter is not None:
             self._start_metering()
         self._token = CURRENT.set(self)
@@ -92,6 +93,12 @@ class Serving(RequestContext):
         if (permit := self.permit) is not None:
             self.permit = None
             (self._driver.unshare if permit.sharers else self._driver.release)(permit)
+
+    def leave_slot(self) -> None:
+        """The request goes on without its slot, which detached work keeps."""
+        if (permit := self.permit) is not None:
+            self.permit = None
+            self._driver.unshare(permit)
 
     def _leave(self) -> None:
         if self._thread is not None:

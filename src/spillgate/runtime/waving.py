@@ -12,10 +12,10 @@ class Waved(Serving):
     """It begins as it is made, in the task `owner`. Ask `passes.admits` first."""
 
     # Every request of a busy route comes here, so what seldom changes is left to the class.
-    _outer = _thread = escaped = refusal = None
+    _outer = _token_payer = _thread = escaped = refusal = None
     seated: Permit | None = None
     answered: float | None = None
-    awaits_piece = True
+    awaits_piece = _has_slot = True
 
     def __init__(
         self, driver: Driver, passes: Passes, request: Request, vouched: Request, now: float, owner: object
@@ -43,8 +43,13 @@ class Waved(Serving):
         if self.seated is not None:
             self.seated.answered = self.answered
 
+    def leave_slot(self) -> None:
+        self._has_slot = False
+        self._driver.unshare(self.permit)
+
     def finish(self) -> None:
         self._request = NO_REQUEST
         self._leave()
-        if not self._passes.finish(self, self._driver.clock() if self._passes.recorded else 0.0):
+        on_pass = self._passes.finish(self, self._driver.clock() if self._passes.recorded else 0.0)
+        if not on_pass and self._has_slot:
             self._driver.unshare(self.permit)

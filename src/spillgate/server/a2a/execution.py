@@ -129,7 +129,8 @@ class Execution:
             self._over, self._permit.outcome = True, TERMINAL[state]
         elif state not in PAUSED:
             await self._take_slot()
-        elif isinstance(event, TaskStatusUpdateEvent):  # some executors wait for the input without returning
+        elif isinstance(event, TaskStatusUpdateEvent) and not self._permit.sharers:
+            # Some executors wait for the input without returning.
             self._driver.release(self._permit)
         # Frameworks report a failure while they are handling its exception.
         if state == "failed" and (cause := self._setbacks.cause_of_failure(sys.exception(), self._serving)):

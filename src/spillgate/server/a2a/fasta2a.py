@@ -151,19 +151,15 @@ class _Tasks:
             await worker.publish_status(params["id"], params["context_id"], "failed")
         await worker.broker.event_bus.close(params["id"])
 
-    async def _update(
-        self, task_id: str, state: str, new_artifacts: Any = None, new_messages: Any = None
-    ) -> Any:
+    async def _update(self, task_id: str, state: str, *more: Any, **options: Any) -> Any:
         """The storage keeps no message with a status, so the reason for a failure goes into the history."""
         task = self._running.get(task_id)
         if task is not None and state in TERMINAL and task.note is None:
             task.work.count_as(TERMINAL[state])
             if state == "failed" and (cause := task.setbacks.cause_of_failure(sys.exception(), task.work)):
                 task.note = _note(cause)
-                new_messages = [*(new_messages or ()), task.note]
-        return await self._update_task(
-            task_id, state=state, new_artifacts=new_artifacts, new_messages=new_messages
-        )
+                await self._update_task(task_id, state, new_messages=[task.note])
+        return await self._update_task(task_id, state, *more, **options)
 
     async def _publish(self, task_id: str, event: Any) -> None:
         task = self._running.get(task_id)

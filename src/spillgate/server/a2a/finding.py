@@ -19,7 +19,7 @@ from spillgate.server.a2a.http import RefusalLayer
 from spillgate.server.agents import GUARDED, agent_behind, is_fasta2a, is_guarded
 from spillgate.server.asgi.answers import send_not_ready
 from spillgate.server.asgi.types import Receive, Scope, Send
-from spillgate.server.http.wrapping import routers_under, unfolded
+from spillgate.server.http.wrapping import has_a_shedder, routers_under, unfolded
 from spillgate.server.rules import is_readiness
 
 GRACE = 20.0  # seconds, within Kubernetes' 30
@@ -34,9 +34,11 @@ _PROTECTIONS = "spillgate_protections"  # attributes of a router
 _WORDS_REFUSALS = "spillgate_words_refusals"
 
 
-def agents_under(app: object) -> Iterator[tuple[object, Router, str]]:
+def agents_under(
+    app: object, skip: Callable[[object], bool] | None = None
+) -> Iterator[tuple[object, Router, str]]:
     """Each route's agent, with the router that has the route, and the route's path."""
-    for router, mount in routers_under(app):
+    for router, mount in routers_under(app, skip):
         for route in unfolded(router.routes):
             if (agent := agent_behind(getattr(route, "endpoint", None))) is not None:
                 yield agent, router, mount + route.path
@@ -96,7 +98,7 @@ class Protection:
         for inner in _protections_under(self._router):
             if inner.explicit and inner._router is not self._router:  # its own options come first
                 inner.look()
-        found = list(agents_under(self._router))
+        found = list(agents_under(self._router, None if self.explicit else has_a_shedder))
         several = len({id(agent) for agent, _, _ in found}) > 1
         for agent, router, path in found:
             self._found_any = True

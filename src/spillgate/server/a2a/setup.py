@@ -1,6 +1,7 @@
 """`protect()`: the one call that guards an agent. A `ShedMiddleware` does the same by `adopt_agents()`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from spillgate.admission.request import Request
@@ -113,10 +114,8 @@ def adopt_agents(
         if (scope := scope_of_call()) is None:
             return NO_RULE
         kind = scope[KIND]
-        criticality = kind.request.criticality if kind.tier_is_ruled else None
-        return Rule(
-            criticality=criticality, lane=kind.own_lane, exempt=bool(kind.exempt and kind.exempt(scope))
-        )
+        rule: Rule = kind.rule
+        return replace(rule, exempt=bool(kind.exempt and kind.exempt(scope)))
 
     def requests(
         context: Any, ruled: Request, tier_is_ruled: bool, claims: Claims | None, now: float

@@ -121,7 +121,7 @@ class Exchange:
                     self._serving.awaits_piece = False
                 elif name == b"content-type":
                     if value[:17].lower() == b"text/event-stream" and self._scope["method"] == "GET":
-                        self._move(SUBSCRIPTIONS)
+                        self._subscribe()
                 elif name == REFUSED:
                     message = without_promise(message)
         elif message.get("more_body"):
@@ -177,6 +177,13 @@ class Exchange:
             self._strikes += 1
             if self._strikes < GRACE or not self._move(STALLED):
                 self._stalls.add(self)
+
+    def _subscribe(self) -> None:
+        if self._permit.sharers:  # as when it reports on work that it has detached
+            self._lane = SUBSCRIPTIONS
+            self._serving.leave_slot()
+        else:
+            self._move(SUBSCRIPTIONS)
 
     def _move(self, lane: str) -> bool:
         moved = self._driver.move(self._permit, lane)

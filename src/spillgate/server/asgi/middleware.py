@@ -26,7 +26,7 @@ from spillgate.server.asgi.waiting import wait_in_queue
 from spillgate.server.http.classifier import KIND, Classifier, Kind, Rules
 from spillgate.server.http.headers import expects_continue, header, last_header
 from spillgate.server.http.options import HttpOptions
-from spillgate.server.http.wrapping import routers_under
+from spillgate.server.http.wrapping import has_a_shedder, routers_under
 from spillgate.server.identity import Identity, identifier
 from spillgate.server.intake import Intake
 from spillgate.server.rules import is_readiness
@@ -59,6 +59,8 @@ class ShedMiddleware:
         cancel: Cancel a handler when its caller hangs up or a trusted deadline passes, even mid-write.
         hold: Seconds to keep a refusal back, which slows callers that retry at once.
     """
+
+    spillgate_sheds = True  # so that one further out leaves the agents in this app to it
 
     def __init__(
         self,
@@ -187,7 +189,7 @@ class ShedMiddleware:
         """An A2A agent's tasks outlive their requests, so a limit on requests would leave them uncapped."""
         if agents_are_possible() and not (self._seeks_agents or self.shedder.tuning.sources.switched_off):
             self._seeks_agents = True
-            if next(routers_under(self.app), None) is not None:
+            if next(routers_under(self.app, has_a_shedder), None) is not None:
                 from spillgate.server.a2a.setup import adopt_agents  # it needs Starlette
 
                 adopt_agents(

@@ -38,6 +38,7 @@ Rules = Mapping[str, Ruling] | Callable[[Scope], Ruling | None]
 class Kind:
     request: Request  # shared by all requests of this kind, and never changed
     exempt: Callable[[Scope], bool] | None  # a further test on the request's headers
+    rule: Rule
     tier_is_ruled: bool
     unguarded: bool  # it is the status page, or goes to an A2A agent that has a guard of its own
     note_success: Callable[[], None] | None = None  # to call, while it is not known to be a real route
@@ -107,7 +108,7 @@ class Classifier:
         request = rule.request(route or f"{method} {template.path}", lane)
         unguarded = template.is_agents or (template.unguarded and rule.exempt is None)
         note_success = None if template.candidate is None else partial(self._note_success, template.candidate)
-        return Kind(request, exempt, rule.criticality is not None, unguarded, note_success)
+        return Kind(request, exempt, rule, rule.criticality is not None, unguarded, note_success)
 
     def _look_at_app(self, scope: Scope) -> Router:
         """Not before the first request, as routes may be added after the middleware."""

@@ -1,7 +1,7 @@
 """Looks through middleware to the apps that it wraps, and into routers that are folded up."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 DEEPEST = 32
@@ -21,14 +21,26 @@ def unfolded(routes: list[Any]) -> Iterator[Any]:
     return iter(getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)(routes))
 
 
-def routers_under(app: object, path: str = "", depth: int = DEEPEST) -> Iterator[tuple[Any, str]]:
-    """The app's Starlette router and those mounted in it, outermost first, each with its path."""
+def has_a_shedder(app: object) -> bool:
+    """Whether a `ShedMiddleware` stands in front of its router, or will once Starlette has built it."""
+    layers = list(layers_of(app))
+    planned = [each.cls for layer in layers for each in getattr(layer, "user_middleware", ())]
+    return any(getattr(each, "spillgate_sheds", False) is True for each in layers + planned)
+
+
+def routers_under(
+    app: object, skip: Callable[[object], bool] | None = None, path: str = "", depth: int = DEEPEST
+) -> Iterator[tuple[Any, str]]:
+    """The app's Starlette router and those mounted in it, outermost first, each with its path.
+
+    An app that `skip` is true of is left out, with all that is mounted in it.
+    """
     router_type: Any = getattr(sys.modules.get("starlette.routing"), "Router", ())
     routers = (getattr(layer, "router", layer) for layer in layers_of(app))
     router = next((each for each in routers if isinstance(each, router_type)), None)
-    if router is not None and depth:
+    if router is not None and depth and not (skip and skip(app)):
         yield router, path
         for route in unfolded(router.routes):
             if getattr(route, "routes", None) is not None:  # a Mount or a Host
                 place = getattr(route, "host", None) or getattr(route, "path", None) or ""
-                yield from routers_under(route.app, path + place, depth - 1)
+                yield from routers_under(route.app, skip, path + place, depth - 1)
