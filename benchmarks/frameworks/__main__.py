@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import json
 import os
+import re
 import subprocess
 import time
 from contextlib import contextmanager
@@ -177,10 +178,8 @@ class Trial:
         admitted = sum(each.status_code == 200 for each in answers)
         status = 503 if self.framework.protocol == "mcp" else 429
         hinted = sum(each.status_code == status and "retry-after" in each.headers for each in answers)
-        served, refused = (
-            sum("Fine." in each for each in own),
-            sum("429" in each or "overload" in each for each in own),
-        )
+        served = sum("Fine." in each for each in own)
+        refused = sum(bool(re.search(r"\b429\b|overload", each)) for each in own if "Fine." not in each)
         yield "limit 4, 24 background tasks: most at the model", mark(most, most == 4), "4"
         yield (
             "  stored; admitted",

@@ -9,6 +9,7 @@ import re
 import sys
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import uvicorn
@@ -59,9 +60,11 @@ async def stored_tasks(app):
         docket = NAMES["mcp"]._docket
         async with docket.redis() as redis:
             return len(await redis.keys("*:created_at"))
-    store = getattr(agent, "storage", None) or agent.task_store
-    if hasattr(store, "tasks"):
-        return len(store.tasks)
+    if hasattr(agent, "storage"):
+        return len(agent.storage.tasks)
+    store = agent.task_store
+    if version("a2a-sdk").startswith("0."):  # ADK wraps the store
+        return next(len(each.tasks) for each in (store, *vars(store).values()) if hasattr(each, "tasks"))
     from a2a.server.context import ServerCallContext
     from a2a.types import ListTasksRequest
 
