@@ -1,14 +1,17 @@
 """The examples and `spillgate load --a2a`, on real servers."""
 
 import json
+import sys
 
+import httpx
 import pytest
 from typer.testing import CliRunner
 
 from examples.planner import CARD, mesh
 from spillgate.cli.app import app
 from spillgate.lab.agents import fault_in
-from spillgate.lab.process import serve_asgi
+from spillgate.lab.process import serve, serve_asgi
+from tests.support.sdk import params_of
 
 
 def load(url, text, tmp_path):
@@ -53,3 +56,18 @@ def test_a_task_that_does_not_complete_is_no_goodput(tmp_path):
 )
 def test_what_counts_as_a_good_answer(body, good):
     assert (fault_in(json.dumps(body).encode()) is None) == good
+
+
+def test_run_limits_the_tasks_of_an_agent_that_has_no_guard_in_its_code():
+    command = [sys.executable, "-m", "spillgate", "run", "tests.support.agents:bare_app", "--factory"]
+    command += ["--port", "{port}", "--drain-delay", "0"]
+    request = {"jsonrpc": "2.0", "id": 1, "method": "SendMessage", "params": params_of("1000", at_once=True)}
+
+    with serve(command, env={"SPILLGATE_LIMIT": "4", "SPILLGATE_MAX_WAIT": "0"}, ready_path=CARD) as server:
+        http = httpx.Client(base_url=server.url, headers={"a2a-version": "1.0"})
+        answers = [http.post("/", json=request) for _ in range(24)]
+        for answer in answers[:4]:
+            task = {"id": answer.json()["result"]["task"]["id"]}
+            http.post("/", json={**request, "method": "CancelTask", "params": task}).raise_for_status()
+
+    assert [each.status_code for each in answers] == [200] * 4 + [429] * 20

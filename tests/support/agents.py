@@ -84,6 +84,10 @@ def unguarded(url="http://agent/", **options):
     return Starlette(routes=routes + ([Mount("", rest)] if rest else [])), handler
 
 
+def bare_app():
+    return unguarded()[0]
+
+
 class Agent:
     def __init__(self, limit=1, max_wait=0, url="http://agent/", shedder=None, guard=protect, **options):
         """`guard` takes the bare app and the options, and returns the app to serve."""
