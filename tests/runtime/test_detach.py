@@ -163,3 +163,5 @@ async def test_an_event_stream_leaves_its_slot_to_the_work_that_it_has_detached(
     await asyncio.gather(*calls)
 
     assert ([call.status for call in calls], load(app)) == ([200, 503, 200], (1, 0))
+    works.pop().release()
+    assert load(app) == (0, 0)
