@@ -17,8 +17,8 @@ from spillgate.backoff.places import Address, Places
 from spillgate.extras import needs
 from spillgate.runtime.checks import require
 from spillgate.runtime.log import logger
-from spillgate.runtime.setbacks import note_setback
-from spillgate.terms import Reason, Refusal, Refused
+from spillgate.runtime.setbacks import note_refused_call
+from spillgate.terms import Refused
 from spillgate.wire.a2a import EXTENSION_URI
 from spillgate.wire.failures import read_failure
 
@@ -273,8 +273,7 @@ class _Router:
     def _learn(self, result: Any, steering: _Steering) -> Any:
         event = a2a_sdk.event_in(result)
         if (overload := overload_in(event)) is not None:  # should the task that called it fail for that
-            reason = Reason.EXPIRED if overload.reason is Reason.EXPIRED else Reason.OVERLOAD
-            note_setback(self, Refusal(reason, overload.retry_after))
+            note_refused_call(self, overload.reason, overload.retry_after)
         if steering.answered_by is not None and not self._group.is_single:
             task_id = event.id if isinstance(event, Task) else getattr(event, "task_id", "")
             for name in filter(None, (task_id, getattr(event, "context_id", ""))):

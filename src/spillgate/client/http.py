@@ -93,11 +93,11 @@ class HttpCarrier(ABC, Generic[R]):
             if request.method == "POST":  # a GET only shows again what an earlier call has used
                 self._charge = context.token_meter()
         errand.kind = "read" if request.method in ("GET", "HEAD") else "write"
-        self._body, self._is_rpc = body or b"", False
+        self._body = body or b""
         if body:
             errand.topic = partial(topic_of, body)
             if is_rpc(body):
-                self._is_rpc, errand.vital = True, is_housekeeping(body)
+                errand.vital = is_housekeeping(body)
                 if is_old_call(body):
                     self.note_agent_call()
         if not _NOTEWORTHY.isdisjoint(map(bytes.lower, dict(headers))):
@@ -161,7 +161,7 @@ class HttpCarrier(ABC, Generic[R]):
             headers.append(DO_NOT_RETRY)
         else:
             status, headers, body = writer.write_unfinished(local.refusal)
-        if self._is_rpc:  # MCP's clients show their callers only the body
+        if is_rpc(self._body):  # MCP's clients show their callers only the body
             body = rpc_error(local.refusal, status, read_envelope(self._body).id)
             headers = with_body(headers, b"application/json", body)
         return self.build(status, [*headers, (b"spillgate-local", local.cause.encode())], body)

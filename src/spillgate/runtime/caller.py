@@ -15,8 +15,8 @@ from spillgate.runtime.calls import CALLS
 from spillgate.runtime.chance import chance
 from spillgate.runtime.context import RequestContext
 from spillgate.runtime.forks import fork_safe_lock
-from spillgate.runtime.setbacks import SETBACKS, note_setback
-from spillgate.terms import Heard, Reason, Refusal, Refused, Reply
+from spillgate.runtime.setbacks import SETBACKS, note_refused_call, note_setback
+from spillgate.terms import Heard, Reason, Refused, Reply
 from spillgate.wire.replies import ACCEPTED
 
 R = TypeVar("R")
@@ -150,9 +150,7 @@ class Caller:
 
 def _note_end(errand: Errand, reply: Reply) -> None:
     if SETBACKS.get() is not None and (reply.heard is Heard.REFUSED or reply.reason is Reason.EXPIRED):
-        # A quota that is used up further down is no fault of our own caller's.
-        reason = Reason.EXPIRED if reply.reason is Reason.EXPIRED else Reason.OVERLOAD
-        note_setback(errand.subject(), Refusal(reason, reply.retry_after))
+        note_refused_call(errand.subject(), reply.reason, reply.retry_after)
 
 
 async def _refuse(local: LocalRefusal, errand: Errand, context: RequestContext, carrier: Carrier[R]) -> R:

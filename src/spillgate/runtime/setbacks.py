@@ -57,3 +57,8 @@ def note_setback(called: Hashable, refusal: Refusal | None) -> None:
         setbacks.refusals.pop(called, None)
         if refusal is not None and len(setbacks.refusals) < MOST_REMEMBERED:
             setbacks.refusals[called] = refusal
+
+
+def note_refused_call(called: Hashable, reason: Reason, retry_after: float | None) -> None:
+    """A quota that is used up further down is no fault of our own caller's, so that counts as overload."""
+    note_setback(called, Refusal(reason if reason is Reason.EXPIRED else Reason.OVERLOAD, retry_after))

@@ -23,7 +23,7 @@ TERMINAL = {
 }
 
 _RPC_METHOD = re.compile(rb'"method"\s*:\s*"([\w/]+)"')
-_OLD_METHOD = re.compile(rb'"method"\s*:\s*"(message/|tasks/(get|cancel|resubscribe|pushNotification))')
+_OLD_METHODS = (b"message/", b"tasks/get", b"tasks/cancel", b"tasks/resubscribe", b"tasks/pushNotification")
 _REST_CANCEL = re.compile(r"/tasks/[^/]+:cancel$")
 _REST_READ = re.compile(r"/tasks/[^/]+:subscribe$")
 
@@ -34,9 +34,15 @@ class Kind(StrEnum):
     CANCEL = "cancel"
 
 
+def _method_of(body: bytes) -> bytes:
+    """Only the envelope's own method counts, and that stands before any nested object."""
+    found = _RPC_METHOD.search(body[1:PEEK].partition(b"{")[0])
+    return found[1] if found else b""
+
+
 def is_old_call(body: bytes) -> bool:
     """Whether a JSON-RPC request is one of protocol 0.3, whose clients send no header that says so."""
-    return _OLD_METHOD.search(body[1:PEEK].partition(b"{")[0]) is not None
+    return _method_of(body).startswith(_OLD_METHODS)
 
 
 def asks_to_return_at_once(request: Any) -> bool:
@@ -60,9 +66,7 @@ def kind_of(http_method: str, path: str, body: bytes) -> Kind:
         return Kind.READ
     if _REST_CANCEL.search(path):
         return Kind.CANCEL
-    # Only the envelope's own method counts, and that stands before any nested object.
-    found = _RPC_METHOD.search(body[1:PEEK].partition(b"{")[0])
-    method = found[1] if found else b""
+    method = _method_of(body)
     if method in (b"CancelTask", b"tasks/cancel"):
         return Kind.CANCEL
     reads = method.startswith((b"Get", b"List", b"Subscribe")) or method.endswith((b"/get", b"/resubscribe"))

@@ -13,6 +13,7 @@ from operator import attrgetter
 
 from spillgate.admission.limit.first_pieces import FirstPieces
 from spillgate.admission.limit.timing import CLIP, MEMORY, UNSURE, Baseline, Mark, Sample, measure
+from spillgate.admission.limit.trials import first_real_request
 from spillgate.admission.request import Request
 from spillgate.terms import SERVED, Outcome
 
@@ -188,35 +189,23 @@ class RouteStats:
             self.baseline.start(whole.slowdown / CLIP**2)
 
     def outgrow_trials(self, others_are_late: bool, now: float) -> bool:
-        """Start the baseline again if it rests on trial requests, such as the "hello" of a deploy's check.
+        """Start the baseline again if it rests on trial requests. Returns whether it did.
 
-        Those had all ended when the next four began, and the four took longer than any queue of their own
-        explains: one that found two others running can have waited for at most two. If other routes are
-        late too, it may wait behind theirs, and keeps its baseline.
+        If other routes are late too, this one may be waiting behind theirs, and keeps its baseline.
         """
-        if others_are_late:
+        earliest = [] if others_are_late else self.earliest or []
+        first = first_real_request(earliest, self.baseline, FEW, LATE, now)
+        if first is not None or others_are_late or self.served > 2 * UNSURE:
             self.earliest = None
-        earliest, slowest = self.earliest or [], 0.0
-        for index, sample in enumerate(earliest[: 1 - FEW]):
-            later = earliest[index : index + FEW]
-            if slowest and not sample.crowd and all(each.outcome is SERVED for each in later):
-                times = [each.time(now) for each in later]
-                own_work = sum(each.time(now) / (each.crowd + 1) for each in later) / FEW
-                if min(own_work, *times) > LATE * slowest and self.baseline.latency < min(times):
-                    self._start_again(times, earliest[index:])
-                    return True
-            slowest = max(slowest, sample.time(now))
-        if self.served > 2 * UNSURE:
-            self.earliest = None
-        return False
-
-    def _start_again(self, times: list[float], later: list[Sample]) -> None:
-        self.earliest, self._since_prompt, self._late_share, self._excess = None, 0, 0.0, 0.0
+        if first is None:
+            return False
+        self._since_prompt, self._late_share, self._excess = 0, 0.0, 0.0
         self.baseline.forget_spread()
-        self.baseline.start(sum(times) / len(times))
+        self.baseline.start(sum(each.time(now) for each in earliest[first : first + FEW]) / FEW)
         self.baseline.review(0.0, 0.0)
         self.forget_lateness()
-        self._unjudged.extend(later)
+        self._unjudged.extend(earliest[first:])
+        return True
 
     def _skip_hung_start(self, ended: Sample, now: float) -> None:
         waiting = self._unjudged
