@@ -8,6 +8,7 @@ import typer
 from spillgate.cli.check import check
 from spillgate.cli.demo import demo
 from spillgate.cli.load import load
+from spillgate.cli.proxy import proxy
 from spillgate.cli.run import run
 from spillgate.cli.simulate import simulate
 
@@ -19,6 +20,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(context_settings={"ignore_unknown_options": True})(run)
+app.command(context_settings={"ignore_unknown_options": True})(proxy)
 app.command()(check)
 app.command()(demo)
 app.command()(load)

@@ -56,7 +56,7 @@ def asks_to_return_at_once(request: Any) -> bool:
 
 def state_name(state: str) -> str:
     """One spelling for both versions: "TASK_STATE_INPUT_REQUIRED" is "input-required"."""
-    return state.lower().removeprefix("task_state_").replace("_", "-")
+    return state.lower().removeprefix("task_state_").replace("_", "-").replace("cancelled", "canceled")
 
 
 def kind_of(http_method: str, path: str, body: bytes) -> Kind:

@@ -22,8 +22,8 @@ DETAILS = {
 # A caller can cause these at will, and proxies eject hosts for 5xx.
 _OWN_DOING = {Reason.QUOTA: 429, Reason.EXPIRED: 408}
 
-_PROBLEM = b"application/problem+json"
-_SECONDS, _MILLISECONDS, _ATTEMPT_ID = b"retry-after", b"retry-after-ms", b"spillgate-attempt-id"
+PROBLEM = b"application/problem+json"
+_SECONDS, _MILLISECONDS, ATTEMPT_ID = b"retry-after", b"retry-after-ms", b"spillgate-attempt-id"
 _HINT_LINES = _SECONDS + b": %d\r\n" + _MILLISECONDS + b": %d\r\n"
 
 Headers = list[tuple[bytes, bytes]]
@@ -48,7 +48,7 @@ def own_lines(refusal: Refusal, attempt_id: bytes | None) -> bytes:
     """The headers that `RefusalWriter.write` adds for this very refusal, as lines of HTTP/1.1."""
     wait = refusal.retry_after
     lines = b"" if wait is None else _HINT_LINES % (ceil(wait), ceil(wait * 1000))
-    return lines if attempt_id is None else b"%s%s: %s\r\n" % (lines, _ATTEMPT_ID, attempt_id)
+    return lines if attempt_id is None else b"%s%s: %s\r\n" % (lines, ATTEMPT_ID, attempt_id)
 
 
 class RefusalWriter:
@@ -60,7 +60,7 @@ class RefusalWriter:
             status = HTTPStatus(_OWN_DOING.get(reason, overload_status))
             body = _problem(status, reason)
             headers = [
-                (b"content-type", _PROBLEM),
+                (b"content-type", PROBLEM),
                 (b"content-length", b"%d" % len(body)),
                 (b"cache-control", b"no-store"),
                 (REFUSED, reason.encode()),
@@ -76,7 +76,7 @@ class RefusalWriter:
         if (wait := refusal.retry_after) is not None:
             headers += (_SECONDS, b"%d" % ceil(wait)), (_MILLISECONDS, b"%d" % ceil(wait * 1000))
         if attempt_id is not None:
-            headers.append((_ATTEMPT_ID, attempt_id))
+            headers.append((ATTEMPT_ID, attempt_id))
         return status, headers, body
 
     def write_unfinished(self, refusal: Refusal) -> tuple[int, Headers, bytes]:
@@ -87,5 +87,5 @@ class RefusalWriter:
                 HTTPStatus.GATEWAY_TIMEOUT.value,
                 _problem(HTTPStatus.GATEWAY_TIMEOUT, refusal.reason),
             )
-            headers = with_body(headers, _PROBLEM, body)
+            headers = with_body(headers, PROBLEM, body)
         return status, [*(pair for pair in headers if pair[0] != REFUSED), DO_NOT_RETRY], body

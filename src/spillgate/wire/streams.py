@@ -4,8 +4,14 @@ import re
 
 LONGEST_FILLER = 4096  # bytes; some servers pad a stream's first comment, to flush proxies
 
-# Blank lines, and of an event stream its comments, retry times and pings.
-_FILLER = re.compile(rb"(?:\s|:[^\r\n]*+|retry:[^\r\n]*+|event: ?ping\r?\n(?:data:[^\r\n]*+)?+)*+")
+_LINE = rb"[^\r\n]*+"
+_ANNOUNCEMENTS = rb"ping|message_start|response\.(?:created|queued|in_progress)"
+_NO_TOKEN = rb'"delta": ?\{(?:(?:"role": ?"\w+"|"\w+": ?(?:""|null|\[\])),? ?)*+\}'
+# Blank lines; an event stream's comments, retry times and pings; and what models send before any token.
+_FILLER = re.compile(
+    rb"(?:\s|(?:retry)?:%b|event: ?(?:%b)\r?\n(?:data:%b)?+|data:[^\r\n]*?%b%b)*+"
+    % (_LINE, _ANNOUNCEMENTS, _LINE, _NO_TOKEN, _LINE)
+)
 
 
 def has_content(piece: bytes) -> bool:

@@ -1,7 +1,6 @@
 """`protect()`: the one call that guards an agent. A `ShedMiddleware` does the same by `adopt_agents()`."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from spillgate.admission.request import Request
@@ -13,7 +12,7 @@ from spillgate.server.a2a.guard import ServerRequest, Terms
 from spillgate.server.a2a.http import EXCHANGE
 from spillgate.server.agents import is_guarded
 from spillgate.server.asgi.types import Scope
-from spillgate.server.http.classifier import KIND
+from spillgate.server.http.classifier import KIND, Kind
 from spillgate.server.http.headers import last_header
 from spillgate.server.http.options import HttpOptions
 from spillgate.server.http.wrapping import layers_of, routers_under
@@ -113,9 +112,8 @@ def adopt_agents(
     def rule_for(call: ServerRequest) -> Rule:
         if (scope := scope_of_call()) is None:
             return NO_RULE
-        kind = scope[KIND]
-        rule: Rule = kind.rule
-        return replace(rule, exempt=bool(kind.exempt and kind.exempt(scope)))
+        kind: Kind = scope[KIND]
+        return kind.rule_for(scope)
 
     def requests(
         context: Any, ruled: Request, tier_is_ruled: bool, claims: Claims | None, now: float

@@ -17,10 +17,13 @@ from spillgate.wire.refusals import DO_NOT_RETRY
 
 GRACE = 2  # sweeps that may find a request waiting before it gives up its slot; a body often lags its headers
 BODIES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
+PROMISED = "spillgate.promised"  # in a start message of the proxy's: it knows that no work began anywhere
 
 
 def without_promise(message: Message) -> Message:
     """The app has run, so a relayed `Spillgate-Refused` would be a false promise."""
+    if message.get(PROMISED):
+        return message
     headers = [pair for pair in message.get("headers", ()) if pair[0].lower() != REFUSED]
     return {**message, "headers": headers}
 
@@ -46,6 +49,7 @@ class Exchange:
     answering = answered = _body_read = False
     withheld: list[Message] | None = None
     _strikes = 0
+    _waits = 0  # on the caller just now: one task may read while another sends
     _outcome = SERVED  # as the status tells it, once the answer is complete
     _unread: Message | None = None
     _lane: str | None = None  # the idle lane that it has moved to
@@ -80,7 +84,7 @@ class Exchange:
             message = await self._receive()
         else:
             message = self._unread or await self._read_body()
-            if self._lane is STALLED and message["type"] == "http.request":
+            if self._lane is STALLED and message["type"] == "http.request" and not self._waits:
                 self._unread = message  # kept for the next call, should this one be cancelled
                 await self._resume()
             self._unread = None
@@ -92,13 +96,16 @@ class Exchange:
 
     async def _read_body(self) -> Message:
         self._stalls.add(self)
+        self._waits += 1
         try:
             return await self._receive()
         except BaseException:
             self._force_back()
             raise
         finally:
-            self._stalls.waiting.discard(self)
+            self._waits -= 1
+            if not self._waits:
+                self._stalls.waiting.discard(self)
 
     async def send(self, message: Message) -> None:
         kind, permit = message["type"], self._held
@@ -138,14 +145,17 @@ class Exchange:
         stalls.waiting.add(self)
         if not stalls.armed:
             stalls.arm()
+        self._waits += 1
         try:
             await self._send(message)
         except BaseException:
             self._force_back()
             raise
         finally:
-            stalls.waiting.discard(self)
-        if self._lane is STALLED:
+            self._waits -= 1
+            if not self._waits:
+                stalls.waiting.discard(self)
+        if self._lane is STALLED and not self._waits:
             await self._resume()
         return None
 

@@ -6,7 +6,16 @@ from spillgate.server.asgi.types import App, Receive, Scope, Send
 from spillgate.server.http.headers import without_root
 
 
-class Pages:
+class Dispatcher:
+    """Sends some HTTP requests elsewhere than to `app`. The door asks it which, and leaves those alone."""
+
+    app: App
+
+    def at(self, scope: Scope) -> App | None:
+        raise NotImplementedError
+
+
+class Pages(Dispatcher):
     def __init__(self, app: App, pages: Mapping[str, App]) -> None:
         self.app = app
         self._pages = {path.rstrip("/"): page for path, page in pages.items()}

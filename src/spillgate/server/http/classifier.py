@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -46,6 +46,10 @@ class Kind:
     @property
     def own_lane(self) -> str | None:
         return None if self.request.lane == DEFAULT_LANE else self.request.lane
+
+    def rule_for(self, scope: Scope) -> Rule:
+        """For an agent's guard, which names the route and the lane by itself."""
+        return replace(self.rule, exempt=bool(self.exempt and self.exempt(scope)))
 
 
 class Classifier:

@@ -192,29 +192,43 @@ def _prefix_length(path: str) -> int:
     return match.end() if (match := _USUAL_PREFIX.match(path)) else 0
 
 
-class Shapes:
+class RouteNames:
+    """Routes that are named from what callers send. Made-up names push out no real one."""
+
+    def __init__(self) -> None:
+        self._known: set[str] = set()
+        self._answered: Counter[str] = Counter()
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._known) < MAX_SHAPES
+
+    def knows(self, name: str) -> bool:
+        if len(self._known) < FIRST_SHAPES:
+            self._known.add(name)
+        return name in self._known
+
+    def note_success(self, name: str) -> bool:
+        """True if that has made it a route. A scanner's paths get 404s, and never become one."""
+        if len(self._answered) >= MOST_CANDIDATES:
+            self._answered.clear()
+        self._answered[name] += 1
+        if earned := self._answered[name] >= PROOF and self.has_room:
+            self._known.add(name)
+        return earned
+
+
+class Shapes(RouteNames):
     """For an app with no router that we know: the path's first segments, less those that look like ids."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.templates: list[Template] = []
-        self._known: set[str] = set()
-        self._answered: Counter[str] = Counter()
 
     def find(self, method: str, path: str) -> Template:
         segments = path.split("/", 4)[:4]
         shape = "/".join(part if _WORD.fullmatch(part) else "*" for part in segments)
-        if len(self._known) < FIRST_SHAPES:
-            self._known.add(shape)
         literal = path.removesuffix("/")[_prefix_length(path) :] in HEALTH_PATHS
-        if shape in self._known:
+        if self.knows(shape):
             return Template(shape, literal=literal)
-        return UNMATCHED._replace(literal=literal, candidate=shape if len(self._known) < MAX_SHAPES else None)
-
-    def note_success(self, shape: str) -> bool:
-        """True if that has made it a route. A scanner's paths get 404s, and never become one."""
-        if len(self._answered) >= MOST_CANDIDATES:
-            self._answered.clear()
-        self._answered[shape] += 1
-        if earned := self._answered[shape] >= PROOF and len(self._known) < MAX_SHAPES:
-            self._known.add(shape)
-        return earned
+        return UNMATCHED._replace(literal=literal, candidate=shape if self.has_room else None)

@@ -16,7 +16,7 @@ from spillgate.runtime.log import logger
 from spillgate.runtime.pacer import Pacer
 from spillgate.server.asgi.cors import cors_inside, headers_without_origin
 from spillgate.server.asgi.middleware import Offer, ShedMiddleware
-from spillgate.server.asgi.pages import Pages
+from spillgate.server.asgi.pages import Dispatcher
 from spillgate.server.asgi.types import App, Receive, Scope, Send
 from spillgate.server.http.headers import header
 from spillgate.server.http.options import HttpOptions
@@ -53,7 +53,7 @@ class Doorkeeper:
         self.writer: RefusalWriter
         self.pacer: Pacer | None = None
         self.last_lines = b""  # the headers that layers before the middleware add to each of its answers
-        self._pages: Pages | None = None
+        self._dispatchers: list[Dispatcher] = []
         self._has_cors = False
         self._set_by_app: dict[str, object] = {}  # in the scope, before the middleware sees it
 
@@ -63,7 +63,7 @@ class Doorkeeper:
 
     def _seek(self) -> None:
         layer: Any = self._app
-        self._has_cors = False
+        self._has_cors, self._dispatchers = False, []
         for _ in range(DEEPEST):
             name = f"{type(layer).__module__}.{type(layer).__qualname__}"
             if type(layer) is ShedMiddleware:
@@ -77,8 +77,8 @@ class Doorkeeper:
             elif name == _CORS and not self._has_cors:
                 self._has_cors, self.last_lines = True, as_lines(headers_without_origin(layer))
                 layer = layer.app
-            elif name in _TRANSPARENT or type(layer) is Pages:
-                self._pages = layer if type(layer) is Pages else self._pages
+            elif name in _TRANSPARENT or isinstance(layer, Dispatcher):
+                self._dispatchers += [layer] if isinstance(layer, Dispatcher) else []
                 layer = layer.app
             else:
                 break
@@ -109,8 +109,9 @@ class Doorkeeper:
         middleware = self._middleware
         if self._has_cors and header(scope, b"origin") is not None:
             return None
-        if self._pages is not None and self._pages.at(scope) is not None:
-            return None
+        for dispatcher in self._dispatchers:
+            if dispatcher.at(scope) is not None:
+                return None
         if self._set_by_app:
             scope.update(self._set_by_app)
         kind = middleware.classify(scope, scope)

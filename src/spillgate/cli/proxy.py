@@ -1,0 +1,83 @@
+"""`spillgate proxy`. It loads its extra only when it runs."""
+
+from itertools import takewhile
+from typing import Annotated, Any
+
+from typer import Argument, Option
+from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
+
+from spillgate.cli import serving
+from spillgate.cli.output import fail
+from spillgate.lab.dialer import raise_file_limit
+from spillgate.runtime.shedder import Shedder
+from spillgate.server.asgi.types import App
+
+# Seconds that a caller's idle connection is kept. Balancers keep theirs for 60, and should close first.
+KEPT_IDLE = 75
+
+
+def proxy(
+    arguments: Annotated[
+        list[str],
+        Argument(metavar="URL...", help="Equivalent upstreams, and after them any of uvicorn's own options."),
+    ],
+    host: serving.Host = "127.0.0.1",
+    port: serving.Port = 8000,
+    workers: serving.Workers = 1,
+    settings: serving.SettingsFile = None,
+    metrics: serving.MetricsPath = None,
+    status: serving.StatusPath = None,
+    drain_delay: serving.DrainDelay = 5,
+    timeout: Annotated[
+        float,
+        Option(
+            metavar="SECONDS", min=0.1, help="How long an upstream may be silent, or an A2A task unchanged."
+        ),
+    ] = 600,
+) -> None:
+    """Put the shedder in front of any HTTP server: an A2A agent, an MCP or model server, or a service.
+
+    uvicorn's own options are passed on, such as --uds, --ssl-certfile and --forwarded-allow-ips.
+    """
+    try:
+        import spillgate.proxy  # noqa: F401
+    except ModuleNotFoundError as error:
+        fail(error)
+    from spillgate.server.uvicorn.bounded import BoundedDoor
+
+    if not (urls := list(takewhile(lambda each: not each.startswith("-"), arguments))):
+        fail("the upstreams' URLs come first, as in: spillgate proxy http://127.0.0.1:9000 --port 8000")
+    options = serving.uvicorn_options(["proxy", *arguments[len(urls) :]], timeout_keep_alive=KEPT_IDLE)
+    proxies = (options["forwarded_allow_ips"] or "127.0.0.1") if options["proxy_headers"] else ""
+    options |= {"host": host, "port": port, "workers": workers, "http": BoundedDoor, "lifespan": "on"}
+    # The upstream's own Server and Date go out, and a hop needs the address of its very peer.
+    options |= {"server_header": False, "date_header": False, "proxy_headers": False}
+    plan = {"settings": settings, "metrics": metrics, "status": status, "drain_delay": drain_delay}
+    raise_file_limit()
+    own = {"urls": urls, "timeout": timeout, "proxies": proxies, "host": host, "port": port}
+    serving.serve(guard, _try_out, plan | own, options)
+
+
+def _try_out(plan: serving.Plan, shedder: Shedder) -> None:
+    from spillgate.proxy.upstreams import Upstream
+
+    for upstream in map(Upstream, plan["urls"]):
+        local = ("localhost", "127.0.0.1", "0.0.0.0")
+        is_here = upstream.host == plan["host"] or (upstream.host in local and plan["host"] in local)
+        if is_here and upstream.port == plan["port"]:
+            raise ValueError(
+                f"the proxy would listen where its upstream is, at {upstream.name}; give it a --port"
+            )
+    guard(plan, shedder)
+
+
+def guard(plan: serving.Plan, shedder: Shedder) -> App:
+    from spillgate.proxy.app import Proxy
+
+    # As uvicorn reads --forwarded-allow-ips.
+    proxies: Any = ProxyHeadersMiddleware(_nothing, plan["proxies"]).trusted_hosts
+    return Proxy(plan["urls"], shedder, timeout=plan["timeout"], proxies=proxies)
+
+
+async def _nothing(*call: object) -> None:
+    pass

@@ -1,0 +1,122 @@
+"""What `spillgate run` and `spillgate proxy` share: their options, and serving on uvicorn.
+
+Each worker builds its own app, so a command's plan reaches it through the environment.
+"""
+
+import gc
+import json
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any
+
+import click
+from typer import Option
+from uvicorn.importer import ImportFromStringError, import_from_string
+from uvicorn.main import main as uvicorn_command
+from uvicorn.supervisors import Multiprocess
+
+from spillgate.cli.output import fail
+from spillgate.observe.status import StatusPage
+from spillgate.runtime.shedder import Shedder
+from spillgate.runtime.siblings import WORKERS
+from spillgate.server.asgi.pages import Pages
+from spillgate.server.asgi.types import App
+
+PLAN = "_SPILLGATE_RUN"
+LAST_WAIT = 3  # seconds for open connections, such as event streams, once the work has drained
+
+Host = Annotated[str, Option(help="The address to listen on.")]
+Port = Annotated[int, Option(min=0, max=65535)]
+Workers = Annotated[int, Option(min=1, help="Processes, each with its own limit.")]
+SettingsFile = Annotated[
+    Path | None, Option(metavar="FILE", help="Settings in TOML, which may change while it runs.")
+]
+MetricsPath = Annotated[str | None, Option(metavar="PATH", help="Serve Prometheus metrics here.")]
+StatusPath = Annotated[str | None, Option(metavar="PATH", help="Serve the status page here, to anyone.")]
+DrainDelay = Annotated[
+    float,
+    Option(metavar="SECONDS", min=0, help="After SIGTERM, fail readiness but go on serving for this long."),
+]
+
+Plan = dict[str, Any]
+Guard = Callable[[Plan, Shedder], App]  # makes a command's guarded app; it must be a module's own function
+
+
+def uvicorn_options(arguments: list[str], **defaults: object) -> dict[str, Any]:
+    # A line for each refusal would cost more than the refusal.
+    defaults |= {"access_log": False, "timeout_graceful_shutdown": LAST_WAIT}
+    try:
+        options = uvicorn_command.make_context("uvicorn", arguments, default_map=defaults).params
+    except click.ClickException as error:
+        fail(error.format_message())
+    except click.exceptions.Exit:  # as after --version
+        sys.exit()
+    if options["interface"] not in ("auto", "asgi3"):
+        fail(f"it serves ASGI 3 apps only, got --interface {options['interface']}")
+    if options["env_file"] is not None:  # uvicorn would read it only after the app has been tried out
+        if find_spec("dotenv") is None:
+            fail("--env-file needs python-dotenv, as it does for uvicorn; pip install python-dotenv")
+        import_from_string("dotenv:load_dotenv")(options["env_file"])
+    return options
+
+
+def serve(
+    guard: Guard, try_out: Callable[[Plan, Shedder], object], plan: Plan, options: dict[str, Any]
+) -> None:
+    """`plan` has the command's own keys, and "settings", "metrics", "status" and "drain_delay"."""
+    for path in (plan["metrics"], plan["status"]):
+        if path is not None and not path.startswith("/"):
+            fail(f"a path must start with '/', got {path!r}")
+    plan["guard"], workers = f"{guard.__module__}:{guard.__name__}", options["workers"]
+    if options["reload"]:
+        plan["drain_delay"] = 0
+    os.environ[PLAN] = json.dumps(plan, default=str)
+    with ExitStack() as stack:
+        if plan["metrics"] and workers > 1 and not os.environ.get("PROMETHEUS_MULTIPROC_DIR"):
+            os.environ["PROMETHEUS_MULTIPROC_DIR"] = stack.enter_context(
+                TemporaryDirectory(prefix="spillgate-")
+            )
+        if workers > 1:
+            os.environ[WORKERS] = f"{workers}:{stack.enter_context(TemporaryDirectory(prefix='spillgate-'))}"
+            _let_go_of_the_port_on_stopping()
+        try:  # now, since a worker that fails to start is started again
+            try_out(plan, Shedder(settings=plan["settings"]))
+        except (ValueError, ImportFromStringError) as error:
+            fail(error)
+        gc.collect()  # or the trial's shedder would go on watching the file
+        ours = {"app": f"{__name__}:build", "factory": True}
+        click.Context(uvicorn_command).invoke(uvicorn_command, **options | ours)
+
+
+def _let_go_of_the_port_on_stopping() -> None:
+    """Or it stays open once the workers have stopped listening, and callers hang where none will accept."""
+    terminate_all = Multiprocess.terminate_all
+
+    def and_close(supervisor: Multiprocess) -> None:
+        terminate_all(supervisor)
+        for listener in supervisor.sockets:
+            listener.close()
+
+    setattr(Multiprocess, "terminate_all", and_close)  # noqa: B010 (type checkers forbid the assignment)
+
+
+def build() -> App:
+    """uvicorn calls this on its loop, with its own signal handlers in place."""
+    plan = json.loads(os.environ[PLAN])
+    shedder = Shedder(settings=plan["settings"])
+    guarded: App = import_from_string(plan["guard"])(plan, shedder)
+    pages: dict[str, App] = {}
+    if plan["metrics"]:
+        from spillgate.observe import prometheus  # the library reads the environment when it is imported
+
+        prometheus.export(shedder)
+        pages[plan["metrics"]] = prometheus.metrics_app()
+    if plan["status"]:
+        pages[plan["status"]] = StatusPage(shedder)
+    shedder.drain_on_sigterm(delay=plan["drain_delay"])
+    return Pages(guarded, pages) if pages else guarded

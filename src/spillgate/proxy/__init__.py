@@ -1,0 +1,12 @@
+"""`spillgate proxy`: the ASGI middleware around a forwarder, for servers that cannot have it inside.
+
+`app` sorts each request by its protocol. `hop` carries one request to an upstream and its answer back, with
+`body` for the way there, and `websocket` for those. `upstreams` is the HTTP client. `models`, `mcp` and `a2a`
+add what each protocol needs, and leave every decision about load to the shedder.
+"""
+
+from spillgate.extras import needs
+
+with needs("proxy"):
+    import aiohttp  # noqa: F401
+    import websockets  # noqa: F401 (uvicorn serves WebSockets with it)

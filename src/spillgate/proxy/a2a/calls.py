@@ -1,0 +1,245 @@
+"""Each call to an agent. The guard of `protect()` admits it, and it goes to the upstream with its task."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+from math import inf
+from typing import Any
+
+from aiohttp import ClientResponse
+from pydantic_core import from_json
+
+from spillgate.proxy.a2a.cards import CardHop, Interfaces
+from spillgate.proxy.a2a.tasks import Polled, Slot, Tasks
+from spillgate.proxy.body import EarlyRead
+from spillgate.proxy.hop import Hop, Reader, Setup, is_event_stream
+from spillgate.proxy.upstreams import BROKEN, Upstream, read_up_to
+from spillgate.runtime.serving import Serving
+from spillgate.server.a2a.guard import Admitted, AgentCall, AgentGuard, ServerRequest, Terms
+from spillgate.server.a2a.http import HttpCall
+from spillgate.server.asgi.exchange import Exchange, promising_nothing
+from spillgate.server.asgi.middleware import ShedMiddleware
+from spillgate.server.asgi.types import Receive, Scope, Send
+from spillgate.server.http.headers import without_root
+from spillgate.server.rules import Rule
+from spillgate.terms import Outcome
+from spillgate.wire.a2a import PAUSED
+from spillgate.wire.a2a_calls import EXTENDED_CARD, AgentRequest, is_running, report_in
+from spillgate.wire.claims import CLAIM_HEADERS
+from spillgate.wire.events import LARGEST_DOCUMENT, DocumentReader
+from spillgate.wire.forwarding import asking_for_readable
+from spillgate.wire.refusals import Headers
+from spillgate.wire.replies import GATEWAY_FAILURES, REFUSALS
+
+SEARCH = 5.0  # seconds for the upstreams to say which of them holds a task
+
+_NOT_FOR_POLLS = (b"accept", b"content-", b"idempotency-", b"if-", b"last-event-id", *CLAIM_HEADERS)
+
+
+class _Caller(HttpCall):
+    """The guard's binding, and also the context of its call."""
+
+    is_the_agents = True
+
+    def __init__(self, request: AgentRequest, scope: Scope, receive: Receive, send: Send) -> None:
+        super().__init__(scope, receive, send)
+        self.state = {"request_id": request.id} if request.rest_base is None else {}
+
+
+class Agents:
+    def __init__(self, setup: Setup, middleware: ShedMiddleware) -> None:
+        """Rules, trust and tenants are the middleware's."""
+        driver = self._driver = middleware.shedder.driver
+        self.interfaces = Interfaces(setup, partial(setattr, driver, "runs_tasks", True))
+        self.tasks = Tasks(setup.timeout, setup.clock)
+        self._setup = setup
+
+        def rule_for(call: ServerRequest) -> Rule:
+            scope = call.context.scope
+            return middleware.classify(scope, scope).rule_for(scope)
+
+        def requests(caller: _Caller, *details: Any) -> Any:
+            return middleware.intake.requests(caller.scope, *details)
+
+        self._guard = AgentGuard(Terms(driver, rule_for, requests, cancel=False, explicit=False), "")
+
+    async def serve(self, request: AgentRequest, scope: Scope, receive: Receive, send: Send) -> None:
+        with EarlyRead(self._setup.allowance) as early:
+            receive = await _read(request, early, receive) if scope["method"] == "POST" else receive
+            if request.method == EXTENDED_CARD:
+                return await CardHop(
+                    self._setup, self.interfaces, scope, receive, promising_nothing(send)
+                ).run()
+            caller = _Caller(request, scope, receive, send)
+            try:
+                admitted = None if self._driver.off else await self._admit(request, caller)
+                await self._forward(request, admitted, early, scope, caller.inbox.receive, send)
+            except Exception:
+                if not caller.refused:  # which raises, once it has answered
+                    raise
+            finally:
+                caller.inbox.close()
+        return None
+
+    async def _admit(self, request: AgentRequest, caller: _Caller) -> Admitted | None:
+        return await self._guard.admit(
+            AgentCall(request.method, None, caller),
+            caller,
+            task_time=lambda claims: inf if request.at_once else claims.time_left,
+            follow_up=request.is_message and self.tasks.is_open(request.task_id),
+        )
+
+    async def _forward(
+        self,
+        request: AgentRequest,
+        admitted: Admitted | None,
+        early: EarlyRead,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+    ) -> None:
+        new_hop = partial(_AgentHop, self._setup, self.tasks, request, early, scope)
+        if admitted is None:
+            return await new_hop(receive, promising_nothing(send), None).run()
+        serving = Serving(self._driver, *admitted)
+        serving.awaits_piece = False  # an agent's first event is only a receipt
+        slot = Slot(self._driver, admitted.permit) if request.is_message else None
+        exchange = Exchange(self._driver, self._setup.stalls, admitted.permit, serving, scope, receive, send)
+        hop = new_hop(exchange.receive, exchange.send, slot)
+        try:
+            with serving:
+                return await hop.run()
+        finally:
+            if slot is None:
+                serving.finish()
+            else:
+                hop.hand_over(slot)
+
+
+async def _read(request: AgentRequest, early: EarlyRead, receive: Receive) -> Receive:
+    """All of the body, within bounds: some SDKs write a message's task after its parts."""
+    body, whole, receive = await early.peek(receive, lambda start: False)
+    request.read_body(_parsed(body, whole), whole)
+    return receive
+
+
+class _AgentHop(Hop):
+    _task_id: str | None = None  # that the answer has named,
+    _runs = False  # and whether that still runs
+    _was_read = False  # the answer has had a document that was not too large
+
+    def __init__(
+        self,
+        setup: Setup,
+        tasks: Tasks,
+        request: AgentRequest,
+        early: EarlyRead,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        slot: Slot | None,
+    ) -> None:
+        super().__init__(setup, scope, receive, send)
+        self._tasks, self._request, self._early, self._slot = tasks, request, early, slot
+        self.headers = asking_for_readable(self.headers)
+
+    async def candidates(self) -> list[Upstream]:
+        """Another agent would say that a task does not exist, which is worse than a 502."""
+        servers, request = self.setup.upstreams.servers, self._request
+        if len(servers) > 1 and request.task_id is not None:
+            home = self._tasks.homes.find(request.task_id)
+            if home is None or home.is_down:  # the agents may share their store
+                home = await self._search(request.task_id) or home
+            if home is not None:
+                return [home]
+        listing = request.method == "list_tasks"  # whose pages must come from one agent
+        self.home = self._tasks.contexts.find(request.context_id) or (servers[0] if listing else None)
+        return await super().candidates()
+
+    async def _search(self, task_id: str) -> Upstream | None:
+        async def has_it(upstream: Upstream) -> Upstream | None:
+            polled = await self._poller(task_id, upstream)()
+            return upstream if polled is not None and polled.report is not None else None
+
+        asking = [asyncio.create_task(has_it(each)) for each in self.setup.upstreams.servers]
+        try:
+            with suppress(TimeoutError):
+                for answer in asyncio.as_completed(asking, timeout=SEARCH):
+                    if (home := await answer) is not None:
+                        return home
+            return None
+        finally:
+            for each in asking:
+                each.cancel()
+
+    def _poller(self, task_id: str, upstream: Upstream) -> "partial[Any]":
+        path = without_root(self.scope["path"], self.scope["root_path"])
+        call = self._request.poll(task_id, path, self.scope["query_string"])
+        headers = [pair for pair in self.headers if not pair[0].startswith(_NOT_FOR_POLLS)]
+        headers += [(name, b"application/json") for name in (b"accept", b"content-type")]
+        return partial(_poll, self.setup, upstream, headers, *call)
+
+    def reader_for(self, response: ClientResponse) -> Reader | None:
+        self._early.release()
+        self._is_stream = is_event_stream(response)
+        return DocumentReader(self._is_stream, self._note) if response.status < 400 else None
+
+    def _note(self, document: bytes) -> None:
+        if self._task_id is not None and b'"state"' not in document:  # most of a stream is artifacts
+            return
+        self._was_read, slot = True, self._slot
+        if (report := report_in(_parsed(document))) is None or self.upstream is None:
+            return
+        self._tasks.note(report, self.upstream)
+        if slot is None:
+            return
+        self._task_id, state = report.task_id or self._task_id, report.state or "working"
+        # A follow-up's first answer may show its task as that was before the message.
+        early = self._request.task_id is not None and (self._is_stream or self._request.at_once)
+        self._runs = is_running(state) or (state in PAUSED and early and not report.is_update)
+        slot.follow("working" if self._runs else state)
+        if self.gone:
+            self.caller_left()
+
+    def waits_until(self) -> float:
+        return super().waits_until() if self._slot is None else inf
+
+    def caller_left(self) -> None:
+        """A task outlives its caller. Until an answer names it, only this connection tells of its end."""
+        if self._slot is not None and self._task_id is None:
+            self._slot.hung_up()
+        else:
+            self.stop()
+
+    def hand_over(self, slot: Slot) -> None:
+        """Call when a message's hop has ended, however it did."""
+        if self._runs and self._task_id is not None and self.upstream is not None:
+            self._tasks.follow(self._task_id, slot, self.upstream, self._poller(self._task_id, self.upstream))
+        else:  # a document that names no task is an error, with the status 200
+            slot.release(Outcome.DECLINED if self._was_read else None)
+
+
+async def _poll(
+    setup: Setup,
+    upstream: Upstream,
+    headers: Headers,
+    method: str,
+    path: str,
+    query: bytes,
+    body: bytes | None,
+) -> Polled | None:
+    url = upstream.url(path, query)
+    try:
+        async with await setup.upstreams.request(method, url, upstream.headers(headers), body) as response:
+            if response.status in REFUSALS | GATEWAY_FAILURES:
+                return None
+            answer = await read_up_to(response, LARGEST_DOCUMENT)
+    except BROKEN:
+        return Polled(None)
+    return Polled(report_in(_parsed(answer, len(answer) <= LARGEST_DOCUMENT)), hash(answer))
+
+
+def _parsed(text: bytes, whole: bool = True) -> object:
+    with suppress(ValueError):
+        return from_json(text, allow_partial=not whole)
+    return None

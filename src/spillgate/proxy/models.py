@@ -1,0 +1,66 @@
+"""Calls to an OpenAI-compatible server. Each model is a route, and its tokens are charged to the tenant."""
+
+from aiohttp import ClientResponse
+
+from spillgate.admission.request import OTHER_ROUTES
+from spillgate.proxy.body import EarlyRead
+from spillgate.proxy.hop import Hop, Reader, Setup, is_event_stream
+from spillgate.runtime.context import current
+from spillgate.runtime.shedder import Shedder
+from spillgate.server.asgi.middleware import ShedMiddleware
+from spillgate.server.asgi.types import Receive, Scope, Send
+from spillgate.server.http.classifier import Kind
+from spillgate.server.http.templates import RouteNames
+from spillgate.terms import Refusal
+from spillgate.wire.forwarding import asking_for_readable
+from spillgate.wire.openai import error_body
+from spillgate.wire.refusals import Headers, with_body
+from spillgate.wire.topics import topic_of
+from spillgate.wire.usage import UsageReader
+
+_ROUTE, _EARLY = "spillgate.model", "spillgate.early"  # keys in the scope
+
+
+class ModelMiddleware(ShedMiddleware):
+    def __init__(self, setup: Setup, shedder: Shedder) -> None:
+        super().__init__(self._forward, shedder=shedder)
+        self.classify = self._classify_call
+        self._setup = setup
+        self._routes = RouteNames()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with EarlyRead(self._setup.allowance) as early:
+            # OpenAI's SDKs write the model after the messages.
+            body, _, receive = await early.peek(receive, topic_of)
+            model = topic_of(body)
+            del body
+            scope[_ROUTE], scope[_EARLY] = model and f"{scope['path'].rpartition('/')[2]} {model}", early
+            await super().__call__(scope, receive, send)
+
+    def _classify_call(self, scope: Scope, source: Scope) -> Kind:
+        route = scope[_ROUTE] and (scope[_ROUTE] if self._routes.knows(scope[_ROUTE]) else OTHER_ROUTES)
+        return self._classifier.classify(scope, source, None, route or None)
+
+    def reword(
+        self, scope: Scope, refusal: Refusal, answer: tuple[int, Headers, bytes]
+    ) -> tuple[int, Headers, bytes]:
+        body = error_body(refusal)
+        return answer[0], with_body(answer[1], b"application/json", body), body
+
+    async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await _ModelHop(self._setup, scope, receive, send, self._routes).run()
+
+
+class _ModelHop(Hop):
+    def __init__(self, setup: Setup, scope: Scope, receive: Receive, send: Send, routes: RouteNames) -> None:
+        super().__init__(setup, scope, receive, send)
+        self._routes = routes
+        self._charge = current().token_meter()
+        if self._charge is not None:
+            self.headers = asking_for_readable(self.headers)
+
+    def reader_for(self, response: ClientResponse) -> Reader | None:
+        self.scope[_EARLY].release()
+        if response.status < 400 and self.scope[_ROUTE]:
+            self._routes.note_success(self.scope[_ROUTE])
+        return None if self._charge is None else UsageReader(is_event_stream(response), self._charge)

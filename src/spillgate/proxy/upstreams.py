@@ -1,0 +1,137 @@
+"""The servers that the proxy forwards to, and its client for them. All use of aiohttp's insides is here."""
+
+import time
+from collections.abc import Awaitable, Sequence
+from functools import cache
+from math import inf
+from typing import Any
+
+import aiohttp
+from aiohttp import http_writer
+from multidict import CIMultiDict
+from yarl import URL
+
+from spillgate.backoff.balance import Balancer, Server
+from spillgate.runtime.log import logger
+from spillgate.wire.refusals import Headers
+
+CONNECTING = 5.0  # seconds
+# Seconds that an idle connection is kept. A POST is lost if it is sent just as the server closes the
+# connection, which gunicorn does after 2 s, and uvicorn and Node after 5 s.
+KEPT_IDLE = 1.5
+BUFFER = 32 * 1024  # bytes of an answer, past twice which no more is read until its caller has caught up
+LARGEST_HEADER, MOST_HEADERS = 64 * 1024, 256  # of an answer
+QUIET = 10.0  # seconds between two lines in the log about one upstream
+
+UNREACHABLE = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)  # nothing was sent
+BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+
+# aiohttp writes headers as UTF-8, and drops what is not. So each byte past ASCII travels through it as a
+# character for private use, and becomes that byte again once aiohttp has put the head together.
+_DISGUISE = {byte: 0xF700 + byte for byte in range(0x80, 0x100)}
+_UNMASK = {0xF700 + byte: 0xDC00 + byte for byte in range(0x80, 0x100)}
+
+
+def _as_text(value: bytes) -> str:
+    return value.decode() if value.isascii() else value.decode("latin-1").translate(_DISGUISE)
+
+
+@cache
+def _let_any_bytes_through() -> None:
+    serialize = http_writer._serialize_headers
+
+    def with_bytes(status_line: str, headers: Any) -> bytes:
+        head = serialize(status_line, headers)
+        return head if head.isascii() else head.decode().translate(_UNMASK).encode(errors="surrogateescape")
+
+    vars(http_writer)["_serialize_headers"] = with_bytes
+
+
+class Upstream(Server):
+    def __init__(self, text: str) -> None:
+        super().__init__()
+        try:
+            url = URL(text if "://" in text else f"http://{text}")
+        except ValueError:
+            url = URL()
+        if any(mark in text for mark in "@?#"):
+            raise ValueError("an upstream's URL takes no credentials, query or fragment")
+        if url.scheme not in ("http", "https") or not url.host or not url.port:
+            raise ValueError(f"an upstream must be a URL such as http://127.0.0.1:9000, got {text!r}")
+        self.name, self.host, self.port = str(url), url.host, url.port
+        self.prefix = url.raw_path.rstrip("/")  # goes before each request's path
+        self._scheme, self._authority = url.scheme, url.raw_authority
+        self.is_down = False  # the last attempt could not reach it
+        self._logged_at = -inf
+
+    def url(self, raw_path: str, query: bytes) -> URL:
+        return URL.build(
+            scheme=self._scheme,
+            authority=self._authority,
+            path=self.prefix + raw_path,
+            query_string=_as_text(query),
+            encoded=True,
+        )
+
+    def headers(self, own: Headers, added: Sequence[tuple[str, str]] = ()) -> CIMultiDict[str]:
+        """A server behind TLS gets its own name as the host, since that is what its certificate is for."""
+        headers = CIMultiDict([(name.decode(), _as_text(value)) for name, value in own])
+        headers.extend(added)
+        if self._scheme == "https":
+            headers.popall("host", None)
+        return headers
+
+    def log(self, trouble: str, error: BaseException | None = None) -> None:
+        """Only an error in connecting is quoted. Others may hold the request's URL, and a secret in that."""
+        if (now := time.monotonic()) - self._logged_at > QUIET:
+            self._logged_at = now
+            cause = error if isinstance(error, aiohttp.ClientConnectorError) else type(error).__name__
+            logger.warning("the upstream %s %s%s", self.name, trouble, "" if error is None else f": {cause}")
+
+
+class Upstreams(Balancer[Upstream]):
+    def __init__(self, urls: Sequence[str]) -> None:
+        super().__init__(list({each.name: each for each in map(Upstream, urls)}.values()))
+        self._connector: aiohttp.TCPConnector
+        self._session: aiohttp.ClientSession
+
+    def open(self) -> None:
+        """Call on the loop. The shedder is the only limit on connections."""
+        _let_any_bytes_through()
+        self._connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEPT_IDLE)
+        self._session = self.new_session()
+
+    async def close(self) -> None:
+        await self._session.close()
+        await self._connector.close()
+
+    def new_session(self, *middlewares: aiohttp.ClientMiddlewareType) -> aiohttp.ClientSession:
+        """One that adds nothing to a request, changes nothing in an answer, and remembers nothing."""
+        session = aiohttp.ClientSession(
+            connector=self._connector,
+            connector_owner=False,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("accept", "accept-encoding", "content-type", "user-agent"),
+            auto_decompress=False,
+            timeout=aiohttp.ClientTimeout(connect=CONNECTING),
+            read_bufsize=BUFFER,
+            max_line_size=LARGEST_HEADER,
+            max_field_size=LARGEST_HEADER,
+            max_headers=MOST_HEADERS,
+            middlewares=middlewares,
+        )
+        session._retry_connection = False  # a hop must know of every attempt, or it could promise falsely
+        return session
+
+    def request(
+        self, method: str, url: URL, headers: CIMultiDict[str], body: object = None
+    ) -> Awaitable[aiohttp.ClientResponse]:
+        return self._session.request(method, url, headers=headers, data=body, allow_redirects=False)
+
+
+async def read_up_to(response: aiohttp.ClientResponse, limit: int) -> bytes:
+    """The body; or if that is longer than `limit`, its start, which is longer too."""
+    body = bytearray()
+    while len(body) <= limit and (piece := await response.content.readany()):
+        body += piece
+    return bytes(body)

@@ -1,0 +1,126 @@
+"""The door, with what a server needs when it faces callers directly: bounds on headers and on slow callers.
+
+uvicorn has neither. It also loses the body of a request that offers an upgrade to HTTP/2, which Java's client
+does by default.
+"""
+
+import sys
+from math import inf
+from typing import Any
+
+from httptools import HttpParserUpgrade, HttpRequestParser
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE
+
+from spillgate.server.uvicorn.protocol import LINGER, Door
+from spillgate.wire.forwarding import gateway_error
+from spillgate.wire.refusals import CLOSE, as_lines
+
+LARGEST_HEAD = 64 * 1024  # bytes
+SENDING = 30.0  # seconds for a caller to send a whole head, or so many bytes more of a body:
+PROGRESS = 1024
+READING = 60.0  # seconds for a caller to take any of an answer that is waiting for it
+CHECKS = 6  # in each `SENDING`
+
+
+class BoundedDoor(Door):
+    __slots__ = (
+        "_check",
+        "_data",
+        "_offers_upgrade",
+        "_owed_since",
+        "_progress",
+        "_unparsed",
+        "_unsent",
+        "_unsent_since",
+    )
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._owed_since = self.loop.time()  # when the caller began to owe us bytes; infinite if it owes none
+        self._unparsed = 0  # bytes since the last whole head, or piece of a body
+        self._progress = 0  # bytes of a body since `_owed_since`
+        self._unsent, self._unsent_since = 0, self.loop.time()
+        self._data, self._offers_upgrade = b"", False
+        self._check = self.loop.call_later(SENDING / CHECKS, self._check_pace)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._check.cancel()
+        super().connection_lost(exc)
+
+    def handle_websocket_upgrade(self) -> None:
+        self._check.cancel()
+        super().handle_websocket_upgrade()
+
+    def data_received(self, data: bytes) -> None:
+        if self._unparsed > LARGEST_HEAD:  # it has been turned away
+            return
+        if self._owed_since == inf:
+            self._owed_since = self.loop.time()
+        self._unparsed, self._data = self._unparsed + len(data), data
+        super().data_received(data)
+        self._data = b""
+        if self._unparsed > LARGEST_HEAD:
+            self._turn_away()
+
+    def on_headers_complete(self) -> None:
+        if self._unparsed > LARGEST_HEAD and len(self.url) + len(as_lines(self.headers)) > LARGEST_HEAD:
+            raise OverflowError  # which stops the parser
+        self._unparsed, self._owed_since = 0, self.loop.time()
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+            self.headers = []  # or trailers would join the headers, unseen by any proxy further out
+        elif self._should_upgrade() or self.parser.get_method() == b"CONNECT":
+            super().on_headers_complete()
+        else:
+            self._offers_upgrade = True
+
+    def on_body(self, body: bytes) -> None:
+        self._unparsed, self._progress = 0, self._progress + len(body)
+        if self._progress >= PROGRESS:
+            self._progress, self._owed_since = 0, self.loop.time()
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self._offers_upgrade:
+            super().on_message_complete()
+            # After a body that outlasts its answer, no other timer would close an idle connection.
+            has_timer = self._refused is self.scope or self.cycle is None or not self.cycle.response_complete
+            self._owed_since = inf if has_timer else self.loop.time()
+
+    def send_400_response(self, msg: str) -> None:
+        if self._unparsed <= LARGEST_HEAD:
+            super().send_400_response(msg)
+
+    def _unsupported_upgrade_warning(self) -> None:
+        """The parser has stopped after the head. The request is read again, as if it had made no offer."""
+        if self._offers_upgrade and isinstance(upgrade := sys.exception(), HttpParserUpgrade):
+            method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+            lines = as_lines([pair for pair in self.headers if pair[0] != b"upgrade"])
+            head = b"%s %s HTTP/%s\r\n%s\r\n" % (method, self.url, version, lines)
+            self.parser, self._offers_upgrade = HttpRequestParser(self), False
+            super().data_received(head + self._data[upgrade.args[0] :])
+
+    def _check_pace(self) -> None:
+        now, unsent = self.loop.time(), self.transport.get_write_buffer_size()
+        if unsent != self._unsent or not unsent:
+            self._unsent, self._unsent_since = unsent, now
+        if self._owed_since != inf and self._is_our_turn():
+            self._owed_since = now
+        if now - self._unsent_since > READING:
+            return self.transport.abort()
+        if now - self._owed_since > SENDING:
+            self.transport.close()
+        self._check = self.loop.call_later(SENDING / CHECKS, self._check_pace)
+        return None
+
+    def _is_our_turn(self) -> bool:
+        if (cycle := self.cycle) is None or cycle.response_complete:
+            return self.timeout_keep_alive_task is not None  # which closes it, if nothing more comes
+        return self.flow.read_paused or cycle.waiting_for_100_continue or not cycle.more_body
+
+    def _turn_away(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            detail = f"The request's head is over {LARGEST_HEAD:,} bytes."
+            status, headers, body = gateway_error(431, detail, may_have_run=False)
+            self.transport.write(STATUS_LINE[status] + as_lines([*headers, CLOSE]) + b"\r\n" + body)
+        self.loop.call_later(LINGER, self.transport.close)
