@@ -15,13 +15,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 from uuid import uuid4
-from xml.etree import ElementTree
 
 import httpx
 
 from benchmarks.frameworks.callers import TIME_LEFT
 from benchmarks.frameworks.model import HINT, SLOTS
 from benchmarks.rig import LOAD_CORE, SERVER_CORE, mark, show
+from benchmarks.tck import add_tck_options, compare, tck_results
 from spillgate.lab.load import run_load
 from spillgate.lab.plan import UNIQUE, Step, Stream
 from spillgate.lab.process import pinned, serve, serve_asgi
@@ -255,31 +255,10 @@ class Trial:
         results = []
         for guard in ("bare", "default"):
             with self.serving(guard) as (url, _):
-                results.append(self._tck_results(folder, url))
-        different = [
-            name
-            for name in results[0].keys() | results[1].keys()
-            if results[0].get(name) != results[1].get(name)
-        ]
-        passed = [sum(each == "passed" for each in result.values()) for result in results]
+                results.append(tck_results(folder, self.framework.protocol, url))
+        passed, different = compare(*results)
         yield f"TCK, {len(results[0])} tests: passed bare; guarded", f"{passed[0]}; {passed[1]}", ""
         yield "  with another result", mark(", ".join(different) or "0", passed[0] and not different), "0"
-
-    def _tck_results(self, folder, url):
-        report = self.folder / "tck.xml"
-        if self.framework.protocol == "1.0":
-            tests = ["tests/compatibility", f"--sut-host={url}", f"--compatibility-report={self.folder}/tck"]
-        else:
-            tests = ["tests/mandatory", "tests/optional", f"--sut-url={url}", "--test-scope=all"]
-        command = [folder / ".venv/bin/python", "-m", "pytest", "-q", *tests, f"--junitxml={report}"]
-        subprocess.run(command, cwd=folder, capture_output=True, timeout=1200, check=False)
-        outcomes = ("failure", "error", "skipped")
-        return {
-            f"{case.get('classname')}.{case.get('name')}": next(
-                (each.tag for each in case if each.tag in outcomes), "passed"
-            )
-            for case in ElementTree.parse(report).iter("testcase")
-        }
 
 
 def main():
@@ -288,9 +267,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=FRAMEWORKS, default=list(FRAMEWORKS))
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--runs", type=int, default=2, help="of each guarded flood")
-    for version in ("1.0", "0.3"):
-        about = f"a checkout of the A2A TCK for protocol {version}, installed in its .venv"
-        parser.add_argument(f"--tck-{version}", dest=version, metavar="FOLDER", type=Path, help=about)
+    add_tck_options(parser)
     options, missed = vars(parser.parse_args()), False
     for name in options["only"]:
         with TemporaryDirectory(prefix="spillgate-") as folder:

@@ -1,0 +1,1 @@
+"""Benchmarks of `spillgate proxy`."""
