@@ -185,7 +185,8 @@ def test_no_example_hides_behind_another_kind_of_fence(page):
     fences = re.findall(r"^[ >]*(?:```|~~~).*", page.read_text(), re.MULTILINE)
 
     assert set(fences[::2]) <= {
-        f"```{kind}" for kind in ("python", "sh", "toml", "json", "http", "nginx", "text", "mermaid")
+        f"```{kind}"
+        for kind in ("python", "sh", "toml", "json", "http", "nginx", "haproxy", "yaml", "text", "mermaid")
     }
 
 

@@ -31,7 +31,6 @@ from benchmarks.rig import LOAD_CORE, SERVER_CORE, capacity, mark, offer, server
 from benchmarks.tck import add_tck_options
 from spillgate.lab.plan import UNIQUE
 from spillgate.lab.process import pinned
-from spillgate.lab.records import Fate
 
 BARE = "benchmarks.proxy.upstreams:bare"
 CALM, SETTLE, FLOOD = 3, 4, 16  # seconds
@@ -39,7 +38,7 @@ CALM, SETTLE, FLOOD = 3, 4, 16  # seconds
 
 def cpu(options):
     """The load shares the proxy's core."""
-    ways = {"bare": nullcontext, "ours": fronts.ours, "HAProxy": fronts.haproxy}
+    ways = {"bare": nullcontext, "ours": fronts.ours, "HAProxy": fronts.haproxy_with_cap}
     ways |= {"Envoy": fronts.envoy} if shutil.which("envoy") else {}
     with server("benchmarks.services:bare") as bare:
         most = capacity(bare.url, "cpu", 200)
@@ -58,46 +57,30 @@ def cpu(options):
 
 
 def several(options):
-    """Three upstreams get half of one's capacity in POSTs. After 5 s one is flooded by others, or killed."""
-    rate = POOL / WORK / 2
+    """Three upstreams get as many POSTs as one could serve. After 3 s one is flooded by others, or killed."""
     for app, trouble in (("bare", "flooded"), ("guarded", "flooded"), ("bare", "killed")):
-        with ExitStack() as stack:
-            three = [stack.enter_context(server(f"benchmarks.proxy.upstreams:{app}")) for _ in range(3)]
-            front = stack.enter_context(fronts.ours(*three))
-            if trouble == "killed":
-                Timer(5, os.kill, (three[0].pid, signal.SIGKILL)).start()
-            else:
-                flood = f"-m spillgate load {three[0].url}/work --rate 0:4,{6 * rate:g}:32 --timeout 2"
-                others = subprocess.Popen(
-                    [sys.executable, *flood.split()], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-                )
-                stack.callback(others.wait)
-            load = stream(
-                "work",
-                (rate, 35),
-                method="POST",
-                body=UNIQUE.encode(),
-                judge=lambda body: None,
-                connections=0,
-            )
-            records = [each for each in offer(front.url, load, seed=options.seed).records if each.at >= 5]
-            runs = Counter(re.findall(r"order (\S+)", "".join(each.output() for each in three)))
-        share, twice = (
-            sum(each.fate is Fate.SERVED for each in records) / len(records),
-            len(runs) < runs.total(),
-        )
-        yield (
-            f"one of three {app} upstreams {trouble}: served",
-            "",
-            mark(f"{share:.2%}", share >= 0.99),
-            "99%",
-        )
-        yield (
-            "  POSTs that ran twice",
-            "",
-            mark(f"{runs.total() - len(runs)} of {len(runs)}", runs and not twice),
-            "0",
-        )
+        ways = fronts.in_turn, fronts.ours, fronts.haproxy_by_load
+        (bare, _), (ours, runs), (peer, _) = (_in_trouble(app, trouble, way, options.seed) for way in ways)
+        label, twice = f"one of three {app} upstreams {trouble}: served", runs.total() - len(runs)
+        yield label, f"{bare:.1%}", mark(f"{ours:.2%}", ours >= 0.99), f"99%; HAProxy {peer:.2%}"
+        yield "  POSTs that ran twice", "", mark(f"{twice} of {len(runs)}", runs and not twice), "0"
+
+
+def _in_trouble(app, trouble, front_of, seed):
+    """The share of calls that were served from 2 s on, and how often each order ran."""
+    rate = POOL / WORK
+    with ExitStack() as stack:
+        three = [stack.enter_context(server(f"benchmarks.proxy.upstreams:{app}")) for _ in range(3)]
+        front = stack.enter_context(front_of(*three))
+        if trouble == "killed":
+            Timer(3, os.kill, (three[0].pid, signal.SIGKILL)).start()
+        else:
+            flood = f"-m spillgate load {three[0].url}/work --rate 0:2,{3 * rate:g}:20 --timeout 2"
+            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            stack.enter_context(subprocess.Popen([sys.executable, *flood.split()], **quiet))
+        post = {"method": "POST", "body": UNIQUE.encode(), "judge": lambda body: None, "connections": 0}
+        served = offer(front.url, stream("work", (rate, 22), **post), seed=seed).summary(2).served
+        return served, Counter(re.findall(r"order (\S+)", "".join(each.output() for each in three)))
 
 
 def wrk(url, connections, body=None):

@@ -68,13 +68,18 @@ class Caller:
         return bool(task) and task["status"]["state"] == "TASK_STATE_COMPLETED"
 
     async def offer(self, calm, flood, seed):
-        """Each message's time into the flood, and whether its task completed in time."""
+        """When each call ended, in seconds into the flood, and whether its task had completed in time."""
+
+        async def call(at_once):
+            good = await self.completes_in_time(at_once)
+            return time.monotonic() - began - CALM, good
+
         began, calls = time.monotonic(), []
         plan = stream("", (calm * SLOTS, CALM), (flood * SLOTS, FLOOD), name=str(self.headers))
         for at, _ in plan.arrivals(seed):
             await asyncio.sleep(began + at - time.monotonic())
-            calls.append((at - CALM, asyncio.create_task(self.completes_in_time(len(calls) % 2 == 0))))
-        return [(at, await call) for at, call in calls]
+            calls.append(asyncio.create_task(call(len(calls) % 2 == 0)))
+        return await asyncio.gather(*calls)
 
     async def cancels(self):
         """Each second, start a task and cancel it. Returns whether each cancel was answered."""

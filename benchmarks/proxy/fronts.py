@@ -34,25 +34,31 @@ def _configured(command, name, text, port, core=LOAD_CORE, **options):
             yield front
 
 
-def haproxy(upstream, cap=3, queue_ms=50):
-    """A cap and a short queue, chosen for a 5 ms route that uses the CPU."""
+def _haproxy(lines):
     port = free_port()
-    config = f"""
-global
-  maxconn 8000
-defaults
-  mode http
-  timeout connect 5s
-  timeout client 75s
-  timeout server 60s
-  timeout queue {queue_ms}ms
-listen front
-  bind 127.0.0.1:{port}
-  http-reuse always
-  http-request return status 503 if {{ queue gt {2 * cap} }}
-  server app 127.0.0.1:{upstream.port} maxconn {cap}
-"""
+    timeouts = "timeout connect 5s", "timeout client 75s", "timeout server 60s"
+    start = "global", "maxconn 8000", "listen front", "mode http", *timeouts, f"bind 127.0.0.1:{port}"
+    config = "".join(f"{line}\n" for line in (*start, "http-reuse always", *lines))
     return _configured([shutil.which("haproxy") or "/usr/sbin/haproxy", "-f"], "haproxy.cfg", config, port)
+
+
+def haproxy_with_cap(upstream):
+    """A cap and a short queue, chosen for a 5 ms route that uses the CPU."""
+    queue = "timeout queue 50ms", "http-request return status 503 if { queue ge 2 }"
+    return _haproxy([*queue, f"server app 127.0.0.1:{upstream.port} maxconn 2"])
+
+
+def _servers(upstreams, options):
+    return [f"server s{each.port} 127.0.0.1:{each.port} {options}" for each in upstreams]
+
+
+def in_turn(*upstreams):
+    """It stands for no proxy, with callers who take the upstreams in turn."""
+    return _haproxy(["balance roundrobin", "retries 0", *_servers(upstreams, "")])
+
+
+def haproxy_by_load(*upstreams):
+    return _haproxy(["balance leastconn", "option redispatch 1", *_servers(upstreams, "check")])
 
 
 def envoy(upstream):

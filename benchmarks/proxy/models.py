@@ -53,13 +53,19 @@ class Chat:
         return first, sum(5 <= end < 25 for end in ends) / 20
 
     async def flood(self, capacity, unit, seed):
+        """Goodput at the flood's start and in its rest, by when answers end; the latter's first tokens."""
+
+        async def ask():
+            first = await self.ask(IN_TIME * unit)
+            return (time.monotonic() - began) / unit - CALM, first
+
         began, calls = time.monotonic(), []
         for at, _ in stream("", (0.5 * capacity, CALM * unit), (3 * capacity, FLOOD * unit)).arrivals(seed):
             await asyncio.sleep(began + at - time.monotonic())
-            calls.append((at / unit - CALM, asyncio.create_task(self.ask(IN_TIME * unit))))
-        firsts = [(at, await call) for at, call in calls]
+            calls.append(asyncio.create_task(ask()))
+        firsts = await asyncio.gather(*calls)
         early = [first for at, first in firsts if 0 <= at < SETTLE and first is not None]
-        later = [first for at, first in firsts if at >= SETTLE and first is not None]
+        later = [first for at, first in firsts if SETTLE <= at < FLOOD and first is not None]
         return (
             len(early) / (capacity * SETTLE * unit),
             len(later) / (capacity * (FLOOD - SETTLE) * unit),

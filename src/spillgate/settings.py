@@ -73,6 +73,7 @@ class Settings(Model):
     max_queue: int | None = None
     tenants: dict[str, TenantSettings] = Field(default_factory=dict)
     fleet: str | None = None
+    report_load: bool = False
     http: HttpSettings = HttpSettings()
 
     @model_validator(mode="after")

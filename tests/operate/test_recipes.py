@@ -1,10 +1,11 @@
-"""The recipes for nginx and the HPA, as they are printed, against the real programs."""
+"""The recipes for balancers and the HPA, as they are printed, against the real programs."""
 
 import errno
 import json
 import math
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -17,10 +18,14 @@ from pathlib import Path
 
 import httpx
 import pytest
+from starlette.responses import Response
 from websockets.sync.client import connect
 
+from spillgate import Shedder, ShedMiddleware
 from spillgate.lab.process import free_port, serve
+from spillgate.testing import refusing
 from tests.support.programs import program
+from tests.support.servers import on_uvicorn
 from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
@@ -44,7 +49,7 @@ def node(port, workers=1):
 
 @contextmanager
 def nginx_before(ports, folder):
-    (config,) = re.findall(r"```nginx\n(.*?)```", (ROOT / "docs/operating.md").read_text(), re.DOTALL)
+    (config,) = re.findall(r"```nginx\n(.*?)```", (ROOT / "docs/balancers.md").read_text(), re.DOTALL)
     port, kinds = free_port(), ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     paths = "".join(f"{kind}_temp_path {folder};" for kind in kinds)
     config = config.replace(":8000 ", f":{ports[0]} ").replace(":8001 ", f":{ports[1]} ")
@@ -54,6 +59,71 @@ def nginx_before(ports, folder):
     (folder / "nginx.conf").write_text(f"daemon off; master_process off; pid nginx.pid; {config}")
     with serve([program("nginx"), "-p", str(folder), "-c", "nginx.conf", "-e", "stderr"], port=port) as front:
         yield front
+
+
+@contextmanager
+def other_balancer(language, command, ports, folder):
+    (config,) = re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/balancers.md").read_text(), re.DOTALL)
+    moved = {"8000": ports[0], "8001": ports[1], "8080": (port := free_port())}
+    config = re.sub(r"\b80[08][01]\b", lambda found: str(moved[found[0]]), config)
+    config = config.replace("bind :", "bind 127.0.0.1:").replace("0.0.0.0", "127.0.0.1")
+    (path := folder / f"config.{language}").write_text(config)
+    with serve([*command, str(path)], port=port) as front:
+        yield front
+
+
+def haproxy_before(ports, folder):
+    return other_balancer("haproxy", [program("haproxy"), "-f"], ports, folder)
+
+
+def envoy_before(ports, folder):
+    if shutil.which("envoy") is None:  # also in CI, as Debian has no package of it
+        pytest.skip("envoy is not installed")
+    return other_balancer(
+        "yaml", ["envoy", "--concurrency", "1", "--disable-hot-restart", "-c"], ports, folder
+    )
+
+
+@contextmanager
+def two_replicas(balancer_before, folder, **options):
+    """Yields their shedders, a client of the balancer, and which replica has run each request."""
+    shedders, runs = [Shedder(**options) for _ in range(2)], []
+
+    def replica(number):
+        async def app(scope, receive, send):
+            if scope["type"] == "http":
+                runs.append(number)
+                await Response(str(number), 503 if scope["path"] == "/fails" else 200)(scope, receive, send)
+
+        return on_uvicorn(ShedMiddleware(app, shedder=shedders[number]))
+
+    with replica(0) as one, replica(1) as other:
+        ports = [httpx.URL(each).port for each in (one, other)]
+        with balancer_before(ports, folder) as front, httpx.Client(base_url=front.url, timeout=30) as client:
+            yield shedders, client, runs
+
+
+@pytest.mark.parametrize("balancer_before", [nginx_before, haproxy_before, envoy_before])
+def test_a_balancer_moves_a_refusal_keeps_the_host_and_runs_no_post_twice(balancer_before, tmp_path):
+    with two_replicas(balancer_before, tmp_path) as (shedders, client, runs):
+        with refusing(shedders[0]):
+            assert {client.get("/").text for _ in range(12)} == {"1"}
+            posts = {client.post("/", content=b"x").status_code for _ in range(4)}
+        assert posts == ({200} if balancer_before is envoy_before else {200, 503})
+        assert {client.get("/").text for _ in range(4)} == {"0", "1"}
+
+        runs.clear()
+        assert (client.post("/fails", content=b"x").status_code, len(runs)) == (503, 1)
+        assert client.get("/spillgate/").status_code == client.get("/metrics").status_code == 404
+
+
+def test_envoy_sends_less_to_a_replica_that_reports_itself_full(tmp_path):
+    with two_replicas(envoy_before, tmp_path, limit=100, report_load=True) as (shedders, client, _):
+        shedders[0].update(lanes={"busy": 1})
+        with shedders[0].admit(lane="busy"):
+            eventually(lambda: [client.get("/").text for _ in range(40)].count("0") < 14)
+
+        assert "endpoint-load-metrics" not in client.get("/").headers
 
 
 def test_nginx_passes_websockets_and_the_port_on_and_hides_the_internal_pages(tmp_path):

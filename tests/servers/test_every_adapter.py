@@ -60,6 +60,19 @@ def test_a_refusal_carries_the_hint_and_the_attempts_id_unless_the_deadline_has_
     assert rig.work.begun == []
 
 
+def test_answers_and_refusals_report_the_load_once_that_is_asked_for(rig, kind):
+    rig = rig(kind)
+    assert rig.call("quick").load is None
+
+    rig.shedder.update(report_load=True)
+    served = rig.call("quick")
+    with refusing():
+        refused = rig.call("quick")
+
+    assert served.ok and refused.refused
+    assert all(each.load.startswith("TEXT application_utilization=") for each in (served, refused))
+
+
 @pytest.mark.parametrize("trust", [True, False])
 def test_the_handler_sees_its_tenant_and_only_a_trusted_callers_claims(rig, kind, trust):
     rig = rig(kind, trust=trust, tenant="header:x-tenant")

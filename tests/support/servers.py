@@ -35,6 +35,7 @@ class Answer(NamedTuple):
     attempt_id: str | None = None
     ok: bool = False
     text: str = ""
+    load: str | None = None
 
 
 class Work:
@@ -120,6 +121,7 @@ class Http:
             echo,
             response.is_success and "error" not in response.text.replace('"isError":false', ""),
             response.text,
+            response.headers.get("endpoint-load-metrics"),
         )
 
     def healthy(self):
@@ -231,16 +233,21 @@ class Grpc:
 
     def call(self, script, headers=None):
         try:
-            self.channel.unary_unary("/test.Work/Run")(
+            _, call = self.channel.unary_unary("/test.Work/Run").with_call(
                 script.encode(), metadata=list((headers or {}).items())
             )
         except grpc.RpcError as error:
-            refused, wait, echo = map(
+            refused, wait, echo, load = map(
                 dict(error.trailing_metadata()).get,
-                ("spillgate-refused", "grpc-retry-pushback-ms", "spillgate-attempt-id"),
+                (
+                    "spillgate-refused",
+                    "grpc-retry-pushback-ms",
+                    "spillgate-attempt-id",
+                    "endpoint-load-metrics",
+                ),
             )
-            return Answer(refused, wait and int(wait), echo, text=error.code().name)
-        return Answer(ok=True)
+            return Answer(refused, wait and int(wait), echo, text=error.code().name, load=load)
+        return Answer(ok=True, load=dict(call.trailing_metadata()).get("endpoint-load-metrics"))
 
     def healthy(self):
         answer = health_pb2_grpc.HealthStub(self.channel).Check(

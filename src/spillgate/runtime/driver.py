@@ -25,6 +25,7 @@ from spillgate.runtime.chance import chance
 from spillgate.runtime.cpu import Meter
 from spillgate.runtime.forks import after_fork, fork_safe_lock
 from spillgate.runtime.link import Link, Store
+from spillgate.runtime.load_report import LoadReport
 from spillgate.runtime.log import Hook
 from spillgate.runtime.lookout import Holders, Lookout
 from spillgate.runtime.options import Options
@@ -78,6 +79,8 @@ class Driver:
         self.policy = policy
         self.off, self.enforcing = options.mode == "off", options.mode == "enforce"
         self.paced = self.enforcing and policy.max_wait != 0
+        reports = options.report_load and not self.off
+        self.load_report = LoadReport(self.gate, self.clock, self.call) if reports else None
         self.meter = self._meter if policy.meters_cpu else None
         self.resources = frozenset(name for plan in policy.tenants.values() for name in plan.quotas)
         self.counts_tokens = not self.resources.isdisjoint(TOKENS)

@@ -31,6 +31,7 @@ class Options:
     max_queue: int = MAX_QUEUE
     tenants: Mapping[str, Tenant] | None = None
     fleet: str | None = field(default=None, repr=False)
+    report_load: bool = False
     http: Mapping[str, Any] = field(default_factory=dict)  # for the middleware, where its code gives none
 
     def __post_init__(self) -> None:
@@ -48,6 +49,7 @@ class Options:
             is_count(self.max_queue), "max_queue", f"{_COUNT}; for no queue, pass max_wait=0", self.max_queue
         )
         plans_from(self.tenants)
+        require(isinstance(self.report_load, bool), "report_load", "True or False", self.report_load)
         if self.fleet is not None:  # past its scheme, it may hold a password
             scheme = self.fleet.partition(":")[0] if isinstance(self.fleet, str) else self.fleet
             require(

@@ -34,6 +34,7 @@ class Shedder:
         pressure: Returns how short the process is of some resource, from 0 to 1. From 0.8 up, tiers
             are refused one after another. It is called at most ten times a second, and must not block.
         mode: "shadow" only counts what would be refused, and "off" does nothing.
+        report_load: Tell a balancer the load, in the header `endpoint-load-metrics` of each answer.
         settings: A TOML file for the options that are not given here. Changes to it apply while running.
         on_event: Hears when shedding starts, goes on and stops, and when a limit changes. It must not block.
         clock: Monotonic seconds.
@@ -50,6 +51,7 @@ class Shedder:
         fleet: str | None = None,
         pressure: Callable[[], float] | None = None,
         mode: Mode | None = None,
+        report_load: bool | None = None,
         settings: str | os.PathLike[str] | None = None,
         on_event: Callable[[Event], object] | None = None,
         clock: Callable[[], float] = time.monotonic,
@@ -67,7 +69,7 @@ class Shedder:
             "max_wait": max_wait,
             "max_queue": max_queue,
         }
-        code |= {"tenants": tenants, "fleet": fleet, "mode": mode}
+        code |= {"tenants": tenants, "fleet": fleet, "mode": mode, "report_load": report_load}
         self.tuning = Tuning({name: value for name, value in code.items() if value is not None}, settings)
         self._on_event = on_event and Hook("on_event", on_event, None)
         options = self.tuning.options
@@ -89,7 +91,7 @@ class Shedder:
             self._on_event(event)
 
     def update(self, **changes: Any) -> None:
-        """Change limit, lanes, max_wait, max_queue, tenants or mode.
+        """Change limit, lanes, max_wait, max_queue, tenants, mode or report_load.
 
         A bad change raises, and changes nothing.
         """

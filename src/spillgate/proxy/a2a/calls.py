@@ -17,6 +17,7 @@ from spillgate.proxy.upstreams import BROKEN, Upstream, read_up_to
 from spillgate.runtime.serving import Serving
 from spillgate.server.a2a.guard import Admitted, AgentCall, AgentGuard, ServerRequest, Terms
 from spillgate.server.a2a.http import HttpCall
+from spillgate.server.asgi.answers import reporting_load
 from spillgate.server.asgi.exchange import Exchange, promising_nothing
 from spillgate.server.asgi.middleware import ShedMiddleware
 from spillgate.server.asgi.types import Receive, Scope, Send
@@ -64,6 +65,8 @@ class Agents:
         self._guard = AgentGuard(Terms(driver, rule_for, requests, cancel=False, explicit=False), "")
 
     async def serve(self, request: AgentRequest, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._driver.load_report is not None:
+            send = reporting_load(send, self._driver.load_report)
         with EarlyRead(self._setup.allowance) as early:
             receive = await _read(request, early, receive) if scope["method"] == "POST" else receive
             if request.method == EXTENDED_CARD:

@@ -12,7 +12,7 @@ from spillgate.admission.request import Request
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.waiting import admit
 from spillgate.server.agents import agent_behind, is_guarded
-from spillgate.server.asgi.answers import send_answer
+from spillgate.server.asgi.answers import reporting_load, send_answer
 from spillgate.server.asgi.exchange import without_promise
 from spillgate.server.asgi.inbox import Inbox
 from spillgate.server.asgi.types import App, Message, Receive, Scope, Send
@@ -70,6 +70,8 @@ class HttpCall:
         return read_claims(self.scope["headers"])
 
     async def admit(self, driver: Driver, request: Request, paced: bool) -> Permit | Refusal | None:
+        if driver.load_report is not None:
+            self._send = reporting_load(self._send, driver.load_report)
         answer = await admit(driver, request, paced, self)
         if isinstance(answer, Permit):
             self._decided, self._body = True, []

@@ -1,11 +1,24 @@
 """The answers that the middleware gives in the app's place."""
 
-from spillgate.server.asgi.types import Scope, Send
+from spillgate.runtime.load_report import HEADER, LoadReport
+from spillgate.server.asgi.types import Message, Scope, Send
 from spillgate.server.http.headers import expects_continue
 from spillgate.terms import Reason, Refusal
 from spillgate.wire.refusals import CLOSE, Headers, RefusalWriter
 
 TRY_AGAIN_LATER = 1013  # a WebSocket close code
+
+
+def reporting_load(send: Send, report: LoadReport) -> Send:
+    """`send`, which puts our report in place of any that the app is relaying."""
+
+    async def forward(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            others = [pair for pair in message.get("headers", ()) if pair[0].lower() != HEADER]
+            message = {**message, "headers": [*others, report.header()]}
+        await send(message)
+
+    return forward
 
 
 async def send_not_ready(scope: Scope, send: Send) -> None:

@@ -14,7 +14,7 @@ from spillgate.runtime.serving import Serving
 from spillgate.runtime.shedder import Shedder
 from spillgate.runtime.waving import Waved
 from spillgate.server.agents import agents_are_possible
-from spillgate.server.asgi.answers import send_answer, send_not_ready
+from spillgate.server.asgi.answers import reporting_load, send_answer, send_not_ready
 from spillgate.server.asgi.cancelling import run_until_useless
 from spillgate.server.asgi.cors import answer_through, cors_inside
 from spillgate.server.asgi.exchange import Exchange, promising_nothing
@@ -116,6 +116,8 @@ class ShedMiddleware:
             if scope["type"] == "lifespan":
                 self._guard_agents()
             return await self.app(scope, receive, send)
+        if driver.load_report is not None:
+            send = reporting_load(send, driver.load_report)
         kind = self.classify(scope, scope)
         if kind.unguarded:
             scope[KIND] = kind

@@ -156,7 +156,7 @@ class _Admitted:
         call.answer = await admit(call.driver, call.request, call.driver.paced)
         if not isinstance(call.answer, Permit):
             await self._context.abort(*call.refusal())
-        self._serving = call.serving()
+        self._serving = call.serving(self._context)
         self._serving.__enter__()
         return self._serving
 

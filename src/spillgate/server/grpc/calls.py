@@ -96,7 +96,10 @@ class Call:
     def refusal(self) -> tuple[Any, str, tuple[Any, ...]]:
         """The code, details and trailers for a call that was not admitted."""
         assert isinstance(self.answer, Refusal)
-        return *_status(self.answer), tuple(refusal_trailers(self.answer, self.attempt_id))
+        return *_status(self.answer), (
+            *refusal_trailers(self.answer, self.attempt_id),
+            *load_trailers(self.driver),
+        )
 
     def learn_deadline(self, time_remaining: float | None) -> None:
         """Only a trusted caller's request is vouched for as it stands, and only its deadline is passed on."""
@@ -105,8 +108,10 @@ class Call:
             deadline = self.driver.clock() + time_remaining - request.age
             self.vouched = replace(request, deadline=min(request.deadline, deadline))
 
-    def serving(self) -> Serving:
+    def serving(self, context: Any) -> Serving:
         assert isinstance(self.answer, Permit)
+        if self.driver.load_report is not None:  # first, so that a handler's own trailers are never replaced
+            context.set_trailing_metadata(load_trailers(self.driver))
         return Serving(self.driver, self.answer, self.vouched)
 
     def run(self, behaviour: Behaviour, streams: bool, argument: Any, context: Any) -> Any:
@@ -119,12 +124,12 @@ class Call:
             _abort(context, *self.refusal())
         if streams:
             return self._pieces(behaviour, argument, context)
-        serving = self.serving()
+        serving = self.serving(context)
         with _Concluding(serving, context), serving:
             return behaviour(argument, context)
 
     def _pieces(self, behaviour: Behaviour, argument: Any, context: Any) -> Iterator[Any]:
-        serving = self.serving()
+        serving = self.serving(context)
         with _Concluding(serving, context):
             with serving:
                 result = behaviour(argument, context)
@@ -148,6 +153,10 @@ class _Concluding:
                 _abort(self.context, *unfinished(self.serving.refusal))
         finally:
             conclude(self.serving, self.context)
+
+
+def load_trailers(driver: Driver) -> tuple[tuple[str, str], ...]:
+    return () if driver.load_report is None else (driver.load_report.as_text(),)
 
 
 def unfinished(refusal: Refusal) -> tuple[Any, str, tuple[Any, ...]]:

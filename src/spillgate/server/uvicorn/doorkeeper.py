@@ -52,7 +52,7 @@ class Doorkeeper:
         self._middleware: ShedMiddleware
         self.writer: RefusalWriter
         self.pacer: Pacer | None = None
-        self.last_lines = b""  # the headers that layers before the middleware add to each of its answers
+        self._cors_lines = b""  # the headers that such a layer before the middleware adds to each answer
         self._dispatchers: list[Dispatcher] = []
         self._has_cors = False
         self._set_by_app: dict[str, object] = {}  # in the scope, before the middleware sees it
@@ -75,7 +75,7 @@ class Doorkeeper:
                 if (layer := layer.middleware_stack) is None:  # it is built when the app is first called
                     return None
             elif name == _CORS and not self._has_cors:
-                self._has_cors, self.last_lines = True, as_lines(headers_without_origin(layer))
+                self._has_cors, self._cors_lines = True, as_lines(headers_without_origin(layer))
                 layer = layer.app
             elif name in _TRANSPARENT or isinstance(layer, Dispatcher):
                 self._dispatchers += [layer] if isinstance(layer, Dispatcher) else []
@@ -128,6 +128,11 @@ class Doorkeeper:
             self._refused, self._expected_until = request, now + FRESH
         answer = driver.offer(request, now, driver.paced and pacer.must_park(request, now))
         return answer, request, vouched, claims
+
+    def last_lines(self) -> bytes:
+        """The headers that a refusal would get on its way out."""
+        report = None if self._driver is None else self._driver.load_report
+        return self._cors_lines if report is None else as_lines([report.header()]) + self._cors_lines
 
     def hand_over(self, scope: Scope, offer: Offer) -> App:
         """The app to run for a request that has its permit or ticket already."""

@@ -103,7 +103,7 @@ class Door(HttpToolsProtocol):
         if self._answers.servers_headers is not state.default_headers:
             self._answers.renew(self._keeper.writer, state.default_headers)
         head, body, closes = self._answers[refusal.reason]
-        lines = own_lines(refusal, claims.attempt_id if claims else None) + self._keeper.last_lines
+        lines = own_lines(refusal, claims.attempt_id if claims else None) + self._keeper.last_lines()
         keeps = parser.should_keep_alive() and now < self.deadline and parser.get_http_version() != "1.0"
         if not (keeps or closes):
             lines, closes = lines + b"connection: close\r\n", True

@@ -13,6 +13,7 @@ from spillgate.admission.lane import BRIEF, Permit, Ticket
 from spillgate.admission.request import SUBSCRIPTIONS
 from spillgate.runtime.checks import require
 from spillgate.runtime.context import current, owner
+from spillgate.runtime.load_report import LoadReport
 from spillgate.runtime.serving import Pieces, Serving
 from spillgate.runtime.shedder import Shedder
 from spillgate.server.http.classifier import Classifier
@@ -73,6 +74,8 @@ class ShedMiddleware:
         driver = self._driver
         run, run_probe = environ.pop(RUNNERS, (_run_here, _run_here))
         self._check.first_request(environ)
+        if driver.load_report is not None:
+            start_response = _reporting_load(start_response, driver.load_report)
         scope = _as_scope(environ)
         kind = self._classifier.classify(scope, environ)
         if current().held_permit(driver, kind.own_lane, owner()):  # a mounted app that shares the shedder
@@ -196,6 +199,16 @@ def _promising_nothing(start_response: StartResponse) -> Any:
     def start(status: str, headers: list[tuple[str, str]], *error: Any) -> Any:
         return start_response(
             status, [pair for pair in headers if pair[0].lower() != REFUSED.decode()], *error
+        )
+
+    return start
+
+
+def _reporting_load(start_response: StartResponse, report: LoadReport) -> Any:
+    def start(status: str, headers: list[tuple[str, str]], *error: Any) -> Any:
+        ours = report.as_text()
+        return start_response(
+            status, [*(pair for pair in headers if pair[0].lower() != ours[0]), ours], *error
         )
 
     return start
