@@ -39,18 +39,18 @@ class Chat:
             return None
         return first
 
-    async def measure(self, callers):
+    async def measure(self, callers, unit):
         """The unloaded time to a first token, and the answers a second when it is full."""
 
         async def keep_asking():
-            while time.monotonic() < began + 25:
+            while time.monotonic() < began + 25 * unit:
                 await self.ask()
-                ends.append(time.monotonic() - began)
+                ends.append((time.monotonic() - began) / unit)
 
-        first = median([await self.ask() for _ in range(15)])
+        first = median([await self.ask() for _ in range(9)])
         began, ends = time.monotonic(), []
         await asyncio.gather(*(keep_asking() for _ in range(callers)))
-        return first, sum(5 <= end < 25 for end in ends) / 20
+        return first, sum(5 <= end < 25 for end in ends) / (20 * unit)
 
     async def flood(self, capacity, unit, seed):
         """Goodput at the flood's start and in its rest, by when answers end; the latter's first tokens."""
@@ -80,7 +80,7 @@ def _compare(start, model, callers, unit, seed, kinds):
         with start() as bare, fronts.ours(bare) if proxied else nullcontext(bare) as front, pinned(LOAD_CORE):
             return uvloop.run(work(Chat(front.url, model, retries)))
 
-    unloaded, capacity = run(False, lambda chat: chat.measure(callers))
+    unloaded, capacity = run(False, lambda chat: chat.measure(callers, unit))
     yield "capacity; unloaded first token", f"{capacity:.1f}/s; {unloaded * 1000:.0f} ms", "", ""
     for label, retries in kinds:
         ours, bare = (

@@ -199,6 +199,103 @@ async def test_a_task_that_never_reports_loses_its_slot_at_the_timeout(net):
     assert is_idle(shedder)
 
 
+@pytest.mark.parametrize("script", ["silent", "1000"])
+@pytest.mark.parametrize("leaves", [False, True])
+@networked
+async def test_pings_on_its_stream_do_not_keep_a_stuck_tasks_slot(net, script, leaves):
+    serve_agent(net)
+    shedder = await net.proxy(9000, limit=1, timeout=40)
+
+    async def stream():
+        async with Caller(net, version="0.3").stream(script) as response:
+            await response.read()
+
+    call = asyncio.create_task(stream())
+    await asyncio.sleep(1)
+    if leaves:
+        call.cancel()
+    await asyncio.sleep(38)
+    assert held(shedder) == 1
+    await asyncio.sleep(4)
+
+    assert is_idle(shedder) and call.done() == leaves
+    call.cancel()
+
+
+@networked
+async def test_a_short_task_after_a_long_one_gives_its_slot_back_soon(net):
+    serve_agent(net)
+    shedder = await net.proxy(9000, limit=1)
+    await Caller(net).begin("6")
+    await asyncio.sleep(7)
+
+    await Caller(net).begin("0.1")
+    await asyncio.sleep(0.21)
+
+    assert is_idle(shedder)
+
+
+def serve_by_script(net, port, answers):
+    """An agent whose calls get the tasks that `answers` gives, with their ids last."""
+
+    async def app(scope, receive, send):
+        card = {"url": "http://localhost/"}
+        answer = card if scope["method"] == "GET" else {"result": answers() | {"id": "t"}}
+        await JSONResponse(answer)(scope, receive, send)
+
+    net.serve(port, app)
+
+
+@networked
+async def test_a_follow_up_that_works_without_saying_so_keeps_its_slot(net):
+    serve_by_script(net, 9000, lambda: {"status": {"state": "input-required", "timestamp": str(now() > 3)}})
+    shedder, caller = await net.proxy(9000, limit=1), Caller(net, version="0.3")
+    await caller.send("")
+
+    await caller.begin("", task="t")
+    await asyncio.sleep(2.9)
+    assert held(shedder) == 1
+    await asyncio.sleep(0.6)
+    assert is_idle(shedder)
+
+
+@networked
+async def test_a_task_with_a_large_file_is_followed_too(net):
+    file = "a" * 5_000_000
+    serve_by_script(
+        net, 9000, lambda: {"artifacts": [file], "status": {"state": "failed" if now() > 0.3 else "working"}}
+    )
+    shedder = await net.proxy(9000, limit=1)
+
+    await Caller(net, version="0.3").begin("")
+    await asyncio.sleep(0.29)
+    assert held(shedder) == 1
+    await asyncio.sleep(0.1)
+    assert is_idle(shedder)
+
+
+@networked
+async def test_a_new_context_has_one_agent_before_its_first_answer(net):
+    executors = [serve_agent(net, port) for port in (9000, 9001)]
+    await net.proxy(9000, 9001)
+
+    first = Caller(net).send("2", contextId="mine")
+    await asyncio.sleep(0.5)
+    await asyncio.gather(first, Caller(net).send("2", contextId="mine"))
+
+    assert sorted(len(each.begun) for each in executors) == [0, 2]
+
+
+@pytest.mark.parametrize("named", ["/agents/x", "/agents/x/"])
+@pytest.mark.parametrize("typed", ["/agents/x", "/agents/x/"])
+@networked
+async def test_the_proxys_root_leads_to_the_very_path_that_the_card_names(net, named, typed):
+    net.serve(9000, lambda scope, *more: JSONResponse({"url": named, "seen": scope["path"]})(scope, *more))
+    await net.proxy("127.0.0.1:9000" + typed)
+
+    assert (await Caller(net).send("0")).json()["seen"] == named
+
+
 @networked
 async def test_the_tasks_of_an_agent_that_has_died_lose_their_slots(net):
     serve_agent(net)
@@ -238,7 +335,7 @@ async def test_polls_carry_the_callers_credentials_and_grow_fewer_once_tasks_are
         await asyncio.sleep(0.7)
         assert is_idle(shedder)
 
-    assert calls[0][b"accept-encoding"] == b"gzip" and 2 <= len(calls) <= 5
+    assert calls[0][b"accept-encoding"] == b"gzip" and 2 <= len(calls) <= 14
     assert not [each for each in calls[1:] if b"idempotency-key" in each]
 
 

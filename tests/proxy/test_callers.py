@@ -100,6 +100,42 @@ async def test_an_offer_of_http2_is_ignored_and_keeps_its_body(net, split):
 
 
 @networked
+async def test_a_slow_steady_reader_is_left_alone(net):
+    await served(net)
+    caller = await net.dial(8000)
+    caller.setblocking(False)
+    head = b"POST / HTTP/1.1\r\nhost: a\r\ncontent-length: 2000000\r\n\r\n"
+    await asyncio.get_running_loop().sock_sendall(caller, head + bytes(2_000_000))
+
+    with caller:
+        for _ in range(300):
+            await asyncio.sleep(1)
+            assert caller.recv(1500)
+
+
+@networked
+async def test_a_caller_of_http_1_0_gets_no_chunks(net):
+    net.serve_bytes(
+        9000, lambda head: b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n2\r\nok\r\n0\r\n\r\n"
+    )
+    await net.proxy(9000)
+
+    assert await net.exchange(b"GET / HTTP/1.0\r\n\r\n") == b"HTTP/1.1 200 OK\r\nconnection: close\r\n\r\nok"
+
+
+@networked
+async def test_a_hang_up_behind_pipelined_requests_reaches_the_upstream(net):
+    service, shedder = await served(net, seconds=100)
+    _, writer = await net.connect(b"GET / HTTP/1.1\r\nhost: a\r\n\r\n" * 3)
+    await asyncio.sleep(1)
+
+    writer.close()
+    await asyncio.sleep(1)
+
+    assert len(service.hang_ups) == len(service.seen) == 1 and is_idle(shedder)
+
+
+@networked
 async def test_a_trailer_does_not_become_a_header(net):
     service, _ = await served(net)
     head = b"POST / HTTP/1.1\r\nhost: a\r\nconnection: close\r\ntransfer-encoding: chunked\r\n\r\n"

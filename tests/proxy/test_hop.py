@@ -290,6 +290,74 @@ async def test_an_answer_that_breaks_off_does_not_look_whole(net, rest):
     assert is_idle(shedder)
 
 
+def serve_by(net, handle):
+    """`handle` takes the streams of each connection, once its first head has been read."""
+
+    async def serve(reader, writer):
+        if b"/.well-known/" in await reader.readuntil(b"\r\n\r\n"):
+            writer.write(b"HTTP/1.1 404 No\r\nconnection: close\r\n\r\n")
+        else:
+            await handle(reader, writer)
+        writer.close()
+
+    net.listeners[9000] = lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader(), serve)
+
+
+@pytest.mark.parametrize("garbled", [False, True], ids=["reset", "garbled chunk"])
+@networked
+async def test_an_answer_that_goes_wrong_later_fails_at_once(net, garbled):
+    async def handle(reader, writer):
+        writer.transport.pause_reading()  # a close with unread bytes is a reset
+        writer.write(
+            b"HTTP/1.1 200 OK\r\n" + b"transfer-encoding: chunked\r\n" * garbled + b"\r\n2\r\nab\r\n"
+        )
+        await asyncio.sleep(1)
+        writer.write(b"zz\r\nqq")
+        await asyncio.sleep(100 * garbled)
+
+    serve_by(net, handle)
+    await net.proxy(9000)
+
+    with pytest.raises(ClientPayloadError):
+        await net.call("POST", data=bytearray(300_000))
+    assert now() < 2
+
+
+@pytest.mark.parametrize("early", [b"204 X\r\n\r\n", b"202 X\r\ncontent-length: 2\r\n\r\nok"])
+@networked
+async def test_an_upload_that_is_accepted_early_arrives_whole(net, early):
+    sizes = []
+
+    async def handle(reader, writer):
+        writer.write(b"HTTP/1.1 " + early)
+        await asyncio.sleep(3)
+        sizes.append(len(await reader.readexactly(3_000_000)))
+
+    serve_by(net, handle)
+    shedder = await net.proxy(9000)
+
+    assert (await net.call("POST", data=bytearray(3_000_000))).status == int(early[:3])
+    await settle()
+    assert sizes == [3_000_000] and is_idle(shedder)
+
+
+@networked
+async def test_an_upload_that_is_rejected_early_gets_that_answer(net):
+    async def handle(reader, writer):
+        await reader.readexactly(100_000)
+        await asyncio.sleep(1)
+        caller.write(bytes(100_000))  # so that the proxy's write comes before its read
+        await asyncio.sleep(0)
+        writer.write(b"HTTP/1.1 413 X\r\ncontent-length: 0\r\n\r\n")
+        writer.transport.abort()
+
+    serve_by(net, handle)
+    await net.proxy(9000)
+    reader, caller = await net.connect(b"POST / HTTP/1.1\r\ncontent-length: 900000\r\n\r\n" + bytes(100_000))
+
+    assert (await reader.readline()).startswith(b"HTTP/1.1 413")
+
+
 @networked
 async def test_a_dead_upstream_is_a_502_until_it_is_back(net, caplog):
     await net.proxy(9000)

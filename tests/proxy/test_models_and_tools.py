@@ -84,6 +84,26 @@ async def test_reported_tokens_are_charged_to_the_tenant(net, way):
 
 
 @networked
+async def test_a_caller_that_leaves_at_the_last_token_still_pays(net):
+    async def streams(scope, receive, send):
+        last = b'data: {"choices":[{"delta":{"content":"Hi"},"finish_reason":"stop"}]}\n\n'
+        await answer(send, 200, last, {"content-type": "text/event-stream"}, more=True)
+        await asyncio.sleep(0.5)
+        usage = b"data: %s\n\n" % json.dumps({"usage": USAGE}).encode()
+        await send({"type": "http.response.body", "body": usage, "more_body": True})
+        await asyncio.sleep(100)
+
+    net.serve(9000, without_card(streams))
+    shedder = await net.proxy(9000, tenants={"*": Tenant(quotas={"tokens": Quota(rate=0.1, burst=500)})})
+
+    async with net.open("POST", CHAT, json={"model": "m"}) as response:
+        await response.content.readline()
+    await asyncio.sleep(2.1)
+
+    assert is_idle(shedder) and (await chat(net)).status == 429
+
+
+@networked
 async def test_only_a_chunk_with_a_token_is_the_first_piece(net):
     async def streams(scope, receive, send):
         greeting = b'data: {"choices":[{"delta":{"role":"assistant","content":""}}]}\n\n'

@@ -60,8 +60,11 @@ async def test_a_post_goes_on_from_one_that_never_accepts(net):
     net.kill(9001)
     net.black_holes.add(9001)
 
-    assert [(await net.call("POST", data=b"x")).status for _ in range(20)] == [200] * 20
-    assert now() < 7
+    for _ in range(20):
+        assert (await net.call("POST", data=b"x")).status == 200
+        await asyncio.sleep(0.25)
+
+    assert now() < 5 + 7
 
 
 @pytest.mark.parametrize("dead", PORTS)

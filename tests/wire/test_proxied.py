@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spillgate.wire import events
@@ -107,10 +107,26 @@ def test_events_are_found_however_their_stream_is_cut(sent, newline, size):
 def test_an_event_that_is_too_large_is_passed_over_and_the_next_is_read():
     reader = events.DocumentReader(True, (found := []).append)
 
-    for piece in [b"data: ", *[b"a" * 2**20] * 9, b"\n", b"\ndata: b\n\n"]:
+    for piece in [b"data: ", *[b"1," * 2**19] * 9, b"\n", b"\ndata: b\n\n"]:
         reader.feed(piece)
 
     assert found == [b"b"]
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+@given(st.sampled_from(["a", '"', "\\", "é", "😀"]), st.booleans(), st.integers(60_000, 60_012))
+@settings(max_examples=15)
+def test_a_large_document_loses_only_its_long_strings(is_stream, letter, escaped, size):
+    document = {"before": 'a"', "file": letter * 300_000, "more": [letter * 2000] * 3, "id": "t\\1"}
+    text = json.dumps(document, ensure_ascii=escaped).encode()
+    text = b"data: %s\n\n" % text if is_stream else text
+    reader = events.DocumentReader(is_stream, (found := []).append)
+
+    for start in range(0, len(text), size):
+        reader.feed(text[start : start + size])
+    reader.end()
+
+    assert list(map(json.loads, found)) == [document | {"file": "", "more": [""] * 3}]
 
 
 NAMES = [

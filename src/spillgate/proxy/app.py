@@ -7,11 +7,11 @@ from functools import partial
 
 from spillgate.proxy.a2a.calls import Agents
 from spillgate.proxy.a2a.cards import CardHop
-from spillgate.proxy.homes import Homes
 from spillgate.proxy.hop import ARRIVED, Hop, Setup
 from spillgate.proxy.mcp import McpHop
 from spillgate.proxy.models import ModelMiddleware
-from spillgate.proxy.upstreams import Upstreams
+from spillgate.proxy.recent import Recent
+from spillgate.proxy.upstreams import Upstream, Upstreams
 from spillgate.proxy.websocket import WebSocketHop
 from spillgate.runtime.shedder import Shedder
 from spillgate.server import mcp
@@ -49,15 +49,17 @@ class Proxy(Dispatcher):
         )
         self._agents = Agents(setup, plain)
         self._models = ModelMiddleware(setup, shedder)
-        sessions = Homes()
-        self._mcp = mcp.ShedMiddleware(lambda *call: McpHop(setup, sessions, *call).run(), shedder=shedder)
-        self._has_prefix = any(each.prefix for each in setup.upstreams.servers)
+        sessions = Recent[Upstream]()
+        self._mcp = mcp.ShedMiddleware(
+            lambda *call: McpHop(setup, sessions, *call).run(), path="/", shedder=shedder
+        )
+        self._prefix = max(each.prefix for each in setup.upstreams.servers)
 
     def at(self, scope: Scope) -> App | None:
         method, path = scope["method"], without_root(scope["path"], scope["root_path"])
         if self._agents.interfaces.paths and (request := self._agents.interfaces.request_at(method, path)):
             return partial(self._agents.serve, request)
-        if (path := path.rstrip("/")).endswith("/mcp"):
+        if (path := self._prefix + path.rstrip("/")).endswith("/mcp"):
             return self._mcp
         return self._models if method == "POST" and path.endswith(MODEL_CALLS) else None
 
@@ -73,7 +75,7 @@ class Proxy(Dispatcher):
     def _fault_in(self, scope: Scope) -> str | None:
         if scope["raw_path"][len(scope["root_path"]) :][:1] != b"/" or scope.get("method") == "CONNECT":
             return "The request's target is no path."
-        if self._has_prefix and _CLIMBS.search(scope["path"]):
+        if self._prefix and _CLIMBS.search(scope["path"]):
             return "A path with '..' in it could leave the upstream's prefix."
         return "The only transfer coding is 'chunked'." if has_other_coding(scope["headers"]) else None
 

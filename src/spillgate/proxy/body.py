@@ -76,7 +76,7 @@ class Body:
         return piece
 
 
-class Allowance:
+class ReadBudget:
     """The memory for bodies that are read before admission."""
 
     def __init__(self) -> None:
@@ -84,10 +84,10 @@ class Allowance:
 
 
 class EarlyRead:
-    """A `with` block around one request, which gives its share of the allowance back."""
+    """A `with` block around one request, which gives its share of the budget back."""
 
-    def __init__(self, allowance: Allowance) -> None:
-        self._allowance = allowance
+    def __init__(self, budget: ReadBudget) -> None:
+        self._budget = budget
         self._taken = 0
 
     def __enter__(self) -> "EarlyRead":
@@ -97,7 +97,7 @@ class EarlyRead:
         self.release()
 
     def release(self) -> None:
-        self._allowance.left += self._taken
+        self._budget.left += self._taken
         self._taken = 0
 
     async def peek(
@@ -107,7 +107,7 @@ class EarlyRead:
         limit = READ_AHEAD
         while True:
             body, whole, receive = await peek(receive, limit)
-            if whole or limit >= LARGEST_READ or limit > self._allowance.left or suffices(body):
+            if whole or limit >= LARGEST_READ or limit > self._budget.left or suffices(body):
                 return body, whole, receive
-            self._allowance.left -= limit
+            self._budget.left -= limit
             self._taken, limit = self._taken + limit, 2 * limit

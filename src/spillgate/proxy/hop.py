@@ -21,7 +21,8 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from spillgate.backoff.channel import FAIR_TIME
-from spillgate.proxy.body import Allowance, Body, CallerLeft
+from spillgate.proxy.aiohttp_internals import upload_of
+from spillgate.proxy.body import Body, CallerLeft, ReadBudget
 from spillgate.proxy.upstreams import BROKEN, UNREACHABLE, Upstream, Upstreams
 from spillgate.runtime.chance import attempt_id
 from spillgate.runtime.context import current
@@ -38,6 +39,7 @@ from spillgate.wire.refusals import ATTEMPT_ID, Headers
 from spillgate.wire.replies import ACCEPTED, IDEMPOTENT, read_reply
 
 ARRIVED = "spillgate.arrived"  # where the scope has the time at which its request reached the proxy
+UNWANTED = 30.0  # seconds for which an upstream that has answered may take none of the rest of an upload
 UNZIPPED = 64 * 1024  # bytes at a time
 
 _NO_CLAIMS = Claims()
@@ -52,7 +54,7 @@ class Setup:
     timeout: float  # seconds for which an upstream may be silent
     trusts_callers: bool
     proxies: Container[str]  # the addresses whose forwarding headers are believed
-    allowance: Allowance = field(default_factory=Allowance)
+    budget: ReadBudget = field(default_factory=ReadBudget)
     stalls: Stalls = field(init=False)
 
 
@@ -85,7 +87,7 @@ class Hop:
         self._clock = setup.clock
         self.method: str = scope.get("method", "GET")
         self.raw_path: str = scope["raw_path"].decode()[len(scope["root_path"]) :]
-        self.body = Body(receive, body_length(scope), len(setup.upstreams.servers) > 1, setup.clock)
+        self.body = Body(receive, body_length(scope), setup.upstreams.are_several, setup.clock)
         self._claims = read_claims(scope["headers"]) or _NO_CLAIMS
         self._heard_at = self._sent_at = self._clock()
         peer = scope["client"][0] if scope.get("client") else ""
@@ -135,6 +137,8 @@ class Hop:
                 response, reply = await self._attempt(upstream)
             except UNREACHABLE as error:
                 self.setup.upstreams.turned_away(upstream, None, self._clock())
+                if self._clock() - self._sent_at > FAIR_TIME:  # its callers wait, where no host answers
+                    self.setup.upstreams.lost(upstream, self._clock())
                 upstream.is_down = True
                 upstream.log("cannot be reached", error)
                 if not untried and refuser is not None and ask_again:  # its answer says more than a 502
@@ -232,6 +236,8 @@ class Hop:
         start, content, send = self.start_of(response), response.content, self.send
         if (reader := self.reader_for(response)) and response.headers.get("content-encoding") == "gzip":
             reader = _Unzipping(reader)
+        if content.is_eof() and upload_of(response):
+            await self._finish_upload(response)
         self.answering = True
         await send(start)
         if self.method == "GET" and is_event_stream(response):  # it mostly idles, and takes no room
@@ -245,7 +251,17 @@ class Hop:
                 reader.feed(piece)
                 if not more:
                     reader.end()
+            if not more and upload_of(response):
+                await self._finish_upload(response)
             await send({"type": "http.response.body", "body": piece, "more_body": more})
+
+    async def _finish_upload(self, response: ClientResponse) -> None:
+        """An upstream may answer before it has the whole body. A caller with that answer might leave."""
+        self._heard_at = inf
+        while response.status < 300 and (upload := upload_of(response)) is not None:
+            await asyncio.wait([upload], timeout=UNWANTED)
+            if self._clock() - self.body.moved_at >= UNWANTED:
+                upload.cancel()
 
     async def _give_up(self, error: Exception) -> None:
         upstream, now = self.upstream, self._clock()
@@ -277,7 +293,7 @@ class Hop:
     # The watch for a hang-up and for silence. Most requests have ended before it would begin.
 
     def found_waiting(self) -> None:
-        self._check_silence()
+        self.check_silence()
         if self.body.is_read:
             self._listen()
         else:
@@ -296,18 +312,16 @@ class Hop:
         self.stop()
 
     def waits_until(self) -> float:
-        """When to stop waiting for the answer to begin."""
-        return self.answer_by
+        """When to give up, however lively the upstream is."""
+        return inf if self.answering else self.answer_by
 
-    def _check_silence(self) -> None:
+    def check_silence(self) -> None:
         now, timeout = self._clock(), self.setup.timeout
-        due = min(now, max(self._heard_at, self.body.moved_at)) + timeout
-        if not self.answering:
-            due = min(due, self.waits_until())
+        due = min(min(now, max(self._heard_at, self.body.moved_at)) + timeout, self.waits_until())
         if now >= due:
             self.stop()
         else:
-            self._timer = asyncio.get_running_loop().call_later(due - now, self._check_silence)
+            self._timer = asyncio.get_running_loop().call_later(due - now, self.check_silence)
 
     def stop(self) -> None:
         if not self._limit.expired():

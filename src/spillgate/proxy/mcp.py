@@ -2,8 +2,9 @@
 
 from aiohttp import ClientResponse
 
-from spillgate.proxy.homes import Homes
 from spillgate.proxy.hop import Hop, Setup
+from spillgate.proxy.recent import Recent
+from spillgate.proxy.upstreams import Upstream
 from spillgate.server.asgi.types import Receive, Scope, Send
 from spillgate.server.http.headers import header
 
@@ -11,7 +12,9 @@ SESSION = "mcp-session-id"
 
 
 class McpHop(Hop):
-    def __init__(self, setup: Setup, homes: Homes, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(
+        self, setup: Setup, homes: Recent[Upstream], scope: Scope, receive: Receive, send: Send
+    ) -> None:
         super().__init__(setup, scope, receive, send)
         self._homes = homes
         session = header(scope, SESSION.encode())
@@ -23,6 +26,6 @@ class McpHop(Hop):
         return self._session is not None and response.status == 404
 
     async def relay(self, response: ClientResponse) -> None:
-        if response.status < 400 and self.upstream is not None and len(self.setup.upstreams.servers) > 1:
+        if response.status < 400 and self.upstream is not None and self.setup.upstreams.are_several:
             self._homes.note(response.headers.get(SESSION, self._session), self.upstream)
         await super().relay(response)

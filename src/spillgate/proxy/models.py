@@ -1,5 +1,7 @@
 """Calls to an OpenAI-compatible server. Each model is a route, and its tokens are charged to the tenant."""
 
+from math import inf
+
 from aiohttp import ClientResponse
 
 from spillgate.admission.request import OTHER_ROUTES
@@ -13,10 +15,12 @@ from spillgate.server.http.classifier import Kind
 from spillgate.server.http.templates import RouteNames
 from spillgate.terms import Refusal
 from spillgate.wire.forwarding import asking_for_readable
-from spillgate.wire.openai import error_body
+from spillgate.wire.openai import error_body, says_finished
 from spillgate.wire.refusals import Headers, with_body
 from spillgate.wire.topics import topic_of
 from spillgate.wire.usage import UsageReader
+
+USAGE_LAG = 2.0  # seconds
 
 _ROUTE, _EARLY = "spillgate.model", "spillgate.early"  # keys in the scope
 
@@ -29,7 +33,7 @@ class ModelMiddleware(ShedMiddleware):
         self._routes = RouteNames()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with EarlyRead(self._setup.allowance) as early:
+        with EarlyRead(self._setup.budget) as early:
             # OpenAI's SDKs write the model after the messages.
             body, _, receive = await early.peek(receive, topic_of)
             model = topic_of(body)
@@ -52,6 +56,9 @@ class ModelMiddleware(ShedMiddleware):
 
 
 class _ModelHop(Hop):
+    _is_finished = False  # the model has made its last token
+    _leaves_at = inf
+
     def __init__(self, setup: Setup, scope: Scope, receive: Receive, send: Send, routes: RouteNames) -> None:
         super().__init__(setup, scope, receive, send)
         self._routes = routes
@@ -63,4 +70,26 @@ class _ModelHop(Hop):
         self.scope[_EARLY].release()
         if response.status < 400 and self.scope[_ROUTE]:
             self._routes.note_success(self.scope[_ROUTE])
-        return None if self._charge is None else UsageReader(is_event_stream(response), self._charge)
+        if self._charge is None:
+            return None
+        self._usage = UsageReader(is_event_stream(response), self._charge)
+        return self
+
+    def feed(self, piece: bytes) -> None:
+        self._is_finished = self._is_finished or says_finished(piece)
+        self._usage.feed(piece)
+
+    def end(self) -> None:
+        self._usage.end()
+
+    def caller_left(self) -> None:
+        """Many callers stop reading at the last token, and the usage comes after that."""
+        if self._is_finished:
+            self._leaves_at = self.setup.clock() + USAGE_LAG
+            self.stop_watching()
+            self.check_silence()
+        else:
+            self.stop()
+
+    def waits_until(self) -> float:
+        return min(super().waits_until(), self._leaves_at)

@@ -1,17 +1,15 @@
-"""The servers that the proxy forwards to, and its client for them. All use of aiohttp's insides is here."""
+"""The servers that the proxy forwards to, and its client for them."""
 
 import time
 from collections.abc import Awaitable, Sequence
-from functools import cache
 from math import inf
-from typing import Any
 
 import aiohttp
-from aiohttp import http_writer
 from multidict import CIMultiDict
 from yarl import URL
 
 from spillgate.backoff.balance import Balancer, Server
+from spillgate.proxy.aiohttp_internals import as_text, new_connector, new_session
 from spillgate.runtime.log import logger
 from spillgate.wire.refusals import Headers
 
@@ -25,26 +23,6 @@ QUIET = 10.0  # seconds between two lines in the log about one upstream
 
 UNREACHABLE = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)  # nothing was sent
 BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
-
-# aiohttp writes headers as UTF-8, and drops what is not. So each byte past ASCII travels through it as a
-# character for private use, and becomes that byte again once aiohttp has put the head together.
-_DISGUISE = {byte: 0xF700 + byte for byte in range(0x80, 0x100)}
-_UNMASK = {0xF700 + byte: 0xDC00 + byte for byte in range(0x80, 0x100)}
-
-
-def _as_text(value: bytes) -> str:
-    return value.decode() if value.isascii() else value.decode("latin-1").translate(_DISGUISE)
-
-
-@cache
-def _let_any_bytes_through() -> None:
-    serialize = http_writer._serialize_headers
-
-    def with_bytes(status_line: str, headers: Any) -> bytes:
-        head = serialize(status_line, headers)
-        return head if head.isascii() else head.decode().translate(_UNMASK).encode(errors="surrogateescape")
-
-    vars(http_writer)["_serialize_headers"] = with_bytes
 
 
 class Upstream(Server):
@@ -60,6 +38,7 @@ class Upstream(Server):
             raise ValueError(f"an upstream must be a URL such as http://127.0.0.1:9000, got {text!r}")
         self.name, self.host, self.port = str(url), url.host, url.port
         self.prefix = url.raw_path.rstrip("/")  # goes before each request's path
+        self.root = url.raw_path  # where the proxy's own root leads, with or without a slash at its end
         self._scheme, self._authority = url.scheme, url.raw_authority
         self.is_down = False  # the last attempt could not reach it
         self._logged_at = -inf
@@ -68,14 +47,14 @@ class Upstream(Server):
         return URL.build(
             scheme=self._scheme,
             authority=self._authority,
-            path=self.prefix + raw_path,
-            query_string=_as_text(query),
+            path=self.root if raw_path == "/" else self.prefix + raw_path,
+            query_string=as_text(query),
             encoded=True,
         )
 
     def headers(self, own: Headers, added: Sequence[tuple[str, str]] = ()) -> CIMultiDict[str]:
         """A server behind TLS gets its own name as the host, since that is what its certificate is for."""
-        headers = CIMultiDict([(name.decode(), _as_text(value)) for name, value in own])
+        headers = CIMultiDict([(name.decode(), as_text(value)) for name, value in own])
         headers.extend(added)
         if self._scheme == "https":
             headers.popall("host", None)
@@ -92,13 +71,13 @@ class Upstream(Server):
 class Upstreams(Balancer[Upstream]):
     def __init__(self, urls: Sequence[str]) -> None:
         super().__init__(list({each.name: each for each in map(Upstream, urls)}.values()))
+        self.are_several = len(self.servers) > 1
         self._connector: aiohttp.TCPConnector
         self._session: aiohttp.ClientSession
 
     def open(self) -> None:
         """Call on the loop. The shedder is the only limit on connections."""
-        _let_any_bytes_through()
-        self._connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEPT_IDLE)
+        self._connector = new_connector(limit=0, keepalive_timeout=KEPT_IDLE)
         self._session = self.new_session()
 
     async def close(self) -> None:
@@ -107,7 +86,7 @@ class Upstreams(Balancer[Upstream]):
 
     def new_session(self, *middlewares: aiohttp.ClientMiddlewareType) -> aiohttp.ClientSession:
         """One that adds nothing to a request, changes nothing in an answer, and remembers nothing."""
-        session = aiohttp.ClientSession(
+        return new_session(
             connector=self._connector,
             connector_owner=False,
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -120,8 +99,6 @@ class Upstreams(Balancer[Upstream]):
             max_headers=MOST_HEADERS,
             middlewares=middlewares,
         )
-        session._retry_connection = False  # a hop must know of every attempt, or it could promise falsely
-        return session
 
     def request(
         self, method: str, url: URL, headers: CIMultiDict[str], body: object = None

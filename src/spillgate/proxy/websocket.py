@@ -12,9 +12,9 @@ from spillgate.proxy.upstreams import BROKEN, read_up_to
 from spillgate.wire.forwarding import are_well_formed, end_to_end
 
 LARGEST_MESSAGE = 16 * 2**20  # bytes, as uvicorn allows callers by default
-LARGEST_DENIAL = 64 * 1024  # bytes of an answer that is no upgrade, all of which uvicorn would hold
+LARGEST_DENIAL = 64 * 1024  # bytes of an answer that is no upgrade, past which its body is left out
 NORMAL, GOING_AWAY, BAD_GATEWAY = 1000, 1001, 1011  # close codes; few clients know 1014
-NO_CODE, ABNORMAL = 1005, 1006  # these two report how a connection ended, and may not be sent
+NOT_SENT = (1005, 1006)  # these only report that a connection ended without a code
 
 
 class _Denied(Exception):
@@ -38,7 +38,10 @@ class WebSocketHop(Hop):
         async with self.setup.upstreams.new_session(keep_answer) as session:
             with suppress(_Denied):
                 self._link = await session.ws_connect(
-                    url, headers=headers, protocols=self.scope["subprotocols"], max_msg_size=LARGEST_MESSAGE
+                    url,
+                    headers=headers,
+                    protocols=self.scope["subprotocols"],
+                    max_msg_size=LARGEST_MESSAGE + 1,
                 )
         return answers[0]
 
@@ -62,6 +65,7 @@ class WebSocketHop(Hop):
 
     async def _deny(self, response: ClientResponse) -> None:
         start, body = self.start_of(response), await read_up_to(response, LARGEST_DENIAL)
+        body = body if len(body) <= LARGEST_DENIAL else b""  # uvicorn would hold all of it
         headers, self.answering = without(start["headers"], b"content-length"), True
         await self.send({**start, "type": "websocket.http.response.start", "headers": headers})
         await self.send({"type": "websocket.http.response.body", "body": body})
@@ -76,7 +80,7 @@ class WebSocketHop(Hop):
                     await link.send_bytes(message["bytes"])
         code: int = message["code"]
         await link.close(
-            code={NO_CODE: NORMAL, ABNORMAL: GOING_AWAY}.get(code, code),
+            code=GOING_AWAY if code in NOT_SENT else code,
             message=(message.get("reason") or "").encode(),
         )
 

@@ -119,18 +119,19 @@ def request_at(verb: str, path: str, base: str) -> AgentRequest | None:
     return None
 
 
-class Report(NamedTuple):
+class TaskReport(NamedTuple):
     task_id: str | None
     context_id: str | None
     state: str | None  # None for an artifact
     is_update: bool  # a change of state, where a task is only a picture of it
+    stamp: str | None = None  # the time of that state, in the agent's words
 
 
 def is_running(state: str | None) -> bool:
     return state not in TERMINAL and state not in PAUSED
 
 
-def report_in(document: object) -> Report | None:
+def report_in(document: object) -> TaskReport | None:
     """Of a parsed answer or event. An agent's direct reply counts as a completed task with no id."""
     fields = _fields(document)
     fields = _fields(fields.get("result", fields))
@@ -149,12 +150,15 @@ def report_in(document: object) -> Report | None:
             break
     context = _named(fields, "context")
     if kind in ("message", "msg"):
-        return Report(None, context, "completed", True)
-    named, state = _named(fields, "task"), _fields(fields.get("status")).get("state")
+        return TaskReport(None, context, "completed", True)
+    named, status = _named(fields, "task"), _fields(fields.get("status"))
+    state = status.get("state")
     if named is None and not isinstance(state, str):
         return None
     state = state_name(state) if isinstance(state, str) else None
-    return Report(named or _id(fields.get("id")), context, state, named is not None)
+    return TaskReport(
+        named or _id(fields.get("id")), context, state, named is not None, _id(status.get("timestamp"))
+    )
 
 
 def _fields(value: object) -> dict[str, Any]:

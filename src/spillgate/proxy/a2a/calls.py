@@ -1,19 +1,22 @@
 """Each call to an agent. The guard of `protect()` admits it, and it goes to the upstream with its task."""
 
 import asyncio
+from collections.abc import Awaitable
 from contextlib import suppress
 from functools import partial
 from math import inf
 from typing import Any
 
 from aiohttp import ClientResponse
+from multidict import CIMultiDict
 from pydantic_core import from_json
+from yarl import URL
 
 from spillgate.proxy.a2a.cards import CardHop, Interfaces
 from spillgate.proxy.a2a.tasks import Polled, Slot, Tasks
 from spillgate.proxy.body import EarlyRead
 from spillgate.proxy.hop import Hop, Reader, Setup, is_event_stream
-from spillgate.proxy.upstreams import BROKEN, Upstream, read_up_to
+from spillgate.proxy.upstreams import BROKEN, Upstream
 from spillgate.runtime.serving import Serving
 from spillgate.server.a2a.guard import Admitted, AgentCall, AgentGuard, ServerRequest, Terms
 from spillgate.server.a2a.http import HttpCall
@@ -27,7 +30,7 @@ from spillgate.terms import Outcome
 from spillgate.wire.a2a import PAUSED
 from spillgate.wire.a2a_calls import EXTENDED_CARD, AgentRequest, is_running, report_in
 from spillgate.wire.claims import CLAIM_HEADERS
-from spillgate.wire.events import LARGEST_DOCUMENT, DocumentReader
+from spillgate.wire.events import DocumentReader
 from spillgate.wire.forwarding import asking_for_readable
 from spillgate.wire.refusals import Headers
 from spillgate.wire.replies import GATEWAY_FAILURES, REFUSALS
@@ -52,7 +55,7 @@ class Agents:
         """Rules, trust and tenants are the middleware's."""
         driver = self._driver = middleware.shedder.driver
         self.interfaces = Interfaces(setup, partial(setattr, driver, "runs_tasks", True))
-        self.tasks = Tasks(setup.timeout, setup.clock)
+        self.tasks = Tasks(setup.clock, setup.upstreams.are_several)
         self._setup = setup
 
         def rule_for(call: ServerRequest) -> Rule:
@@ -67,7 +70,7 @@ class Agents:
     async def serve(self, request: AgentRequest, scope: Scope, receive: Receive, send: Send) -> None:
         if self._driver.load_report is not None:
             send = reporting_load(send, self._driver.load_report)
-        with EarlyRead(self._setup.allowance) as early:
+        with EarlyRead(self._setup.budget) as early:
             receive = await _read(request, early, receive) if scope["method"] == "POST" else receive
             if request.method == EXTENDED_CARD:
                 return await CardHop(
@@ -89,7 +92,7 @@ class Agents:
             AgentCall(request.method, None, caller),
             caller,
             task_time=lambda claims: inf if request.at_once else claims.time_left,
-            follow_up=request.is_message and self.tasks.is_open(request.task_id),
+            follow_up=request.is_message and self.tasks.open.find(request.task_id) is not None,
         )
 
     async def _forward(
@@ -106,7 +109,8 @@ class Agents:
             return await new_hop(receive, promising_nothing(send), None).run()
         serving = Serving(self._driver, *admitted)
         serving.awaits_piece = False  # an agent's first event is only a receipt
-        slot = Slot(self._driver, admitted.permit) if request.is_message else None
+        stamp = self.tasks.open.find(request.task_id)
+        slot = Slot(self._driver, admitted.permit, self._setup.timeout, stamp) if request.is_message else None
         exchange = Exchange(self._driver, self._setup.stalls, admitted.permit, serving, scope, receive, send)
         hop = new_hop(exchange.receive, exchange.send, slot)
         try:
@@ -145,11 +149,13 @@ class _AgentHop(Hop):
         super().__init__(setup, scope, receive, send)
         self._tasks, self._request, self._early, self._slot = tasks, request, early, slot
         self.headers = asking_for_readable(self.headers)
+        if slot is not None:
+            slot.on_lost = lambda: self.stop() if self.gone else None
 
     async def candidates(self) -> list[Upstream]:
         """Another agent would say that a task does not exist, which is worse than a 502."""
         servers, request = self.setup.upstreams.servers, self._request
-        if len(servers) > 1 and request.task_id is not None:
+        if self._tasks.has_several_agents and request.task_id is not None:
             home = self._tasks.homes.find(request.task_id)
             if home is None or home.is_down:  # the agents may share their store
                 home = await self._search(request.task_id) or home
@@ -158,6 +164,12 @@ class _AgentHop(Hop):
         listing = request.method == "list_tasks"  # whose pages must come from one agent
         self.home = self._tasks.contexts.find(request.context_id) or (servers[0] if listing else None)
         return await super().candidates()
+
+    def ask(self, url: URL, headers: CIMultiDict[str], body: object) -> Awaitable[ClientResponse]:
+        """A message's context has its home from now on, since the answer may be long in coming."""
+        if self._tasks.has_several_agents and self._request.is_message and self.upstream is not None:
+            self._tasks.contexts.note(self._request.context_id, self.upstream)
+        return super().ask(url, headers, body)
 
     async def _search(self, task_id: str) -> Upstream | None:
         async def has_it(upstream: Upstream) -> Upstream | None:
@@ -188,9 +200,11 @@ class _AgentHop(Hop):
         return DocumentReader(self._is_stream, self._note) if response.status < 400 else None
 
     def _note(self, document: bytes) -> None:
+        if (slot := self._slot) is not None:
+            slot.note_progress()
         if self._task_id is not None and b'"state"' not in document:  # most of a stream is artifacts
             return
-        self._was_read, slot = True, self._slot
+        self._was_read = True
         if (report := report_in(_parsed(document))) is None or self.upstream is None:
             return
         self._tasks.note(report, self.upstream)
@@ -209,14 +223,14 @@ class _AgentHop(Hop):
 
     def caller_left(self) -> None:
         """A task outlives its caller. Until an answer names it, only this connection tells of its end."""
-        if self._slot is not None and self._task_id is None:
+        if self._slot is not None and self._slot.is_held and self._task_id is None:
             self._slot.hung_up()
         else:
             self.stop()
 
     def hand_over(self, slot: Slot) -> None:
         """Call when a message's hop has ended, however it did."""
-        if self._runs and self._task_id is not None and self.upstream is not None:
+        if self._runs and slot.is_held and self._task_id is not None and self.upstream is not None:
             self._tasks.follow(self._task_id, slot, self.upstream, self._poller(self._task_id, self.upstream))
         else:  # a document that names no task is an error, with the status 200
             slot.release(Outcome.DECLINED if self._was_read else None)
@@ -231,15 +245,18 @@ async def _poll(
     query: bytes,
     body: bytes | None,
 ) -> Polled | None:
-    url = upstream.url(path, query)
+    url, answers = upstream.url(path, query), list[bytes]()
+    reader = DocumentReader(False, answers.append)
     try:
         async with await setup.upstreams.request(method, url, upstream.headers(headers), body) as response:
             if response.status in REFUSALS | GATEWAY_FAILURES:
                 return None
-            answer = await read_up_to(response, LARGEST_DOCUMENT)
+            async for piece in response.content.iter_any():
+                reader.feed(piece)
     except BROKEN:
         return Polled(None)
-    return Polled(report_in(_parsed(answer, len(answer) <= LARGEST_DOCUMENT)), hash(answer))
+    reader.end()
+    return Polled(report_in(_parsed(answers[0])), hash(answers[0])) if answers else Polled(None)
 
 
 def _parsed(text: bytes, whole: bool = True) -> object:

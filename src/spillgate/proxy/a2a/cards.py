@@ -34,7 +34,11 @@ class Interfaces:
         return next(filter(None, (request_at(method, path, base) for base in self.paths)), None)
 
     def learn(self, card: object, upstream: Upstream) -> None:
-        found = {_own_path(url, upstream) for url in carried(card, upstream.port)}
+        urls = carried(card, upstream.port)
+        upstream.root = (
+            next((url.path for url in urls if url.path.rstrip("/") == upstream.prefix), "") or upstream.root
+        )
+        found = {_own_path(url, upstream) for url in urls}
         paths = {unquote(path).rstrip("/") for path in found}.union(self.paths)
         if len(self.paths) < len(paths) <= MOST_INTERFACES:
             self.paths = sorted(paths, key=len, reverse=True)

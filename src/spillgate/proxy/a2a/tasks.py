@@ -6,28 +6,28 @@ does not subscribe: some agents store a task's events once more for each subscri
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from contextvars import Context
 from math import inf
 from typing import NamedTuple
 
 from spillgate.admission.lane import Permit, Ticket
-from spillgate.proxy.homes import Homes
+from spillgate.proxy.recent import Recent
 from spillgate.proxy.upstreams import Upstream
 from spillgate.runtime.driver import Driver
 from spillgate.server.handover import LONGEST_ELSEWHERE
 from spillgate.terms import Outcome
 from spillgate.wire.a2a import PAUSED, TERMINAL
-from spillgate.wire.a2a_calls import Report, is_running
+from spillgate.wire.a2a_calls import TaskReport, is_running
 
 PACE = 1 / 8  # of a task's age: the pause between polls, and so the most that its slot is held too long
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.025, 5.0  # seconds
 MOST_MISSES = 5  # polls in a row that do not find the task
+STALE_PAUSE = 60.0  # seconds for which a follow-up may work without changing its task's state
 DRIFT = 1 / 16
 
 
 class Polled(NamedTuple):
-    report: Report | None  # None if the upstream does not know the task, will not tell, or is gone
+    report: TaskReport | None  # None if the upstream does not know the task, will not tell, or is gone
     digest: int = 0  # of the answer, to notice any progress
 
 
@@ -35,22 +35,42 @@ Poll = Callable[[], Awaitable[Polled | None]]  # None if the upstream is too bus
 
 
 class Slot:
-    """A message's permit, which its task's states take and give back."""
+    """A message's permit, which its task's states take and give back.
 
-    def __init__(self, driver: Driver, permit: Permit) -> None:
-        self._driver, self._permit = driver, permit
+    It is lost for good once the task has shown no progress for `timeout` seconds, or has run for very long.
+    """
+
+    on_lost: Callable[[], object]  # whoever is watching the task sets this
+
+    def __init__(self, driver: Driver, permit: Permit, timeout: float, earlier_stamp: str | None) -> None:
+        """`earlier_stamp` is that of the state in which a follow-up found its task."""
+        self._driver, self._permit, self._timeout = driver, permit, timeout
+        self._earlier_stamp = earlier_stamp
         self._ticket: Ticket | None = None
-        self.began = driver.clock()
+        self._timer: asyncio.TimerHandle | None = None
+        self.is_lost = False
+        self.began = self._progress_at = driver.clock()
+        self._check_progress()
 
     @property
     def is_held(self) -> bool:
         return self._permit.route is not None
 
+    def note_progress(self) -> None:
+        self._progress_at = self._driver.clock()
+
+    def is_old_news(self, report: TaskReport) -> bool:
+        """Whether it shows the very pause that this message answers."""
+        is_same = report.stamp is not None and report.stamp == self._earlier_stamp
+        return is_same and report.state in PAUSED and self._driver.clock() < self.began + STALE_PAUSE
+
     def follow(self, state: str) -> None:
         if not is_running(state):
             self.release(TERMINAL.get(state, Outcome.SERVED))
-        elif not self.is_held and isinstance(answer := self._driver.reenter(self._permit), Ticket):
-            self._ticket = answer  # the work has resumed already, so it only takes the next free slot
+        elif not (self.is_held or self.is_lost):
+            if isinstance(answer := self._driver.reenter(self._permit), Ticket):
+                self._ticket = answer  # the work has resumed already, so it only takes the next free slot
+            self._check_progress()
 
     def hung_up(self) -> None:
         self._driver.hung_up(self._permit)
@@ -59,32 +79,40 @@ class Slot:
         ticket, self._ticket = self._ticket, None
         if ticket is not None and ticket.answer is None:
             self._driver.withdraw(ticket)
+        if self._timer is not None:
+            self._timer.cancel()
         self._permit.outcome = outcome or self._permit.outcome
         self._driver.release(self._permit)
 
+    def _check_progress(self) -> None:
+        due = min(self._progress_at + self._timeout, self.began + max(self._timeout, LONGEST_ELSEWHERE))
+        if (left := due - self._driver.clock()) > 0:
+            self._timer = asyncio.get_running_loop().call_later(left, self._check_progress)
+        else:
+            self.is_lost = True
+            self.release(Outcome.DECLINED)  # the time for which it was held is no latency
+            self.on_lost()
+
 
 class Tasks:
-    def __init__(self, timeout: float, clock: Callable[[], float]) -> None:
-        """A task whose polls show no change for `timeout` seconds loses its slot."""
-        self.homes, self.contexts = Homes(), Homes()
-        self._open = Homes()
-        self._timeout = timeout
+    def __init__(self, clock: Callable[[], float], has_several_agents: bool) -> None:
+        self.has_several_agents = has_several_agents
+        self.homes, self.contexts = Recent[Upstream](), Recent[Upstream]()
+        # Anyone can write a task id, so only an upstream's word earns a follow-up its place in front.
+        self.open = Recent[str]()  # each with the stamp of its last state, which may be empty
         self._clock = clock
         self._followers: dict[str, tuple[Slot, asyncio.Task[None]]] = {}
         self._quickest = inf  # tracks the low end of how long the tasks that were followed took
 
-    def is_open(self, task_id: str | None) -> bool:
-        """Anyone can write a task id, so only an upstream's word earns a follow-up its place in front."""
-        return self._open.find(task_id) is not None
-
-    def note(self, report: Report, upstream: Upstream) -> None:
+    def note(self, report: TaskReport, upstream: Upstream) -> None:
         """Call for whatever any answer says of a task."""
-        self.homes.note(report.task_id, upstream)
-        self.contexts.note(report.context_id, upstream)
+        if self.has_several_agents:
+            self.homes.note(report.task_id, upstream)
+            self.contexts.note(report.context_id, upstream)
         if report.state not in TERMINAL:
-            self._open.note(report.task_id, upstream)
+            self.open.note(report.task_id, report.stamp or "")
         else:
-            self._open.forget(report.task_id)
+            self.open.forget(report.task_id)
             if (follower := self._followers.get(report.task_id or "")) is not None:
                 follower[0].follow(report.state)
 
@@ -95,44 +123,42 @@ class Tasks:
 
         def end(_: object) -> None:
             upstream.in_flight -= 1
-            slot.release(Outcome.DECLINED)  # if it is still held, the time for which it was is no latency
+            slot.release(Outcome.DECLINED)
+            if slot.is_lost:
+                upstream.log("has not reported on a task in time, so that loses its slot")
             if self._followers.get(task_id, [None])[0] is slot:
                 del self._followers[task_id]
 
         upstream.in_flight += 1
         following = asyncio.create_task(self._follow(slot, upstream, poll), context=Context())
         following.add_done_callback(end)
-        self._followers[task_id] = slot, following
+        self._followers[task_id], slot.on_lost = (slot, following), following.cancel
         return None
 
     async def _follow(self, slot: Slot, upstream: Upstream, poll: Poll) -> None:
-        changed_at, digest, misses = self._clock(), 0, 0
-        if self._quickest != inf:  # asking before any task has lately ended would only load the agent
-            await asyncio.sleep(min(LONGEST_PAUSE, slot.began + 0.75 * self._quickest - changed_at))
-        while slot.is_held and misses < MOST_MISSES:
-            age = self._clock() - slot.began
-            await asyncio.sleep(min(LONGEST_PAUSE, max(SHORTEST_PAUSE, PACE * age)))
-            patience = min(changed_at + self._timeout, slot.began + max(self._timeout, LONGEST_ELSEWHERE))
-            if (left := patience - self._clock()) <= 0:
-                return upstream.log("has not reported on a task in time, so that loses its slot")
-            polled = None
-            with suppress(TimeoutError):
-                async with asyncio.timeout(left):
-                    polled = await poll() if slot.is_held else None
-            if polled is not None and polled.report is None:
-                misses += 1
-            elif polled is not None and polled.report is not None:
-                if polled.digest != digest:
-                    changed_at, digest = self._clock(), polled.digest
-                misses = 0
-                self.note(polled.report, upstream)
-                if polled.report.state in PAUSED:
-                    slot.follow(polled.report.state)
-        if slot.is_held:
-            return upstream.log("does not tell of a task when asked, so that loses its slot")
+        digest = misses = 0
+        while slot.is_held:
+            await asyncio.sleep(self._pause(self._clock() - slot.began))
+            if not slot.is_held or (polled := await poll()) is None:
+                continue
+            if polled.report is None:
+                if (misses := misses + 1) >= MOST_MISSES:
+                    return upstream.log("does not tell of a task when asked, so that loses its slot")
+                continue
+            if polled.digest != digest:
+                slot.note_progress()
+            digest, misses = polled.digest, 0
+            self.note(polled.report, upstream)
+            if polled.report.state in PAUSED and not slot.is_old_news(polled.report):
+                slot.follow(polled.report.state)
         took = self._clock() - slot.began
         self._quickest = took if took < self._quickest else self._quickest + (took - self._quickest) * DRIFT
         return None
+
+    def _pause(self, age: float) -> float:
+        """While a task is younger than any has lately been at its end, the pauses may double its age."""
+        until_likely = 0.0 if self._quickest == inf else 0.75 * self._quickest - age
+        return min(LONGEST_PAUSE, max(SHORTEST_PAUSE, PACE * age, min(age, until_likely)))
 
     async def close(self) -> None:
         followers = [following for _, following in self._followers.values()]

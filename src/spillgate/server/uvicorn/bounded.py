@@ -1,10 +1,12 @@
 """The door, with what a server needs when it faces callers directly: bounds on headers and on slow callers.
 
-uvicorn has neither. It also loses the body of a request that offers an upgrade to HTTP/2, which Java's client
-does by default.
+uvicorn has neither. This also mends three things that a proxy cannot leave to chance. uvicorn loses the body
+of a request that offers an upgrade to HTTP/2, as Java's client does. It sends chunks to callers of HTTP/1.0.
+And of several pipelined requests, it tells only the last of a hang-up.
 """
 
 import sys
+from contextlib import suppress
 from math import inf
 from typing import Any
 
@@ -26,6 +28,7 @@ class BoundedDoor(Door):
     __slots__ = (
         "_check",
         "_data",
+        "_earlier",
         "_offers_upgrade",
         "_owed_since",
         "_progress",
@@ -40,11 +43,15 @@ class BoundedDoor(Door):
         self._unparsed = 0  # bytes since the last whole head, or piece of a body
         self._progress = 0  # bytes of a body since `_owed_since`
         self._unsent, self._unsent_since = 0, self.loop.time()
+        self._earlier: list[Any] = []  # unanswered requests, before the last that was pipelined
         self._data, self._offers_upgrade = b"", False
         self._check = self.loop.call_later(SENDING / CHECKS, self._check_pace)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._check.cancel()
+        for cycle in self._earlier:
+            cycle.disconnected = True
+            cycle.message_event.set()
         super().connection_lost(exc)
 
     def handle_websocket_upgrade(self) -> None:
@@ -67,7 +74,13 @@ class BoundedDoor(Door):
             raise OverflowError  # which stops the parser
         self._unparsed, self._owed_since = 0, self.loop.time()
         if not self.parser.should_upgrade():
+            if (last := self.cycle) is not None and not last.response_complete:
+                self._earlier.append(last)
+            while self._earlier and self._earlier[0].response_complete:
+                del self._earlier[0]
             super().on_headers_complete()
+            if self.scope["http_version"] == "1.0" and self.cycle is not last:
+                _send_without_chunks(self.cycle)
             self.headers = []  # or trailers would join the headers, unseen by any proxy further out
         elif self._should_upgrade() or self.parser.get_method() == b"CONNECT":
             super().on_headers_complete()
@@ -102,6 +115,7 @@ class BoundedDoor(Door):
 
     def _check_pace(self) -> None:
         now, unsent = self.loop.time(), self.transport.get_write_buffer_size()
+        unsent += unsent and _unsent_in_kernel(self.transport)
         if unsent != self._unsent or not unsent:
             self._unsent, self._unsent_since = unsent, now
         if self._owed_since != inf and self._is_our_turn():
@@ -124,3 +138,26 @@ class BoundedDoor(Door):
             status, headers, body = gateway_error(431, detail, may_have_run=False)
             self.transport.write(STATUS_LINE[status] + as_lines([*headers, CLOSE]) + b"\r\n" + body)
         self.loop.call_later(LINGER, self.transport.close)
+
+
+def _send_without_chunks(cycle: Any) -> None:
+    """The end of the connection ends such an answer."""
+    send, cycle.chunked_encoding = cycle.send, False
+
+    async def send_as_it_is(message: Any) -> None:
+        cycle.expected_content_length = len(message.get("body", b""))
+        await send(message)
+
+    cycle.send = send_as_it_is
+
+
+def _unsent_in_kernel(transport: Any) -> int:
+    """A slow reader first drains megabytes there, while our own buffer stays as it is. Only Linux tells."""
+    if sys.platform == "linux":
+        from fcntl import ioctl
+        from termios import TIOCOUTQ
+
+        with suppress(OSError, AttributeError, ValueError):
+            count = ioctl(transport.get_extra_info("socket").fileno(), TIOCOUTQ, bytes(4))
+            return int.from_bytes(count, sys.byteorder)
+    return 0
