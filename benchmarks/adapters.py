@@ -18,8 +18,8 @@ import mcp
 import uvloop
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from benchmarks.others import CAPACITY, THREADS
-from benchmarks.rig import LOAD_CORE, SERVER_CORE, TIMEOUT, mark, offer, server, show, stream
+from benchmarks.apps.others import CAPACITY, THREADS
+from benchmarks.support.rig import LOAD_CORE, SERVER_CORE, TIMEOUT, mark, offer, server, show, stream
 from spillgate.lab.process import free_port, pinned, serve
 from spillgate.lab.records import Fate, Record, Run
 
@@ -79,7 +79,9 @@ def run_grpc(kind, env):
     port = free_port()
     with (
         serve(
-            [sys.executable, "-m", "benchmarks.others", kind, str(port), "{port}"], env=env, core=SERVER_CORE
+            [sys.executable, "-m", "benchmarks.apps.others", kind, str(port), "{port}"],
+            env=env,
+            core=SERVER_CORE,
         ),
         pinned(LOAD_CORE),
     ):
@@ -103,7 +105,7 @@ def run_mcp(_, env):
             )
 
     warnings.simplefilter("ignore")
-    with server("benchmarks.others:mcp_app", "--factory", env=env) as service, pinned(LOAD_CORE):
+    with server("benchmarks.apps.others:mcp_app", "--factory", env=env) as service, pinned(LOAD_CORE):
         return uvloop.run(calls(service.url + "/mcp"))
 
 
@@ -132,7 +134,7 @@ def run_wsgi(framework, env):
         str(THREADS),
     ]
     with (
-        serve([*command, f"benchmarks.others:{framework}_app()"], core=SERVER_CORE) as service,
+        serve([*command, f"benchmarks.apps.others:{framework}_app()"], core=SERVER_CORE) as service,
         behind_nginx(service) as front,
     ):
         return offer(

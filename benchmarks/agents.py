@@ -10,7 +10,7 @@ from a2a.helpers import new_text_message
 from a2a.types import CancelTaskRequest, ListTasksRequest, Role, SendMessageRequest, TaskState
 from a2a.utils.errors import A2AError
 
-from benchmarks.rig import LOAD_CORE, chosen, mark, server, show, stream
+from benchmarks.support.rig import LOAD_CORE, chosen, mark, server, show, stream
 from examples.agent import MODEL_SLOTS
 from examples.planner import FAN_OUT, WORKERS, mesh
 from spillgate.lab.agents import agent_stream
@@ -49,7 +49,7 @@ def limit():
         await asyncio.sleep(3)
         return admitted, (await client.list_tasks(ListTasksRequest())).total_size
 
-    with server("benchmarks.models:four") as agent:
+    with server("benchmarks.apps.agents:four") as agent:
         admitted, stored = uvloop.run(burst(agent.url))
         counts = httpx.get(agent.url + "/healthz").json()
     yield "limit 4, 200 sends: most executing", mark(counts["most"], counts["most"] <= 4), "4"
@@ -97,10 +97,10 @@ def flood():
 
     most = MODEL_SLOTS * (FLOOD - SETTLE)
     for app in ("bare", "guarded"):
-        with server(f"benchmarks.models:{app}") as agent:
+        with server(f"benchmarks.apps.agents:{app}") as agent:
             share = sum(uvloop.run(plain(agent.url))) / most
         yield f"4x, {app}: completed in time", mark(f"{share:.0%}", app == "bare" or share >= 0.9), "90%"
-    with server("benchmarks.models:guarded") as agent:
+    with server("benchmarks.apps.agents:guarded") as agent:
         low, high, answered = uvloop.run(tiers(agent.url))
     share, critical = (sum(low) + sum(high)) / most, sum(high) / len(high)
     yield "4x, of which 0.5x critical: completed in time", mark(f"{share:.0%}", share >= 0.9), "90%"
@@ -113,10 +113,10 @@ def jobs():
     most = WORKERS * MODEL_SLOTS / FAN_OUT
     for label, app, planner in (
         ("all guarded", "trusting", "examples.planner:app"),
-        ("the workers guarded", "trusting", "benchmarks.models:open_planner"),
-        ("the same, ignoring Spillgate-Job", "guarded", "benchmarks.models:open_planner"),
+        ("the workers guarded", "trusting", "benchmarks.apps.agents:open_planner"),
+        ("the same, ignoring Spillgate-Job", "guarded", "benchmarks.apps.agents:open_planner"),
     ):
-        with mesh(f"benchmarks.models:{app}", planner) as url:
+        with mesh(f"benchmarks.apps.agents:{app}", planner) as url:
             load = agent_stream(url, "1", steps=[Step(0.5 * most, CALM), Step(3 * most, 60)])
             run = run_load(url, [load], timeout=IN_TIME)
         early, share = (run.summary(*window).goodput / most for window in ((CALM, CALM + 25), (CALM + 25,)))

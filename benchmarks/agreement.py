@@ -9,13 +9,13 @@ from dataclasses import replace
 from functools import partial
 from math import inf, sqrt
 
-from benchmarks import contenders
-from benchmarks.rig import TIMEOUT, offer, show, stream
+from benchmarks.support import contenders
+from benchmarks.support.rig import TIMEOUT, offer, show, stream
 from spillgate.lab.records import Fate
+from spillgate.lab.report.tables import duration, number, percent
 from spillgate.lab.sim.engine import run
-from spillgate.lab.sim.scenario import Bottleneck, Route, Scenario
+from spillgate.lab.sim.scenario import Bottleneck, RouteSpec, Scenario
 from spillgate.lab.sim.workload import draw
-from spillgate.lab.tables import duration, number, percent
 
 CALM, FLOOD = 4, 10  # seconds
 SERVICES = {"pool": (10, 0.05), "threads": (40, 0.2)}  # slots and service time; anyio runs 40 threads
@@ -34,7 +34,7 @@ def real(start, load, calm):
 def model(name, load, calm):
     size, time = SERVICES[name]
     arrivals = [at for at, _ in load.arrivals(seed=0)]
-    route = Route(
+    route = RouteSpec(
         name=name,
         bottleneck="slots",
         service_time=time,

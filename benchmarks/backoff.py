@@ -11,9 +11,9 @@ from statistics import median
 import httpx
 import uvloop
 
-from benchmarks import hops
-from benchmarks.callers import NAMES, getter, within
-from benchmarks.rig import LOAD_CORE, server, show, stream
+from benchmarks.apps import hops
+from benchmarks.support.callers import NAMES, getter, within
+from benchmarks.support.rig import LOAD_CORE, server, show, stream
 from spillgate import Backoff
 from spillgate.client.httpx import AsyncClient
 from spillgate.lab.load import run_load
@@ -41,7 +41,7 @@ def overload(names):
     yield "attempts / calls", "attempts / calls sent", "server sees, settled", "goodput, settled"
     for name in names:
         attempts, steps = [], ((0.7 * CAPACITY, 3), (4 * CAPACITY, 20))
-        with server("benchmarks.hops:guarded") as service:
+        with server("benchmarks.apps.hops:guarded") as service:
             began, ends = uvloop.run(poisson(getter(name, attempts), [service.url + "/work"], *steps))
         settled = began + 11, began + 23
         yield (
@@ -64,7 +64,7 @@ def crowd(names):
     for label, name, backoff in contenders:
         attempts = []
         gets = [getter(name, attempts, backoff=backoff) for _ in range(hops.CROWD)]
-        with server("benchmarks.hops:capped") as service:
+        with server("benchmarks.apps.hops:capped") as service:
             ends = [end for end in uvloop.run(call_at_once(gets, service.url + "/crowd")) if end]
         first = {call: at for at, call in reversed(attempts)}
         retries = [at for at, call in attempts if at != first[call]]
@@ -77,7 +77,7 @@ def chain(stack, name, app, last, hop_count):
     """Servers that each call the next, ending in `last`. Returns the first."""
     url = last
     for _ in range(hop_count):
-        first = stack.enter_context(server(f"benchmarks.hops:{app}", env={"NEXT": url, "CALLER": name}))
+        first = stack.enter_context(server(f"benchmarks.apps.hops:{app}", env={"NEXT": url, "CALLER": name}))
         url = first.url + "/hop"
     return first
 
@@ -88,7 +88,7 @@ def upstream(names):
     yield "provider's capacity used", "calls to it refused", "goodput"
     for name in names:
         with ExitStack() as stack:
-            provider = stack.enter_context(serve_asgi("benchmarks.hops:bare", core=LOAD_CORE))
+            provider = stack.enter_context(serve_asgi("benchmarks.apps.hops:bare", core=LOAD_CORE))
             service = chain(stack, name, "guarded", provider.url + "/provider", 1)
             run = run_load(service.url, [stream("hop", (3 * most, 20), connections=100)], timeout=TIME_LEFT)
             seen = httpx.get(provider.url + "/healthz").json()
@@ -105,7 +105,7 @@ def mesh(names):
     contenders = [(name, name, "guarded") for name in names] + [("tenacity, no shedder", "tenacity", "bare")]
     for label, name, app in contenders:
         with ExitStack() as stack:
-            last = stack.enter_context(serve_asgi(f"benchmarks.hops:{app}", core=LOAD_CORE))
+            last = stack.enter_context(serve_asgi(f"benchmarks.apps.hops:{app}", core=LOAD_CORE))
             edge = chain(stack, name, app, last.url + "/work", 2)
             steps = (0.7 * CAPACITY, calm), (4 * CAPACITY, spike), (0.7 * CAPACITY, after)
             run = run_load(edge.url, [stream("hop", *steps, connections=50)], timeout=TIME_LEFT)
@@ -126,7 +126,7 @@ def endpoints(names):
     yield ("calls that succeed",)
     for name in names:
         with ExitStack() as stack:
-            bases = [stack.enter_context(server("benchmarks.hops:guarded")).url for _ in range(3)]
+            bases = [stack.enter_context(server("benchmarks.apps.hops:guarded")).url for _ in range(3)]
             get = getter(name, [], backoff=Backoff(endpoints=bases))
             ends = uvloop.run(beside_a_flood(get, [base + "/work" for base in bases]))
         yield name, f"{sum(end is not None for end in ends) / len(ends):.1%}"
@@ -152,7 +152,7 @@ def healthy(names):
         return times, refused
 
     yield "time added", "of a plain call's", "local refusals"
-    with server("benchmarks.services:guarded") as service:
+    with server("benchmarks.apps.services:guarded") as service:
         times, refused = uvloop.run(alternate(service.url + "/cheap"))
     for name in names:
         ratio = median(ours / plain for ours, plain in zip(times[name], times["none"], strict=True))

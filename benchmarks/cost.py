@@ -8,7 +8,18 @@ from pathlib import Path
 from random import Random
 from statistics import median
 
-from benchmarks.rig import DOOR, LOAD_CORE, capacity, chosen, mark, offer, run_command, server, show, stream
+from benchmarks.support.rig import (
+    DOOR,
+    LOAD_CORE,
+    capacity,
+    chosen,
+    mark,
+    offer,
+    run_command,
+    server,
+    show,
+    stream,
+)
 from spillgate.admission.gate import Gate
 from spillgate.admission.policy import Policy
 from spillgate.admission.request import Request
@@ -35,22 +46,22 @@ def alternate(first, second, path, rounds=ROUNDS):
 
 
 def throughput():
-    bare = "benchmarks.services:bare"
+    bare = "benchmarks.apps.services:bare"
     ways = {
-        "middleware": lambda: server("benchmarks.services:guarded"),
+        "middleware": lambda: server("benchmarks.apps.services:guarded"),
         "spillgate run": lambda: run_command(bare),
     }
     for (name, start), path in product(ways.items(), ("/cheap", "/cheap-def")):
         ratio, rate, refused = alternate(server(bare), start(), path)
         figure = f"{ratio:.0%} of {rate:,.0f}/s, {refused} refused"
         yield f"{path}, {name}", mark(figure, ratio >= 0.9 and not refused), "90%, none refused"
-    ratio, rate, _ = alternate(server(bare), server("benchmarks.services:least"), "/cheap")
+    ratio, rate, _ = alternate(server(bare), server("benchmarks.apps.services:least"), "/cheap")
     yield "/cheap behind a middleware that decides nothing", f"{ratio:.0%} of {rate:,.0f}/s", ""
 
 
 def refusals():
     def refuser(app, *options):
-        return server(f"benchmarks.refusers:{app}", "--lifespan", "off", *options)
+        return server(f"benchmarks.apps.refusers:{app}", "--lifespan", "off", *options)
 
     ways = {"middleware": ((), 0.8), "door": (DOOR, 1.75)}
     for (name, (options, target)), app in product(ways.items(), ("no_queue", "shedding")):
@@ -66,10 +77,10 @@ def trivial_overload():
     """Capacity is taken over the same 1,500 connections, which cost the server more than wrk's 64."""
     shares = {"bare": [], "guarded": []}
     for seed in range(3):
-        with server("benchmarks.services:bare") as bare:
+        with server("benchmarks.apps.services:bare") as bare:
             most = capacity(bare.url, "cheap", 0.95 * wrk(bare.url + "/cheap")[0])
         for app, found in shares.items():
-            with server(f"benchmarks.services:{app}") as service:
+            with server(f"benchmarks.apps.services:{app}") as service:
                 run = offer(service.url, stream("cheap", (0.5 * most, 1), (1.3 * most, 10)), seed=seed)
             found.append(run.summary(4).goodput / most)
     ours, theirs = median(shares["guarded"]), median(shares["bare"])
@@ -78,14 +89,14 @@ def trivial_overload():
 
 def background():
     for route, rate in (("cheap", 500), ("pool", 140), ("cpu", 50)):
-        with server("benchmarks.services:busy") as busy:
+        with server("benchmarks.apps.services:busy") as busy:
             refused = offer(busy.url, stream(route, (rate, 6), connections=100)).summary().refused
         yield (
             f"/{route} at {rate}/s beside a busy task",
             mark(f"{refused:.2%} refused", refused <= 0.005),
             "0.5%",
         )
-    with server("benchmarks.services:busy") as busy:
+    with server("benchmarks.apps.services:busy") as busy:
         refused = offer(busy.url, stream("cpu", (400, 4), (50, 5), connections=300)).summary(5).refused
     yield (
         "/cpu at 50/s beside it, 1 s after a flood",
@@ -101,7 +112,7 @@ def cpu_seconds(pid):
 def floor():
     """What the server alone spends on a refusal, which bounds the goodput of a CPU-bound route at 10x."""
     for name, keep_alive in (("kept", True), ("new", False)):
-        with server("benchmarks.refusers:bare", "--lifespan", "off") as bare:
+        with server("benchmarks.apps.refusers:bare", "--lifespan", "off") as bare:
             before = cpu_seconds(bare.pid)
             run = offer(bare.url, stream("work", (1900, 4), keep_alive=keep_alive, connections=50))
             each = (cpu_seconds(bare.pid) - before) / len(run.records)
@@ -109,7 +120,10 @@ def floor():
 
 
 def idle():
-    with server("benchmarks.services:bare") as bare, server("benchmarks.services:guarded") as guarded:
+    with (
+        server("benchmarks.apps.services:bare") as bare,
+        server("benchmarks.apps.services:guarded") as guarded,
+    ):
         for service in (bare, guarded):
             offer(service.url, stream("pool", (100, 1), connections=10))
         before = cpu_seconds(bare.pid), cpu_seconds(guarded.pid)

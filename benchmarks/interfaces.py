@@ -25,7 +25,7 @@ from a2a.helpers import new_text_message
 from a2a.types import Role, SendMessageRequest
 from fastapi import FastAPI
 
-from benchmarks.rig import LOAD_CORE, SERVER_CORE, chosen, mark, server, show
+from benchmarks.support.rig import LOAD_CORE, SERVER_CORE, chosen, mark, server, show
 from spillgate import Shedder, ShedMiddleware, Tenant
 from spillgate.client import a2a as our_a2a
 from spillgate.client import grpc as our_grpc
@@ -85,18 +85,18 @@ def call_grpc(service, size):
 
 
 def on_uvicorn(factory, guarded):
-    return server(f"benchmarks.trivial:{factory}", "--factory", env={"GUARDED": "1" * guarded})
+    return server(f"benchmarks.apps.trivial:{factory}", "--factory", env={"GUARDED": "1" * guarded})
 
 
 def on_gunicorn(guarded):
     worker = "spillgate.server.gunicorn.Worker" if guarded else "gthread"
     command = [sys.executable, "-m", "gunicorn", "-b", "127.0.0.1:{port}", "-k", worker, "--threads", "16"]
-    return serve([*command, "benchmarks.trivial:flask_app()"], core=SERVER_CORE)
+    return serve([*command, "benchmarks.apps.trivial:flask_app()"], core=SERVER_CORE)
 
 
 @contextmanager
 def on_grpc(kind, guarded):
-    command = [sys.executable, "-m", "benchmarks.trivial", kind, str(port := free_port()), "{port}"]
+    command = [sys.executable, "-m", "benchmarks.apps.trivial", kind, str(port := free_port()), "{port}"]
     with serve(command, env={"GUARDED": "1" * guarded}, core=SERVER_CORE) as service:
         yield SimpleNamespace(pid=service.pid, target=f"127.0.0.1:{port}")
 

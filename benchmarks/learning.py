@@ -11,12 +11,12 @@ from statistics import median
 
 import numpy as np
 
-from benchmarks import families
-from benchmarks.rig import mark, show
+from benchmarks.simulated import families
+from benchmarks.simulated.services import Service
+from benchmarks.support.rig import mark, show
 from spillgate import Criticality
 from spillgate.lab.sim.engine import run
 from spillgate.lab.sim.search import best_cap
-from spillgate.lab.sim.services import Service
 from spillgate.lab.sim.workload import draw
 
 LARGE = 200  # slots: such a run has hundreds of thousands of requests, and one seed is as good as five

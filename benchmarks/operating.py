@@ -9,10 +9,10 @@ from tempfile import TemporaryDirectory
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks import contenders
+from benchmarks.apps.services import NOMINAL
 from benchmarks.cost import alternate
-from benchmarks.rig import LOAD_CORE, capacity, chosen, mark, offer, server, show, stream
-from benchmarks.services import NOMINAL
+from benchmarks.support import contenders
+from benchmarks.support.rig import LOAD_CORE, capacity, chosen, mark, offer, server, show, stream
 from spillgate.lab.process import pinned
 from spillgate.lab.records import Fate
 
@@ -46,10 +46,10 @@ def check_row(name, found, truth, expected):
 
 def check():
     for route, nominal in NOMINAL.items():
-        with server("benchmarks.services:bare") as bare:
+        with server("benchmarks.apps.services:bare") as bare:
             truth = capacity(bare.url, route, nominal)
         for app, expected in (("bare", "fail"), ("guarded", "pass")):
-            with server(f"benchmarks.services:{app}") as service:
+            with server(f"benchmarks.apps.services:{app}") as service:
                 yield check_row(f"{route}, {app}", run_check(f"{service.url}/{route}"), truth, expected)
 
 
@@ -70,9 +70,9 @@ def _total(url, name):
 def signal():
     """One reading at the end of each of two 10 s steps."""
     for route, nominal in NOMINAL.items():
-        with server("benchmarks.services:bare") as bare:
+        with server("benchmarks.apps.services:bare") as bare:
             most = capacity(bare.url, route, nominal)
-        with server("benchmarks.observed:prometheus") as service:
+        with server("benchmarks.apps.observed:prometheus") as service:
             readings = []
             timers = [
                 threading.Timer(at, lambda r=readings: r.append(_total(service.url, "demand")))
@@ -96,7 +96,10 @@ def signal():
 
 def cost():
     for exporter in ("prometheus", "otel"):
-        servers = server("benchmarks.observed:unobserved"), server(f"benchmarks.observed:{exporter}")
+        servers = (
+            server("benchmarks.apps.observed:unobserved"),
+            server(f"benchmarks.apps.observed:{exporter}"),
+        )
         ratio, rate, _ = alternate(*servers, "/cheap", rounds=15)
         yield f"/cheap with {exporter} on, to off", mark(f"{ratio:.1%} of {rate:,.0f}/s", ratio > 0.97), "97%"
 

@@ -2,8 +2,8 @@
 
 import argparse
 
-from benchmarks.rig import capacity, console, mark, offer, run_command, server, show, stream
-from benchmarks.services import NOMINAL
+from benchmarks.apps.services import NOMINAL
+from benchmarks.support.rig import capacity, console, mark, offer, run_command, server, show, stream
 from spillgate import Criticality
 
 CALM, SETTLE, FLOOD, AFTER = 4, 3, 9, 3  # seconds
@@ -20,7 +20,7 @@ class Case:
         self.route, self.keep_alive, self.loop, self.door = route, keep_alive, loop, door
         self.targets = (TARGETS_AT_THE_DOOR if door else {}).get((route, keep_alive), (0.9, 0.8))
         self.figures = {}
-        with server("benchmarks.services:bare", "--loop", loop) as bare:
+        with server("benchmarks.apps.services:bare", "--loop", loop) as bare:
             self.capacity = capacity(bare.url, route, NOMINAL[route], keep_alive)
         self.figures["capacity"] = f"{self.capacity:.0f}/s"
         self.unloaded = self.run("bare", self.load((0.7, FLOOD))).summary()
@@ -31,7 +31,7 @@ class Case:
 
     def run(self, app, *streams):
         start, app = (run_command, "bare") if self.door and app == "guarded" else (server, app)
-        with start(f"benchmarks.services:{app}", "--loop", self.loop) as service:
+        with start(f"benchmarks.apps.services:{app}", "--loop", self.loop) as service:
             return offer(service.url, *streams)
 
     def bare(self):
@@ -80,7 +80,7 @@ class Case:
 
 
 def cold_start(keep_alive, loop):
-    with server("benchmarks.services:guarded", "--loop", loop) as service:
+    with server("benchmarks.apps.services:guarded", "--loop", loop) as service:
         run = offer(service.url, stream("wait", (1000, FLOOD), keep_alive=keep_alive)).summary()
     refused = mark(f"{round(run.refused * run.requests)} of {run.requests} refused", not run.refused)
     return f"{refused}, p99 {run.p99 * 1000:.0f} ms"

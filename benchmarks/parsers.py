@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.rig import mark, show
+from benchmarks.support.rig import mark, show
+from spillgate.config.file import read_file
 from spillgate.lab.sim.files import read_scenario
 from spillgate.lab.sim.scenario import Trace
 from spillgate.lab.sim.trace import read_trace
-from spillgate.settings import read_file
 from spillgate.wire.a2a import kind_of
 from spillgate.wire.claims import read_claims
 from spillgate.wire.mcp import read_envelope

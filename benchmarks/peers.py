@@ -9,10 +9,10 @@ import argparse
 from functools import partial
 from shutil import which
 
-from benchmarks import contenders
-from benchmarks.rig import capacity, console, offer, show, stream
-from benchmarks.services import NOMINAL
-from spillgate.lab.tables import duration, percent
+from benchmarks.apps.services import NOMINAL
+from benchmarks.support import contenders
+from benchmarks.support.rig import capacity, console, offer, show, stream
+from spillgate.lab.report.tables import duration, percent
 
 CALM, SETTLE, FLOOD = 3, 3, 7  # seconds
 TRIAL_CALM, TRIAL_SETTLE, TRIAL_FLOOD = 1, 0.5, 2

@@ -16,13 +16,14 @@ import numpy as np
 import uvloop
 from fastapi import FastAPI
 
-from benchmarks import database_service, modelled, pooled, situations
-from benchmarks.modelled import BARE, GUARDED, play
-from benchmarks.pools import POOLS
-from benchmarks.postgres_server import postgres
-from benchmarks.rig import LOAD_CORE, chosen, mark, offer, server, show, stream
+from benchmarks.apps import database_service, pooled
+from benchmarks.apps.pools import POOLS
+from benchmarks.apps.services import about
 from benchmarks.safety import harm, row, spread
-from benchmarks.services import about
+from benchmarks.simulated import modelled, situations
+from benchmarks.simulated.modelled import BARE, GUARDED, play
+from benchmarks.support.postgres_server import postgres
+from benchmarks.support.rig import LOAD_CORE, chosen, mark, offer, server, show, stream
 from spillgate import Shedder, ShedMiddleware
 from spillgate.lab.process import serve, serve_asgi
 from spillgate.lab.records import Fate
@@ -100,15 +101,15 @@ def libraries():
     nominal = pooled.SIZE / pooled.HOLD
     flood = stream("work", (0.6 * nominal, 2), (4 * nominal, 7), name="work", connections=300)
     beside = stream("other", (20, 9), name="other", connections=20)
-    sleeper = serve_asgi("benchmarks.pooled:upstream", "--lifespan", "off", core=LOAD_CORE)
+    sleeper = serve_asgi("benchmarks.apps.pooled:upstream", "--lifespan", "off", core=LOAD_CORE)
     with postgres("SELECT") as database, sleeper as upstream:
         for name, (_, kind) in POOLS.items():
             env = {"POOL": name, "DATABASE": database, "UPSTREAM": upstream.url}
-            with server("benchmarks.pooled:bare", "--factory", env=env) as bare:
+            with server("benchmarks.apps.pooled:bare", "--factory", env=env) as bare:
                 run = offer(bare.url, stream("work", (1.15 * nominal, 4), (4 * nominal, 4), connections=300))
             ends = [each.at + each.latency for each in run.records if each.fate is Fate.SERVED]
             capacity, collapsed = sum(1 <= end < 4 for end in ends) / 3, run.summary(6).goodput
-            with server("benchmarks.pooled:guarded", "--factory", env=env) as guarded:
+            with server("benchmarks.apps.pooled:guarded", "--factory", env=env) as guarded:
                 run, log = offer(guarded.url, flood, beside), guarded.output()
             goodput, other = (
                 run.summary(5, stream="work").goodput / capacity,
@@ -169,7 +170,7 @@ def cost():
 
 def demand():
     """Four workers on one PostgreSQL. The page is read every second of the last 10 of each step."""
-    command = [sys.executable, "-m", "spillgate", "run", "benchmarks.database_service:bare", "--factory"]
+    command = [sys.executable, "-m", "spillgate", "run", "benchmarks.apps.database_service:bare", "--factory"]
     command += ["--workers", "4", "--port", "{port}", "--status", "/status", "--drain-delay", "0"]
     with (
         postgres(database_service.SCHEMA, max_connections=450) as database,

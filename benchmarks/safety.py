@@ -11,8 +11,8 @@ from math import inf
 
 import numpy as np
 
-from benchmarks import situations
-from benchmarks.rig import mark, show
+from benchmarks.simulated import situations
+from benchmarks.support.rig import mark, show
 from spillgate.lab.sim.engine import run
 from spillgate.lab.sim.search import best_cap
 from spillgate.lab.sim.workload import draw

@@ -19,8 +19,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from uuid import uuid4
 
-from benchmarks.redis_server import RedisServer
-from benchmarks.rig import mark, show
+from benchmarks.support.redis_server import RedisServer
+from benchmarks.support.rig import mark, show
 from examples.agent import MODEL_SLOTS
 from examples.planner import CARD, FAN_OUT, WORKERS
 from spillgate import Criticality
@@ -100,7 +100,7 @@ def start_mesh(stack, folder, redis):
     def agent(role, *options, **env):
         metrics = stack.enter_context(TemporaryDirectory())
         env |= {"SOAK_FOLDER": str(folder), "SOAK_REDIS": redis.url, "PROMETHEUS_MULTIPROC_DIR": metrics}
-        start = serve_asgi(f"benchmarks.soaked:{role}", "--factory", *options, env=env, ready_path=CARD)
+        start = serve_asgi(f"benchmarks.apps.soaked:{role}", "--factory", *options, env=env, ready_path=CARD)
         return stack.enter_context(start)
 
     return agent(

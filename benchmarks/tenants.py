@@ -11,9 +11,9 @@ from statistics import median
 
 import redis
 
-from benchmarks.redis_server import RedisServer
-from benchmarks.rig import chosen, mark, offer, server, show, stream
-from benchmarks.tenanted import SLOTS
+from benchmarks.apps.tenanted import SLOTS
+from benchmarks.support.redis_server import RedisServer
+from benchmarks.support.rig import chosen, mark, offer, server, show, stream
 from spillgate import Shedder, Tenant
 from spillgate.admission.request import Request
 from spillgate.lab.load import run_load
@@ -23,7 +23,7 @@ TOKEN_QUOTA = {"*": {"quotas": {"tokens": 1000}}}  # 100 requests a second
 
 def service(tenants=None, fleet=None):
     env = {"TENANTS": json.dumps(tenants or {})} | ({"FLEET": fleet} if fleet else {})
-    return server("benchmarks.tenanted:app", env=env)
+    return server("benchmarks.apps.tenanted:app", env=env)
 
 
 def calls(tenant, route, *steps, connections=20):
@@ -143,13 +143,13 @@ def commands():
     """What one process's exchange for 2,000 active tenants asks of Redis."""
     with RedisServer() as store:
         shedder = Shedder(tenants={"*": Tenant(quotas={"requests": 5})}, fleet=store.url)
-        shedder.driver.link.chore.running, client = True, redis.Redis(port=store.port)
+        shedder.driver.fleet_sync.periodic.running, client = True, redis.Redis(port=store.port)
         for _ in range(2):  # the first loads the script
             client.config_resetstat()
             for number in range(2000):
                 with shedder.admit(tenant=f"tenant-{number}"):
                     pass
-            shedder.driver.link.exchange()
+            shedder.driver.fleet_sync.exchange()
         stats, size = (
             client.info("commandstats"),
             client.memory_usage("spillgate:1:default:requests:tenant-7"),

@@ -7,10 +7,10 @@ from collections import Counter
 from contextlib import contextmanager
 from math import ceil
 
-from benchmarks.database_service import CAPACITY, LOCKS, POOL, READY, SCHEMA
+from benchmarks.apps.database_service import CAPACITY, LOCKS, POOL, READY, SCHEMA
 from benchmarks.operating import check_row, run_check
-from benchmarks.postgres_server import postgres
-from benchmarks.rig import SERVER_CORE, console, mark, offer, show, stream
+from benchmarks.support.postgres_server import postgres
+from benchmarks.support.rig import SERVER_CORE, console, mark, offer, show, stream
 from spillgate import Criticality
 from spillgate.lab.process import serve
 from spillgate.lab.records import Fate
@@ -24,7 +24,7 @@ START_TIMEOUT = 60  # seconds
 @contextmanager
 def serving(app, workers, cap=0):
     """Yields the URL. Every run gets a fresh database too, as an earlier one may have left a backlog."""
-    command = [sys.executable, "-m", "benchmarks.database_service", app, str(workers), "{port}"]
+    command = [sys.executable, "-m", "benchmarks.apps.database_service", app, str(workers), "{port}"]
     with (
         postgres(SCHEMA, max_connections=workers * POOL + 10, deadlock_timeout="1h") as database,
         serve(command, env={"DATABASE": database, "CAP": str(cap)}, core=SERVER_CORE) as service,

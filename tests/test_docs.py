@@ -78,7 +78,7 @@ def use_thumbnail(names, **_):
 
 
 def use_list_tools(names, **_):
-    with serve_asgi("benchmarks.others:mcp_app", "--factory") as server:
+    with serve_asgi("benchmarks.apps.others:mcp_app", "--factory") as server:
         assert asyncio.run(names["list_tools"](server.url + "/mcp")).tools[0].name == "hold"
 
 

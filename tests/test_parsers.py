@@ -13,7 +13,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from spillgate import Reason, settings
+from spillgate import Reason
+from spillgate.config import file as settings
 from spillgate.files.reading import InputError
 from spillgate.lab.agents import fault_in
 from spillgate.lab.sim import files, trace

@@ -20,8 +20,8 @@ import httpx
 
 from benchmarks.frameworks.callers import TIME_LEFT
 from benchmarks.frameworks.model import HINT, SLOTS
-from benchmarks.rig import LOAD_CORE, SERVER_CORE, mark, show
-from benchmarks.tck import add_tck_options, compare, tck_results
+from benchmarks.support.rig import LOAD_CORE, SERVER_CORE, mark, show
+from benchmarks.support.tck import add_tck_options, compare, tck_results
 from spillgate.lab.load import run_load
 from spillgate.lab.plan import UNIQUE, Step, Stream
 from spillgate.lab.process import pinned, serve, serve_asgi

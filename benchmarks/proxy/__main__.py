@@ -27,8 +27,8 @@ from benchmarks.proxy import fronts
 from benchmarks.proxy.agents import agents, tck
 from benchmarks.proxy.models import model, real_model
 from benchmarks.proxy.upstreams import POOL, WORK
-from benchmarks.rig import LOAD_CORE, SERVER_CORE, capacity, mark, offer, server, show, stream
-from benchmarks.tck import add_tck_options
+from benchmarks.support.rig import LOAD_CORE, SERVER_CORE, capacity, mark, offer, server, show, stream
+from benchmarks.support.tck import add_tck_options
 from spillgate.lab.plan import UNIQUE
 from spillgate.lab.process import pinned
 
@@ -40,12 +40,12 @@ def cpu(options):
     """The load shares the proxy's core."""
     ways = {"bare": nullcontext, "ours": fronts.ours, "HAProxy": fronts.haproxy_with_cap}
     ways |= {"Envoy": fronts.envoy} if shutil.which("envoy") else {}
-    with server("benchmarks.services:bare") as bare:
+    with server("benchmarks.apps.services:bare") as bare:
         most = capacity(bare.url, "cpu", 200)
     for times, kept in product((4, 10), (True, False)):
         figures = {}
         for name, front_of in ways.items():
-            with server("benchmarks.services:bare") as bare, front_of(bare) as front:
+            with server("benchmarks.apps.services:bare") as bare, front_of(bare) as front:
                 load = stream("cpu", (0.5 * most, CALM), (times * most, FLOOD), keep_alive=kept)
                 run = offer(front.url, load, seed=options.seed)
             early, late = run.summary(CALM, CALM + SETTLE), run.summary(CALM + SETTLE)

@@ -14,8 +14,8 @@ import aiohttp
 import uvloop
 
 from benchmarks.proxy import fronts
-from benchmarks.rig import SERVER_CORE, mark, stream
-from benchmarks.tck import compare, tck_results
+from benchmarks.support.rig import SERVER_CORE, mark, stream
+from benchmarks.support.tck import compare, tck_results
 from spillgate.lab.process import pinned, serve
 
 SLOTS, IN_TIME, POLL = 20, 5.0, 0.25  # the last two in seconds

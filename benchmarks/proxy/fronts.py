@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.rig import LOAD_CORE
+from benchmarks.support.rig import LOAD_CORE
 from spillgate.lab.process import free_port, serve
 
 ENVOY_TYPES = "type.googleapis.com/envoy.extensions.filters"

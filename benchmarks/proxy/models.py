@@ -10,7 +10,7 @@ import openai
 import uvloop
 
 from benchmarks.proxy import fronts
-from benchmarks.rig import LOAD_CORE, mark, server, stream
+from benchmarks.support.rig import LOAD_CORE, mark, server, stream
 from spillgate.lab.process import pinned
 
 FULL = 24  # callers in a closed loop, which fill the mock's batch

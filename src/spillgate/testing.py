@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from math import inf
 
-from spillgate.runtime.checks import is_number, require
+from spillgate.config.checks import is_number, require
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.shedder import Shedder
 from spillgate.terms import Reason, Refusal

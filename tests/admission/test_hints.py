@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 from spillgate import Criticality, Shedder
-from spillgate.admission.hint import retry_hint
+from spillgate.admission.queue.hint import retry_hint
 from tests.support.virtual import now, virtual
 from tests.support.work import begin, run
 

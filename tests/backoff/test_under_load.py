@@ -4,7 +4,7 @@ import pytest
 
 from spillgate.backoff.channel import MAX_CHANNELS, Channels, Key
 from spillgate.lab.sim.engine import run
-from spillgate.lab.sim.scenario import Bottleneck, Change, Route, Scenario
+from spillgate.lab.sim.scenario import Bottleneck, Change, RouteSpec, Scenario
 from spillgate.lab.sim.workload import draw
 from spillgate.terms import Criticality
 
@@ -16,7 +16,7 @@ def flood(behaviour, slots, time, cap=None):
     scenario = Scenario(
         duration=70,
         bottlenecks={"pool": Bottleneck(kind="pool", size=slots)},
-        routes=[Route(**shape, rate=0.7 * capacity, behaviour=behaviour)],
+        routes=[RouteSpec(**shape, rate=0.7 * capacity, behaviour=behaviour)],
         changes=[Change(at=at, route="work", rate=load * capacity) for at, load in ((10, 4), (50, 0.7))],
     )
     return run(draw(scenario, 0), cap), capacity

@@ -2,15 +2,15 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from spillgate.client.http import HttpCarrier
-from spillgate.client.httpx_family import AsyncCarrier
+from spillgate.client.http import HttpSender
+from spillgate.client.httpx_family import AsyncHttpxSender
 from tests.support.clients import ADAPTERS, AnyClient, Clock
 from tests.support.stub import stub_server
 
 
 @pytest.fixture
 def clock(monkeypatch):
-    monkeypatch.setattr(AsyncCarrier, "sleep", HttpCarrier.sleep)
+    monkeypatch.setattr(AsyncHttpxSender, "sleep", HttpSender.sleep)
     return Clock()
 
 

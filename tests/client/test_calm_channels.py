@@ -9,8 +9,9 @@ import pytest
 import spillgate
 from spillgate import Backoff
 from spillgate.backoff.call import calm_channel
+from spillgate.client import caller
 from spillgate.client.httpx import Client
-from spillgate.runtime import caller, chance
+from spillgate.system import chance
 from tests.support.clients import Clock
 
 TROUBLES = [503, 429, 500, 404, httpx.ConnectError, httpx.ReadTimeout, KeyboardInterrupt]

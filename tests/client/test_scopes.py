@@ -21,7 +21,7 @@ WORDS = ["".join("abcdefghij"[int(digit)] for digit in f"{number:03}") + "x" for
 
 @pytest.fixture(autouse=True)
 def seeded(monkeypatch):
-    monkeypatch.setattr("spillgate.runtime.caller.chance", Random(0).random)
+    monkeypatch.setattr("spillgate.client.caller.chance", Random(0).random)
 
 
 def was_sent(response):

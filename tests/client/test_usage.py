@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import spillgate
 from spillgate import Quota, Shedder, Tenant
 from spillgate.client.httpx import AsyncClient, Client
-from spillgate.wire.usage import LONGEST_TAIL, UsageReader
+from spillgate.wire.models import LONGEST_TAIL, UsageReader
 from tests.support.virtual import now, virtual
 
 BURST = 10**6

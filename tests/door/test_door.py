@@ -14,10 +14,10 @@ from starlette.middleware.gzip import GZipMiddleware
 
 import spillgate.server.uvicorn
 from spillgate import Rule, Shedder, ShedMiddleware, Tenant
-from spillgate.runtime import chance
 from spillgate.server.asgi.pages import Pages
 from spillgate.server.uvicorn import Door
 from spillgate.server.uvicorn.protocol import LINGER, MOST_DISCARDED
+from spillgate.system import chance
 from tests.support.asgi import Service, guarded, load, read_body, reply
 from tests.support.virtual import burn, now, settle, virtual
 from tests.support.wires import Site, request

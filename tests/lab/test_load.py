@@ -6,9 +6,8 @@ import time
 
 import pytest
 
-from spillgate.lab import dialer
 from spillgate.lab.behaviour import Behaviour
-from spillgate.lab.load import run_load
+from spillgate.lab.load import dialer, run_load
 from spillgate.lab.plan import LoadError, Step, Stream
 from spillgate.lab.process import free_port
 from spillgate.lab.records import Fate

@@ -3,8 +3,8 @@ from math import nan
 import numpy as np
 import pytest
 
+from spillgate.lab.load.target import Target
 from spillgate.lab.plan import LoadError, Step, Stream, check_run
-from spillgate.lab.target import Target
 from spillgate.terms import Criticality
 
 STEPS = [Step(10, 1)]

@@ -1,6 +1,6 @@
 import pytest
 
-from spillgate.lab.ledger import Ledger
+from spillgate.lab.load.scoreboard import Scoreboard
 from spillgate.lab.records import Fate, Record, Run
 from spillgate.terms import Criticality
 
@@ -54,7 +54,7 @@ def test_an_empty_window_has_no_percentiles():
 
 
 def test_an_answer_after_the_timeout_is_no_answer():
-    ledger = Ledger(timeout=1.0)
+    ledger = Scoreboard(timeout=1.0)
 
     ledger.add(Record("a", None, 0.0, 1.2, Fate.SERVED, 200), "")
 
@@ -63,6 +63,6 @@ def test_an_answer_after_the_timeout_is_no_answer():
 
 @pytest.mark.parametrize(("late", "warnings"), [(5, 0), (50, 1)])
 def test_late_sends_are_reported_once_they_could_move_a_p99(late, warnings):
-    run = Ledger(timeout=1.0, due=1000, late=late).close(1.0, interrupted=False, socket_limit=10)
+    run = Scoreboard(timeout=1.0, due=1000, late=late).close(1.0, interrupted=False, socket_limit=10)
 
     assert len(run.warnings) == warnings

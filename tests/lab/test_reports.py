@@ -3,13 +3,13 @@ from xml.etree import ElementTree
 
 import pytest
 
-from spillgate.lab.charts import Series, line_chart
-from spillgate.lab.findings import Findings
-from spillgate.lab.load_report import load_report
-from spillgate.lab.page import Table, render_page
+from spillgate.lab.load.findings import Findings
+from spillgate.lab.load.report import load_report
 from spillgate.lab.plan import Step, Stream
 from spillgate.lab.records import Run
-from spillgate.lab.tables import percent
+from spillgate.lab.report.charts import Series, line_chart
+from spillgate.lab.report.page import Table, render_page
+from spillgate.lab.report.tables import percent
 
 MARKUP = "_<script>$x^$ & y</script>"
 

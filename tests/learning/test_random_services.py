@@ -4,11 +4,11 @@ from statistics import median
 
 import pytest
 
-from benchmarks import families
+from benchmarks.simulated import families
+from benchmarks.simulated.services import Service
 from spillgate.lab.sim.engine import run
 from spillgate.lab.sim.scenario import Bottleneck, Change
 from spillgate.lab.sim.search import best_cap
-from spillgate.lab.sim.services import Service
 from spillgate.lab.sim.workload import draw
 
 SERVICES = [Service.draw(number, largest=30) for number in range(2000, 2015)]

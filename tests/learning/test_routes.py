@@ -2,10 +2,10 @@
 
 import pytest
 
-from benchmarks import families
+from benchmarks.simulated import families
 from spillgate import Criticality
 from spillgate.lab.sim.engine import run
-from spillgate.lab.sim.scenario import Bottleneck, Change, Route, Scenario
+from spillgate.lab.sim.scenario import Bottleneck, Change, RouteSpec, Scenario
 from spillgate.lab.sim.workload import draw
 
 
@@ -46,7 +46,7 @@ def test_a_hung_route_does_not_take_the_limit_of_another():
 
 def test_two_pools_flooded_at_once_both_stay_full():
     routes = [
-        Route(name=name, bottleneck=name, service_time=time, rate=5 / time, timeout=40 * time)
+        RouteSpec(name=name, bottleneck=name, service_time=time, rate=5 / time, timeout=40 * time)
         for name, time in (("quick", 0.05), ("slow", 0.2))
     ]
     scenario = Scenario(
@@ -64,14 +64,14 @@ def test_two_pools_flooded_at_once_both_stay_full():
 
 
 def test_a_route_that_turns_a_thousand_times_slower_is_not_refused():
-    route = Route(name="work", service_time=0.005, rate=20, timeout=120)
+    route = RouteSpec(name="work", service_time=0.005, rate=20, timeout=120)
     scenario = Scenario(duration=120, routes=[route], changes=[Change(at=10, route="work", service_time=5)])
 
     assert simulate(scenario).summary().served == 1
 
 
 def test_an_outage_in_which_every_call_times_out_is_over_when_the_service_is_back():
-    route = Route(name="work", service_time=0.05, rate=50, timeout=5, on_timeout="cancel")
+    route = RouteSpec(name="work", service_time=0.05, rate=50, timeout=5, on_timeout="cancel")
     outage = Change(at=10, route="work", hang=1e5, lasting=200)
 
     assert simulate(Scenario(duration=230, routes=[route], changes=[outage])).summary(210).served == 1

@@ -4,7 +4,8 @@ from functools import partial
 from itertools import count, islice
 from statistics import median
 
-from benchmarks import safety, situations
+from benchmarks import safety
+from benchmarks.simulated import situations
 
 FIRST = 5000  # neither tuned on nor reported
 

@@ -261,15 +261,17 @@ os.wait()
 
 
 def test_opentelemetry_has_the_same_counts_and_a_sample_of_the_latencies(monkeypatch):
-    chores = []
-    monkeypatch.setattr("spillgate.runtime.chores.Chore.start", lambda chore: chores.append(chore))
+    periodics = []
+    monkeypatch.setattr(
+        "spillgate.system.threads.PeriodicTask.start", lambda periodic: periodics.append(periodic)
+    )
     reader, shedder = InMemoryMetricReader(), Shedder()
     otel.export(shedder, meter_provider=MeterProvider([reader]))
     for _ in range(1000):
         with shedder.admit():
             pass
 
-    chores[0]._work()
+    periodics[0]._work()
 
     (scope,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
     points = {metric.name: metric.data.data_points for metric in scope.metrics}

@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from spillgate import Shedder
-from spillgate.admission.records.demand import Load, overall_ratio
+from spillgate.admission.stats.demand import Load, overall_ratio
 from spillgate.lab.process import serve
 from spillgate.observe.overview import combine, report_of
 from tests.support.traffic import Traffic

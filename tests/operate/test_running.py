@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
 from spillgate.cli.app import app
-from spillgate.cli.run import PLAN
+from spillgate.cli.serving import PLAN
 from spillgate.lab.load import run_load
 from spillgate.lab.plan import Step, Stream
 from spillgate.lab.process import serve

@@ -32,7 +32,7 @@ rules = { "POST /checkout" = "critical_plus", "/internal/*" = { exempt = true } 
 
 @pytest.fixture
 def file(tmp_path, monkeypatch):
-    monkeypatch.setattr("spillgate.runtime.chores.Chore.start", lambda chore: None)
+    monkeypatch.setattr("spillgate.system.threads.PeriodicTask.start", lambda periodic: None)
     return tmp_path / "spillgate.toml"
 
 
@@ -121,7 +121,7 @@ def test_a_variable_for_one_key_of_a_table_leaves_the_files_others(monkeypatch, 
     monkeypatch.setenv("SPILLGATE_HTTP__STATUS", "429")
     monkeypatch.setenv("SPILLGATE_LANES__Reports", "2")
 
-    options = Shedder(settings=tmp_path / "s.toml").tuning.options
+    options = Shedder(settings=tmp_path / "s.toml").config.options
 
     assert (options.http, options.lanes) == ({"tenant": "user", "status": 429}, {"a": 1, "Reports": 2})
 
@@ -130,7 +130,7 @@ def test_a_changed_file_applies_and_a_bad_one_is_refused_whole(file, caplog):
     def limit_after(text):
         file.write_text(text)
         for _ in range(3):
-            shedder.tuning.poll()
+            shedder.config.poll()
         return shedder.policy.limit
 
     file.write_text("limit = 1")
@@ -213,7 +213,7 @@ def test_the_off_switch_works_whatever_else_is_wrong_with_the_file(file, text, m
 
     file.write_text(text)
     for _ in range(2):
-        shedder.tuning.poll()
+        shedder.config.poll()
 
     assert (shedder.mode, shedder.policy.limit) == (mode, 1)
 
@@ -221,12 +221,12 @@ def test_the_off_switch_works_whatever_else_is_wrong_with_the_file(file, text, m
 def test_a_servers_bound_on_the_queue_leaves_the_file_free_to_lower_it(file):
     file.write_text("max_queue = 900")
     shedder = Shedder(settings=file)
-    shedder.tuning.bound_queue(500)
+    shedder.config.bound_queue(500)
     assert shedder.policy.max_queue == 500
 
     file.write_text("max_queue = 10")
-    shedder.tuning.poll()
-    shedder.tuning.poll()
+    shedder.config.poll()
+    shedder.config.poll()
 
     assert shedder.policy.max_queue == 10
 

@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 from spillgate import Reason, Shedder, ShedMiddleware
-from spillgate.backoff.balance import Balancer, Server
+from spillgate.backoff.balance import Backend, Balancer
 from spillgate.testing import refusing
 from tests.support.network import Service, is_idle, networked
 from tests.support.virtual import now, settle
@@ -156,7 +156,7 @@ async def test_killing_one_loses_only_what_ran_on_it_and_it_is_used_again_when_b
     ("rate", "work", "loss_takes"), [(20, 0.1, 2), (100, 0.1, 2), (100, 0.1, 0.001), (500, 0.2, 5)]
 )
 def test_a_server_that_loses_everything_gets_under_one_call_in_a_hundred(rate, work, loss_takes):
-    random, servers = Random(1), [Server() for _ in range(3)]
+    random, servers = Random(1), [Backend() for _ in range(3)]
     balancer, running, lost, at = Balancer(servers), [], 0, 0.0
     for _ in range(total := 60 * rate):
         at += random.expovariate(rate)

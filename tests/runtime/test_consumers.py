@@ -8,7 +8,7 @@ from arq.connections import RedisSettings
 from arq.worker import Worker
 
 import spillgate
-from benchmarks.redis_server import RedisServer
+from benchmarks.support.redis_server import RedisServer
 from spillgate import Reason, Refused, Shedder, Tenant
 from tests.support.programs import program
 from tests.support.virtual import now, virtual

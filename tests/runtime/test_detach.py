@@ -10,7 +10,7 @@ import pytest
 
 import spillgate
 from spillgate import Shedder
-from spillgate.runtime.waving import Waved
+from spillgate.runtime.serving import ServingOnPass
 from tests.support.asgi import Call, guarded, load, reply, start
 from tests.support.virtual import now, virtual
 
@@ -102,7 +102,7 @@ async def test_a_calm_routes_requests_can_be_detached_too():
 
     async def sometimes(scope, receive, send):
         if scope["query_string"]:
-            assert isinstance(spillgate.current(), Waved)
+            assert isinstance(spillgate.current(), ServingOnPass)
             works.append(spillgate.detach())
         await reply(send)
 

@@ -9,8 +9,9 @@ import uvloop
 from fastapi import Depends, FastAPI
 from starlette.middleware.base import BaseHTTPMiddleware
 
-from benchmarks import pooled, postgres_server
-from benchmarks.pools import POOLS, Places
+from benchmarks.apps import pooled
+from benchmarks.apps.pools import POOLS, Places
+from benchmarks.support import postgres_server
 from spillgate import Shedder, ShedMiddleware
 from spillgate.lab.process import serve_asgi
 from spillgate.runtime import stacks
@@ -25,7 +26,7 @@ def places():
         missing("PostgreSQL")
     with (
         postgres_server.postgres("SELECT") as database,
-        serve_asgi("benchmarks.pooled:upstream", "--lifespan", "off") as upstream,
+        serve_asgi("benchmarks.apps.pooled:upstream", "--lifespan", "off") as upstream,
     ):
         yield Places(database, upstream.url)
 

@@ -8,8 +8,18 @@ from wsgiref.util import setup_testing_defaults
 
 import pytest
 
-from benchmarks import modelled
-from benchmarks.modelled import BARE, GUARDED, RemoteModel, Stage, answering, chatting, hold, holding, play
+from benchmarks.simulated import modelled
+from benchmarks.simulated.modelled import (
+    BARE,
+    GUARDED,
+    RemoteModel,
+    Stage,
+    answering,
+    chatting,
+    hold,
+    holding,
+    play,
+)
 from spillgate import Quota, Tenant, current
 from spillgate.runtime import stacks
 from spillgate.runtime.lookout import Lookout

@@ -1,7 +1,7 @@
 import asyncio
 
 from spillgate import Shedder, ShedMiddleware
-from spillgate.runtime.holding import MOST_HELD
+from spillgate.server.asgi.answers import MOST_HELD
 from spillgate.testing import refusing
 from tests.support.asgi import Call
 from tests.support.virtual import now, virtual

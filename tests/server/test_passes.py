@@ -8,7 +8,7 @@ import pytest
 
 import spillgate
 from spillgate import Reason, Refused
-from spillgate.runtime.waving import Waved
+from spillgate.runtime.serving import ServingOnPass
 from spillgate.testing import refusing
 from tests.support.asgi import Call, guarded, load, reply
 from tests.support.virtual import now, settle, virtual
@@ -24,7 +24,7 @@ class Busy:
         self.pool = asyncio.Semaphore(slots)
 
     async def __call__(self, scope, receive, send):
-        scope["waved"] = type(spillgate.current()) is Waved
+        scope["waved"] = type(spillgate.current()) is ServingOnPass
         self.waved += scope["waved"]
         async with self.pool:
             await asyncio.sleep(self.time)
@@ -153,7 +153,7 @@ async def test_its_answer_is_treated_as_any_other():
     async def relayed(send):
         await reply(send, headers=[(b"Spillgate-Refused", b"overload")])
 
-    async def let_down(send):
+    async def met_refusal(send):
         raise Refused(Reason.OVERLOAD, 2.0)
 
     async def events(send):
@@ -163,7 +163,7 @@ async def test_its_answer_is_treated_as_any_other():
     app = await calm()
 
     assert (await on_a_pass(app, relayed)).headers == {}
-    assert (await on_a_pass(app, let_down)).status == 503
+    assert (await on_a_pass(app, met_refusal)).status == 503
     await on_a_pass(app, events)
     assert app.shedder.snapshot().subscriptions == 1 and load(app) == (0, 0)
 

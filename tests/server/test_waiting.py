@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from spillgate import Reason
-from spillgate.server.asgi.waiting import MOST_BUFFERED, SERVER_BUFFER
+from spillgate.server.asgi.inbox import MOST_BUFFERED, SERVER_BUFFER
 from spillgate.terms import Refusal
 from tests.support.asgi import Call, full, guarded, load, read_body, reply, start
 from tests.support.virtual import burn, settle, virtual

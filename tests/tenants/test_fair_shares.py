@@ -5,7 +5,7 @@ from spillgate.admission.gate import Gate
 from spillgate.admission.lane import Permit, Ticket
 from spillgate.admission.policy import Policy
 from spillgate.admission.request import Request
-from spillgate.admission.tenancy.roster import MOST_IDLE
+from spillgate.admission.tenancy.lru import MOST_IDLE
 from spillgate.terms import Refusal
 from tests.support.traffic import Traffic
 from tests.support.virtual import now, virtual
@@ -89,7 +89,7 @@ def test_state_is_bounded_and_work_in_flight_keeps_its_count():
     for number in range(MOST_IDLE + 500):
         gate.release(gate.offer(Request(tenant=str(number)), 0.1), 0.1)
 
-    books = gate.open_books()
-    assert len(list(books._accounts)) == len(list(books.quotas._purses)) == MOST_IDLE + 1
+    books = gate.open_accounting()
+    assert len(list(books._accounts)) == len(list(books.quotas._bucket_sets)) == MOST_IDLE + 1
     assert held[0].account.running == 2
     assert isinstance(gate.offer(Request(tenant="held"), 5.0), Refusal)

@@ -12,9 +12,9 @@ import pytest
 import redis
 
 import spillgate
-from benchmarks.redis_server import RedisServer
+from benchmarks.support.redis_server import RedisServer
 from spillgate import Quota, Refused, Shedder, Tenant
-from spillgate.admission.tenancy.bucket import DEMAND_MEMORY, EXCHANGE, Statement
+from spillgate.admission.tenancy.bucket import DEMAND_MEMORY, EXCHANGE, FleetBalance
 from spillgate.lab.process import free_port
 from tests.support.clients import Clock
 from tests.support.programs import program
@@ -40,7 +40,7 @@ class Model:
         earned = burst if self.balance is None else self.balance + rate * elapsed
         self.balance = min(burst, min(earned, burst + rate * min(elapsed, 1)) - used)
         self.demand = self.demand * exp(-elapsed / DEMAND_MEMORY) + asked
-        return [Statement(self.balance, self.demand)], 4
+        return [FleetBalance(self.balance, self.demand)], 4
 
 
 def spend(shedder, tokens=1, tenant="a"):
@@ -55,7 +55,7 @@ def spend(shedder, tokens=1, tenant="a"):
 def by_hand(url, tenants, **options):
     """A shedder whose exchanges the test makes."""
     shedder = Shedder(tenants=tenants, fleet=url, **options)
-    shedder.driver.link.chore.running = True
+    shedder.driver.fleet_sync.periodic.running = True
     return shedder
 
 
@@ -72,7 +72,7 @@ def run_fleet(monkeypatch, load, weights_at, outage=range(0)):
         for n, shedder in enumerate(fleet):
             if clock.now >= due[n]:
                 due[n] += EXCHANGE
-                shedder.driver.link.exchange()
+                shedder.driver.fleet_sync.exchange()
         (served if spend(random.choices(fleet, weights_at(clock.now))[0]) else refused)[int(clock.now)] += 1
     return served, refused
 
@@ -112,10 +112,10 @@ def test_in_an_outage_a_share_from_long_ago_gives_way_to_an_equal_part(monkeypat
     shedder = by_hand("redis://", {"*": Tenant(quotas={"tokens": 100})}, clock=clock)
     store.balance, store.demand, store.at = 0.0, 1e6, clock.now  # a flood elsewhere
     spend(shedder)
-    shedder.driver.link.exchange()
+    shedder.driver.fleet_sync.exchange()
     store.up = False
     spend(shedder, tenant="b")
-    shedder.driver.link.exchange()
+    shedder.driver.fleet_sync.exchange()
 
     clock.now += 3600
 
@@ -159,7 +159,7 @@ def test_a_server_that_quotes_the_password_does_not_get_it_logged(monkeypatch, c
     shedder = by_hand("redis://:secret@127.0.0.1:1", HOURLY)
     spend(shedder)
 
-    shedder.driver.link.exchange()
+    shedder.driver.fleet_sync.exchange()
 
     assert "HELLO" in caplog.text and "secret" not in caplog.text
 
@@ -169,7 +169,7 @@ def test_neither_numpys_numbers_nor_a_lost_script_or_connection_cost_a_report(se
 
     for tenant in "ab":
         spend(shedder, numpy.float64(3), tenant)
-        shedder.driver.link.exchange()
+        shedder.driver.fleet_sync.exchange()
         client.script_flush()
         client.client_kill_filter(_type="normal")
 
@@ -181,7 +181,7 @@ def test_use_in_one_process_counts_in_another_of_the_same_fleet(server):
     assert spend(one, 500) and spend(two) and spend(apart)
 
     for shedder in (one, two, apart):
-        shedder.driver.link.exchange()
+        shedder.driver.fleet_sync.exchange()
 
     assert (spend(two), spend(two, tenant="b"), spend(apart)) == (False, True, True)
     client = redis.Redis(port=server.port)
@@ -194,7 +194,7 @@ def test_a_stored_balance_of_format_1_is_read(server):
     shedder = by_hand(server.url, HOURLY)
     spend(shedder)
 
-    shedder.driver.link.exchange()
+    shedder.driver.fleet_sync.exchange()
 
     assert not spend(shedder)
 
@@ -203,16 +203,16 @@ def test_requests_go_on_while_redis_hangs_or_is_down_and_it_is_rejoined(server, 
     shedder = by_hand(server.url, HOURLY)
     spend(shedder)
     server.freeze()
-    hanging = threading.Thread(target=shedder.driver.link.exchange)
+    hanging = threading.Thread(target=shedder.driver.fleet_sync.exchange)
     hanging.start()
 
     assert spend(shedder, 20) and hanging.is_alive()
     hanging.join()
     server.kill()
-    shedder.driver.link.exchange()
+    shedder.driver.fleet_sync.exchange()
     assert spend(shedder, 500) and not spend(shedder)
     server.start()
-    shedder.driver.link.exchange()
+    shedder.driver.fleet_sync.exchange()
 
     assert redis.Redis(port=server.port).exists("spillgate:1:default:tokens:a")
     assert (caplog.text.count("out of reach"), caplog.text.count("is back")) == (1, 1)
@@ -244,14 +244,14 @@ def test_use_during_an_outage_is_charged_afterwards(server):
     one, two = by_hand(server.url, HOURLY), by_hand(server.url, HOURLY)
     server.kill()
     spend(one, 30)
-    one.driver.link.exchange()
+    one.driver.fleet_sync.exchange()
     spend(one, 90)
-    one.driver.link.exchange()
+    one.driver.fleet_sync.exchange()
     server.start()
 
     spend(two)
     for shedder in (one, two):
-        shedder.driver.link.exchange()
+        shedder.driver.fleet_sync.exchange()
 
     balance = redis.Redis(port=server.port).get("spillgate:1:default:tokens:a").split()[0]
     assert float(balance) == pytest.approx(100 - 121, abs=1) and not spend(two)
@@ -260,11 +260,11 @@ def test_use_during_an_outage_is_charged_afterwards(server):
 def test_after_a_failover_it_connects_anew(server):
     shedder, client = by_hand(server.url, HOURLY), redis.Redis(port=server.port)
     spend(shedder)
-    shedder.driver.link.exchange()
+    shedder.driver.fleet_sync.exchange()
 
     client.replicaof("127.0.0.1", 9)
     spend(shedder, 50)
-    shedder.driver.link.exchange()
+    shedder.driver.fleet_sync.exchange()
 
     assert eventually(lambda: len(client.client_list(_type="normal")) == 1)
 

@@ -3,14 +3,14 @@ from random import Random
 
 import pytest
 
-from spillgate.admission.tenancy.pool import Pool
+from spillgate.admission.tenancy.pool_waits import PoolWaits
 
 SLOTS, LIMIT, QUICKEST = 10, 15, 0.05
 
 
 def inferred_to_true_wait(length, bypasses=0.0):
     """Keeps LIMIT requests in a real first-come pool of SLOTS, and compares the waits of the later ones."""
-    random, pool, now = Random(0), Pool(), 0.0
+    random, pool, now = Random(0), PoolWaits(), 0.0
     free_at, inside, waits = [0.0] * SLOTS, [], []
     for _ in range(3000):
         while len(inside) < LIMIT:
@@ -46,7 +46,7 @@ def test_cache_hits_that_overtake_the_others_do_not_hide_the_wait():
 
 
 def test_hardly_any_wait_is_inferred_where_any_request_can_overtake_all_others():
-    random, pool, waits = Random(0), Pool(), []
+    random, pool, waits = Random(0), PoolWaits(), []
     inside = [(pool.enter(0.0), 0.0) for _ in range(LIMIT)]
     for now in range(1, 1000):
         number, admitted = inside.pop(random.randrange(LIMIT))

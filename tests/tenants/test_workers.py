@@ -7,11 +7,11 @@ import time
 import httpx
 import pytest
 
-from spillgate.admission.tenancy.bucket import Report
-from spillgate.admission.tenancy.plans import Allowance
+from spillgate.admission.tenancy.bucket import UsageReport
+from spillgate.admission.tenancy.plans import RateLimit
 from spillgate.fleet.local import LocalStore
 from spillgate.lab.process import serve
-from spillgate.runtime.siblings import PREFIX
+from spillgate.system.workers import PREFIX
 from tests.support.waiting import eventually
 
 SERVERS = {
@@ -66,7 +66,7 @@ def test_one_command_is_one_quota(kind, tmp_path):
 
 
 def test_the_local_store_adds_up_reports_and_keeps_shedders_apart(tmp_path):
-    report = Report("a", "tokens", Allowance(1e-9, 100), 30, 1)
+    report = UsageReport("a", "tokens", RateLimit(1e-9, 100), 30, 1)
     stores = [LocalStore(tmp_path / "private", name, 2) for name in "aab"]
 
     balances = [store.exchange([report], 0)[0][0].balance for store in stores]

@@ -6,12 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spillgate.wire import events
 from spillgate.wire.a2a_calls import AgentRequest, report_in, request_at
 from spillgate.wire.a2a_cards import carried, pointed_at_proxy
 from spillgate.wire.claims import read_claims
 from spillgate.wire.forwarding import asking_for_readable, for_upstream
-from spillgate.wire.streams import has_content
+from spillgate.wire.streams import DocumentReader, has_content
 
 WORDS = (
     "method params message task id taskId contextId result status state kind configuration tenant url "
@@ -96,7 +95,7 @@ def test_events_are_found_however_their_stream_is_cut(sent, newline, size):
         line for event in sent for line in (": ping", "event: x", *(f"data: {each}" for each in event), "")
     ]
     stream, found = "".join(line + newline for line in lines).encode(), []
-    reader = events.DocumentReader(True, found.append)
+    reader = DocumentReader(True, found.append)
 
     for start in range(0, len(stream), size):
         reader.feed(stream[start : start + size])
@@ -105,7 +104,7 @@ def test_events_are_found_however_their_stream_is_cut(sent, newline, size):
 
 
 def test_an_event_that_is_too_large_is_passed_over_and_the_next_is_read():
-    reader = events.DocumentReader(True, (found := []).append)
+    reader = DocumentReader(True, (found := []).append)
 
     for piece in [b"data: ", *[b"1," * 2**19] * 9, b"\n", b"\ndata: b\n\n"]:
         reader.feed(piece)
@@ -120,7 +119,7 @@ def test_a_large_document_loses_only_its_long_strings(is_stream, letter, escaped
     document = {"before": 'a"', "file": letter * 300_000, "more": [letter * 2000] * 3, "id": "t\\1"}
     text = json.dumps(document, ensure_ascii=escaped).encode()
     text = b"data: %s\n\n" % text if is_stream else text
-    reader = events.DocumentReader(is_stream, (found := []).append)
+    reader = DocumentReader(is_stream, (found := []).append)
 
     for start in range(0, len(text), size):
         reader.feed(text[start : start + size])

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from math import inf
 
 from spillgate.admission import loans
-from spillgate.admission.directory import Directory
 from spillgate.admission.events import LimitChanged
 from spillgate.admission.lane import Lane, Permit, Route, Ticket
 from spillgate.admission.limit.in_force import Basis
@@ -16,14 +15,15 @@ from spillgate.admission.limit.passes import Passes
 from spillgate.admission.limit.route_watch import RouteWatch
 from spillgate.admission.limit.seeing import see
 from spillgate.admission.limit.sight import EVENT, Sighting
+from spillgate.admission.loop.parking import Parking
 from spillgate.admission.metering import Metering
-from spillgate.admission.parking import Parking
 from spillgate.admission.policy import Policy
-from spillgate.admission.records.recorder import Recorder
 from spillgate.admission.request import IDLE_LANES, STALLED, SUBSCRIPTIONS, Request
+from spillgate.admission.routes import RouteTable
 from spillgate.admission.scheduler import OVERLOAD, Scheduler
 from spillgate.admission.shadow import Shadow
-from spillgate.admission.tenancy.books import Books
+from spillgate.admission.stats.recorder import Recorder
+from spillgate.admission.tenancy.accounting import Accounting
 from spillgate.admission.tenancy.prices import next_look_at_price
 from spillgate.terms import SERVED, Outcome, Reason, Refusal
 
@@ -49,7 +49,7 @@ class Gate:
         self._wall = wall
         self._last_offer = -inf
         if policy.tenants:
-            self.open_books()
+            self.open_accounting()
         self.start_over()
 
     def start_over(self) -> None:
@@ -58,8 +58,8 @@ class Gate:
         scheduler.forget_waiters()
         self.passes.clear()
         self._shadow = Shadow(scheduler) if policy.shadow else None
-        self._directory = Directory(policy, scheduler, self._wall)
-        self._routes, self._route = self._directory.routes, self._directory.find
+        self._route_table = RouteTable(policy, scheduler, self._wall)
+        self._routes, self._route = self._route_table.routes, self._route_table.find
         scheduler.route_of = self._route
         self.parking = Parking(scheduler, policy.max_wait)
         self.waiting_rooms = self.parking.lane, scheduler.quota_room.lane  # lanes in which nothing runs
@@ -85,7 +85,7 @@ class Gate:
         reason = None
         if request.deadline != inf or request.age or self.pressure:
             reason = self._objection(request, route, now)
-        if reason is None and (request.tenant is not None or self._scheduler.books is not None):
+        if reason is None and (request.tenant is not None or self._scheduler.accounting is not None):
             reason = self._tenancy_objection(request, route.lane, now)
         if self._shadow is not None:
             return self._shadow.admit(request, route, reason, now)
@@ -100,7 +100,11 @@ class Gate:
 
     def _issue_passes(self, route: Route, now: float) -> None:
         assert isinstance(route.watch, RouteWatch)
-        if self._scheduler.books is None and self.pressure < PRESSURE_THRESHOLDS[0] and not self.draining:
+        if (
+            self._scheduler.accounting is None
+            and self.pressure < PRESSURE_THRESHOLDS[0]
+            and not self.draining
+        ):
             self.passes[route.lane.name, route.name] = route.watch.issue_passes(now)
         elif (passes := self.passes.get((route.lane.name, route.name))) is not None:
             passes.withdraw()
@@ -109,8 +113,8 @@ class Gate:
         """For work that a task or thread does on behalf of `parent`."""
         route = self._route(request.lane, request.route)
         shares_lane = parent.route is not None and parent.route.lane is route.lane and self._shadow is None
-        books = self._scheduler.books
-        shares_lane &= books is None or not books.over_quota(request, False, now)
+        accounting = self._scheduler.accounting
+        shares_lane &= accounting is None or not accounting.over_quota(request, False, now)
         full = route.lane.in_flight >= route.lane.limit.value
         if shares_lane and full and parent.loan is None and request.deadline > now:
             if self.recorder is not None:
@@ -118,7 +122,7 @@ class Gate:
             return loans.lend(self._scheduler, parent, request, route, now)
         answer = self.offer(request, now)
         if shares_lane and isinstance(answer, Ticket):
-            loans.add_heir(parent, answer)
+            loans.add_waiting_child(parent, answer)
         return answer
 
     def _objection(self, request: Request, route: Route, now: float) -> Reason | None:
@@ -132,23 +136,25 @@ class Gate:
             return Reason.PRESSURE
         return None
 
-    def open_books(self) -> Books:
-        books = self._scheduler.books = self._scheduler.books or Books(self.policy.tenants)
-        return books
+    def open_accounting(self) -> Accounting:
+        accounting = self._scheduler.accounting = self._scheduler.accounting or Accounting(
+            self.policy.tenants
+        )
+        return accounting
 
     def _tenancy_objection(self, request: Request, lane: Lane, now: float) -> Reason | None:
-        books, self._last_offer = self.open_books(), now
-        if books.over_quota(request, True, now):
+        accounting, self._last_offer = self.open_accounting(), now
+        if accounting.over_quota(request, True, now):
             return Reason.QUOTA
         behind = request.firm and self._scheduler.lines.first(request) is not None
-        if self._shadow is None and (behind or books.awaits_price(request, now)):
+        if self._shadow is None and (behind or accounting.awaits_price(request, now)):
             return Reason.QUOTA
         if lane.name in IDLE_LANES:
             return None
-        books.queue_of(lane, now)
-        books.queue_of(self.parking.lane, now)
+        accounting.queue_of(lane, now)
+        accounting.queue_of(self.parking.lane, now)
         queueless = lane.waits.max_wait == 0 and not request.firm and lane.limit.basis is not Basis.UNPROVEN
-        return OVERLOAD if queueless and books.must_yield(request, lane, now) else None
+        return OVERLOAD if queueless and accounting.must_yield(request, lane, now) else None
 
     def release(self, permit: Permit, now: float) -> None:
         """Give back the slot, ending with `permit.outcome`. A second release does nothing."""
@@ -156,9 +162,9 @@ class Gate:
             if self.recorder is not None:
                 self.recorder.ended(permit, permit.route, now)
             if permit.loan is not None and permit.lender is None:
-                loans.bequeath(self._scheduler, permit, now)
-            if permit.tab is not None:
-                self.open_books().close_tab(permit, permit.outcome is SERVED, now)
+                loans.hand_slot_to_child(self._scheduler, permit, now)
+            if permit.reservation is not None:
+                self.open_accounting().close_reservation(permit, permit.outcome is SERVED, now)
             self._leave(permit, permit.route, permit.outcome, now)
 
     def _leave(self, permit: Permit, route: Route, outcome: Outcome | None, now: float) -> None:
@@ -172,7 +178,7 @@ class Gate:
             self._scheduler.credit_slack(lane, now)
         if permit.account is not None and self.parking.lane.queue.size and self._last_offer <= permit.started:
             # Requests are waiting, yet none came in while this one ran: it held the loop all that time.
-            self.open_books().charge_loop(self.parking.lane, permit.request, now - permit.started, now)
+            self.open_accounting().charge_loop(self.parking.lane, permit.request, now - permit.started, now)
         self._scheduler.unseat(permit, route, outcome is not None, now)
         if outcome is SERVED:
             if now - permit.started < route.least:
@@ -210,8 +216,8 @@ class Gate:
     def vacate(self, permit: Permit, now: float) -> None:
         """Give back a slot that no work has used, and so is no latency sample."""
         if permit.route is not None:
-            if permit.tab is not None:
-                self.open_books().close_tab(permit, False, now)
+            if permit.reservation is not None:
+                self.open_accounting().close_reservation(permit, False, now)
             self._leave(permit, permit.route, None, now)
 
     def reenter(self, permit: Permit, now: float) -> Permit | Ticket:
@@ -340,10 +346,10 @@ class Gate:
 
     def see(self, sightings: list[Sighting], now: float) -> None:
         """Take in what a look has found, after a `LookWanted`."""
-        if self._scheduler.books is not None:
+        if self._scheduler.accounting is not None:
             waiting = {permit for each in sightings if each.kind != EVENT for permit in each.permits}
-            self._scheduler.books.refund_waiting(waiting, now)
-        for learner in self._directory.learners():
+            self._scheduler.accounting.refund_waiting(waiting, now)
+        for learner in self._route_table.learners():
             see(learner, sightings, now)
 
     def push_back(self, permit: Permit, now: float) -> None:
@@ -389,9 +395,9 @@ class Gate:
         self._shadow = (self._shadow or Shadow(scheduler)) if policy.shadow else None
         if self.recorder is not None:
             self.recorder.switch(policy.shadow)
-        if policy.tenants or scheduler.books is not None:
-            self.open_books().quotas.plans = policy.tenants
-        self._directory.follow(policy, now)
+        if policy.tenants or scheduler.accounting is not None:
+            self.open_accounting().quotas.plans = policy.tenants
+        self._route_table.follow(policy, now)
         for ticket in scheduler.quota_room.lane.queue.tickets():
             self.expire(ticket, now)
         for lane in self.lanes():

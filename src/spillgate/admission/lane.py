@@ -17,8 +17,8 @@ from spillgate.admission.queue.order import Queue
 from spillgate.admission.queue.wait_policy import WaitPolicy
 from spillgate.admission.request import EVENT_LOOP, Request, Waiter
 from spillgate.admission.tenancy.ledger import Account
-from spillgate.admission.tenancy.prices import Tab
-from spillgate.admission.tenancy.quotas import Purse
+from spillgate.admission.tenancy.prices import Reservation
+from spillgate.admission.tenancy.quotas import BucketSet
 from spillgate.terms import Criticality, Outcome, Refusal
 
 BRIEF = 0.04  # seconds that a shed tier's request may wait, where slots turn over faster than that
@@ -50,13 +50,15 @@ class Permit:
     streaming: bool = False  # its answer has had a first piece
     account: Account | None = None  # its tenant's, while it holds a slot
     place: int | None = None  # in the pool of its account's ledger, under a learned limit
-    purse: Purse | None = None
-    tab: Tab | None = None  # what is set aside for it there; inner work has that of the work around it
+    bucket_set: BucketSet | None = None
+    reservation: Reservation | None = (
+        None  # what is set aside for it there; inner work has that of the work around it
+    )
     lender: Permit | None = None  # it runs in the slot of this outer work, and has none of its own
     loan: Permit | None = None  # the inner work that runs in its slot
-    heirs: deque[Ticket] | None = None  # inner work that waits, and may have the slot next
+    waiting_children: deque[Ticket] | None = None  # inner work that waits, and may have the slot next
     sharers: int = 0  # holders beyond the first, for work that was detached from it
-    let_down: bool = False  # a call that it made ended in a refusal, or used up its retries
+    met_refusal: bool = False  # a call that it made ended in a refusal, or used up its retries
     outcome: Outcome = Outcome.SERVED  # the holder may change this before the release
 
 

@@ -17,11 +17,11 @@ def lend(scheduler: Scheduler, parent: Permit, request: Request, route: Route, n
     return loan
 
 
-def add_heir(parent: Permit, ticket: Ticket) -> None:
-    heirs = parent.heirs = parent.heirs or deque()
-    while heirs and heirs[0].route is None:
-        heirs.popleft()
-    heirs.append(ticket)
+def add_waiting_child(parent: Permit, ticket: Ticket) -> None:
+    waiting_children = parent.waiting_children = parent.waiting_children or deque()
+    while waiting_children and waiting_children[0].route is None:
+        waiting_children.popleft()
+    waiting_children.append(ticket)
 
 
 def end_loan(scheduler: Scheduler, loan: Permit, now: float) -> None:
@@ -30,12 +30,12 @@ def end_loan(scheduler: Scheduler, loan: Permit, now: float) -> None:
     parent.loan, loan.loan = loan.loan, None
     if parent.loan is not None:  # its own child runs on
         parent.loan.lender = parent
-    while parent.heirs and parent.loan is None:
-        if (ticket := parent.heirs.popleft()).route is not None:
+    while parent.waiting_children and parent.loan is None:
+        if (ticket := parent.waiting_children.popleft()).route is not None:
             scheduler.answer(ticket, lend(scheduler, parent, ticket.request, ticket.route, now), now)
 
 
-def bequeath(scheduler: Scheduler, parent: Permit, now: float) -> None:
+def hand_slot_to_child(scheduler: Scheduler, parent: Permit, now: float) -> None:
     """The parent has ended, and its child keeps the slot."""
     loan, parent.loan = parent.loan, None
     assert loan is not None and loan.route is not None

@@ -14,54 +14,58 @@ class Metering:
         self._scheduler = scheduler
 
     def is_over_quota(self, request: Request, now: float) -> bool:
-        books = self._scheduler.books
-        return books is not None and books.over_quota(request, False, now)
+        accounting = self._scheduler.accounting
+        return accounting is not None and accounting.over_quota(request, False, now)
 
     def charge(self, permit: Permit, resource: str, amount: float, now: float, counted: bool = False) -> None:
         """`counted` says that our client read the amount in an answer, and not that the handler gave it."""
-        if (books := self._scheduler.books) is not None:
-            if resource in TOKENS and permit.tab is not None:
-                amount = permit.tab.not_yet_billed(resource, amount, counted)
-            books.quotas.bill(permit.request.tenant, resource, amount, permit.tab, now)
+        if (accounting := self._scheduler.accounting) is not None:
+            if resource in TOKENS and permit.reservation is not None:
+                amount = permit.reservation.not_yet_billed(resource, amount, counted)
+            accounting.quotas.bill(permit.request.tenant, resource, amount, permit.reservation, now)
 
     def count_tokens(self, permit: Permit, used: int, made: int, now: float) -> None:
         for resource, amount in zip(TOKENS, (used + made, used, made), strict=True):
             self.charge(permit, resource, amount, now, counted=True)
 
     def quota_left(self, permit: Permit, resource: str, now: float) -> float | None:
-        books = self._scheduler.books
-        return None if books is None else books.quotas.left(permit.request.tenant, resource, permit.tab, now)
+        accounting = self._scheduler.accounting
+        return (
+            None
+            if accounting is None
+            else accounting.quotas.left(permit.request.tenant, resource, permit.reservation, now)
+        )
 
     def reserve(self, permit: Permit, resource: str, amount: float, now: float) -> Refusal | None:
         """Set an estimate aside. Like admission, it passes while anything is left."""
         scheduler, tenant = self._scheduler, permit.request.tenant
-        if scheduler.books is None or permit.tab is None or permit.route is None:
+        if scheduler.accounting is None or permit.reservation is None or permit.route is None:
             return None
-        scheduler.books.quotas.reserve(tenant, resource, 0.0, permit.tab, now)
+        scheduler.accounting.quotas.reserve(tenant, resource, 0.0, permit.reservation, now)
         if self.quota_left(permit, resource, now) == 0 and scheduler.enforcing:
             return scheduler.refuse(permit.request, permit.route.lane, QUOTA, now)
-        scheduler.books.quotas.reserve(tenant, resource, amount, permit.tab, now)
+        scheduler.accounting.quotas.reserve(tenant, resource, amount, permit.reservation, now)
         return None
 
     def identify(self, permit: Permit, tenant: str | None, waited: float, now: float) -> Refusal | bool:
         """Make running work a tenant's. False if it should ask again soon, as that rests on a guess."""
-        scheduler, books, route = self._scheduler, self._scheduler.books, permit.route
+        scheduler, accounting, route = self._scheduler, self._scheduler.accounting, permit.route
         named_already = permit.request.tenant == tenant and not permit.request.paid
-        if books is None or route is None or permit.lender is not None or named_already:
+        if accounting is None or route is None or permit.lender is not None or named_already:
             return True
         request = replace(permit.request, tenant=tenant, paid=False)
-        if books.over_quota(request, not waited, now):
+        if accounting.over_quota(request, not waited, now):
             refusal = scheduler.refuse(request, route.lane, QUOTA, now)
             if scheduler.enforcing:
                 return refusal
-        elif scheduler.enforcing and books.awaits_price(request, now):
+        elif scheduler.enforcing and accounting.awaits_price(request, now):
             home = scheduler.route_of(request.lane, request.route).lane
             patient = waited < longest_wait_for_price(home) and now < request.deadline
             return False if patient else scheduler.refuse(request, home, QUOTA, now)
-        books.close_tab(permit, False, now)
-        books.unseat(permit, route, False, now)
-        permit.request, permit.tab = request, None
-        books.count(request, now)
-        books.seat(permit, route, now)
-        books.open_tab(permit, now)  # also if it is out of its slot just now
+        accounting.close_reservation(permit, False, now)
+        accounting.unseat(permit, route, False, now)
+        permit.request, permit.reservation = request, None
+        accounting.count(request, now)
+        accounting.seat(permit, route, now)
+        accounting.open_reservation(permit, now)  # also if it is out of its slot just now
         return True

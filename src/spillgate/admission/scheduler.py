@@ -12,16 +12,16 @@ from collections.abc import Callable
 from math import inf
 
 from spillgate.admission.events import Event, LookWanted, SheddingStarted
-from spillgate.admission.hint import quota_hint, retry_hint
 from spillgate.admission.lane import Lane, Permit, Route, Ticket
 from spillgate.admission.limit.in_force import Basis, Limit
 from spillgate.admission.policy import Policy
+from spillgate.admission.queue.hint import quota_hint, retry_hint
 from spillgate.admission.queue.wait_policy import LONGEST_WAIT
-from spillgate.admission.records.recorder import Recorder
 from spillgate.admission.request import EVENT_LOOP, QUOTAS, Request
-from spillgate.admission.tally import Tally
-from spillgate.admission.tenancy.books import Books
-from spillgate.admission.tenancy.lines import Lines
+from spillgate.admission.stats.recorder import Recorder
+from spillgate.admission.stats.tally import Tally
+from spillgate.admission.tenancy.accounting import Accounting
+from spillgate.admission.tenancy.prices import QuotaLines
 from spillgate.terms import Reason, Refusal
 
 OVERLOAD, QUOTA = Reason.OVERLOAD, Reason.QUOTA
@@ -43,7 +43,7 @@ class Scheduler:
         self.held_back_until = -inf  # parked requests were let go just before this
         self.paused_until = -inf  # backlogs wait, so that the event loop can catch up,
         self.paused: dict[Lane, None] = {}  # in these lanes
-        self.books: Books | None = None  # until a tenant is named
+        self.accounting: Accounting | None = None  # until a tenant is named
         self.enforcing = not (policy.shadow or policy.off)
         self._chance = chance
         self.forget_waiters()
@@ -51,16 +51,16 @@ class Scheduler:
     def forget_waiters(self) -> None:
         self.queued_bytes = 0
         self.quota_room = Route("", Lane(QUOTAS, Limit(1), None))
-        self.lines: Lines[Ticket] = Lines()  # the same waiters
+        self.lines: QuotaLines[Ticket] = QuotaLines()  # the same waiters
         self.outbox.clear()
-        if self.books is not None:
-            self.books.forget_running()
+        if self.accounting is not None:
+            self.accounting.forget_running()
 
     def _is_over_quota(self, request: Request, now: float) -> bool:
-        books = self.books
-        if books is None or not self.enforcing:
+        accounting = self.accounting
+        if accounting is None or not self.enforcing:
             return False
-        return books.over_quota(request, False, now) or books.awaits_price(request, now)
+        return accounting.over_quota(request, False, now) or accounting.awaits_price(request, now)
 
     def place(self, request: Request, route: Route, now: float) -> Permit | Ticket | Refusal:
         lane = route.lane
@@ -184,16 +184,16 @@ class Scheduler:
                 permit.watched, permit.overdue = True, waited
         if excused:
             permit.excused = True
-        elif self.books is not None:
-            self.books.count(request, now)
+        elif self.accounting is not None:
+            self.accounting.count(request, now)
         if self.recorder is not None:
             self.recorder.admitted(permit, route.lane, waited, now)
         return permit
 
     def seat(self, permit: Permit, route: Route, now: float) -> None:
         self.occupy(permit, route, now)
-        if self.books is not None:
-            self.books.seat(permit, route, now)
+        if self.accounting is not None:
+            self.accounting.seat(permit, route, now)
         if route.watch is not None:
             route.watch.begin(permit, now)
 
@@ -206,8 +206,8 @@ class Scheduler:
         route.lane.in_flight += 1
 
     def unseat(self, permit: Permit, route: Route, ended: bool, now: float) -> None:
-        if self.books is not None:
-            self.books.unseat(permit, route, ended, now)
+        if self.accounting is not None:
+            self.accounting.unseat(permit, route, ended, now)
         tier = permit.request.criticality
         permit.route = None
         route.running[tier] -= 1
@@ -244,11 +244,11 @@ class Scheduler:
 
     def hold_for_quota(self, ticket: Ticket, lane: Lane, now: float) -> None:
         """Its tenant has nothing left, or may prove to have nothing. It is refused, or waits in line."""
-        assert self.books is not None
+        assert self.accounting is not None
         request, room = ticket.request, self.quota_room
         has_place = ticket.route is room or room.lane.queue.size < self.max_queue
         hopeful = has_place and now - ticket.since < longest_wait_for_price(lane)
-        waits = request.firm or (hopeful and not self.books.over_quota(request, False, now))
+        waits = request.firm or (hopeful and not self.accounting.over_quota(request, False, now))
         if not waits or now >= request.deadline:
             self.answer(ticket, self.refuse(request, lane, QUOTA, now), now)
         elif ticket.route is not room:
@@ -304,8 +304,8 @@ class Scheduler:
             self.outbox.append(SheddingStarted(reason, lane.name, request.route, *load))
         if reason is EXPIRED.reason:
             refusal = EXPIRED
-        elif reason is QUOTA and self.books is not None:
-            wait = self.books.quotas.wait(request.tenant, False, now)
+        elif reason is QUOTA and self.accounting is not None:
+            wait = self.accounting.quotas.wait(request.tenant, False, now)
             refusal = Refusal(reason, quota_hint(wait or UNSURE_HINT, self._chance()))
         else:
             lasted = 0.0

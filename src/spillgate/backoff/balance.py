@@ -18,7 +18,7 @@ QUICKEST_FADE, SLOWEST_FADE = 1.0, 10.0  # in no fewer and no more seconds than 
 LONGEST_REST = 1.0  # seconds: trying again costs no call, since that goes on to another server
 
 
-class Server:
+class Backend:
     def __init__(self) -> None:
         self.in_flight = 0
         self.rests_until = -inf
@@ -26,7 +26,7 @@ class Server:
         self.judged_at, self.judged_after = 0.0, 0  # as of this time and this number of calls
 
 
-S = TypeVar("S", bound=Server)
+S = TypeVar("S", bound=Backend)
 
 
 class Balancer(Generic[S]):

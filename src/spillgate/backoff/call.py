@@ -17,14 +17,17 @@ from typing import Any
 
 from spillgate.backoff.breaker import next_serial
 from spillgate.backoff.channel import Channel, Channels, Key, Sending
-from spillgate.backoff.places import Address, Places, is_under
+from spillgate.backoff.destinations import Address, Destinations, is_under
 from spillgate.backoff.scopes import Scope, Steps, trail_of
-from spillgate.backoff.waits import jitter
 from spillgate.terms import Criticality, Heard, Reason, Refusal, Reply
 
 LOCAL_HINT = 1.0  # seconds, where the destination has given none
 TICK = 1e-6  # seconds: a shorter wait might not move the clock
 LEAST_ROOM = 0.01  # seconds past the hint, below which no attempt would fit
+
+AFTER_FAILURE = 0.05, 0.3  # seconds: the least jitter, and the least that it may reach
+AFTER_REFUSAL = 0.0, 2.0  # a crowd that was refused together must not come back together
+LONGEST = 10.0
 
 
 class Cause(StrEnum):
@@ -37,14 +40,14 @@ class Cause(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Rules:
+class RetryRules:
     attempts: int = 4  # rounds
     max_wait: float = 30.0  # seconds, of all of a call's waits together
-    places: Places = field(default_factory=Places)
+    destinations: Destinations = field(default_factory=Destinations)
 
 
 @dataclass(slots=True)
-class Errand:
+class CallSpec:
     """What is known about a call before it is made."""
 
     address: Address
@@ -59,7 +62,7 @@ class Errand:
     attempt: int = 1  # above 1 when a layer above is retrying
     retried_above: bool = False  # a layer above retries errors, as the openai and anthropic SDKs do
     luck: float | None = None  # its job's, so that the throttle keeps or refuses siblings together
-    places: Places | None = None  # its own equivalents, in place of the rules'
+    destinations: Destinations | None = None  # its own equivalents, in place of the rules'
     pinned: bool = False  # no other endpoint will do
     home: str | None = None  # the endpoint that it is pinned to, if not the one addressed
     topic: Callable[[], str] = str  # what its body asks for, such as a model; read only in times of trouble
@@ -102,60 +105,60 @@ class _Endpoint:
     tried: bool = False
 
 
-def _equivalents(errand: Errand, places: Places, chance: Callable[[], float]) -> list[_Endpoint]:
-    first, *others = found = places.equivalents(errand.address)
-    if errand.pinned:
-        found = [each for each in found if each[0] == errand.home] or [first]
+def _equivalents(spec: CallSpec, destinations: Destinations, chance: Callable[[], float]) -> list[_Endpoint]:
+    first, *others = found = destinations.equivalents(spec.address)
+    if spec.pinned:
+        found = [each for each in found if each[0] == spec.home] or [first]
     else:  # shuffled, so that what one endpoint refuses is spread over the others
         found = [first, *sorted(others, key=lambda _: chance())]
-    return [_Endpoint(address, errand.key(name)) for name, address in found]
+    return [_Endpoint(address, spec.key(name)) for name, address in found]
 
 
-def calm_channel(errand: Errand, rules: Rules, channels: Channels, now: float) -> Channel | None:
-    """The errand's channel, if its first attempt would surely go straight there, and so needs no `Call`."""
+def calm_channel(spec: CallSpec, rules: RetryRules, channels: Channels, now: float) -> Channel | None:
+    """The spec's channel, if its first attempt would surely go straight there, and so needs no `Call`."""
     # A plain tuple finds the same channel, and is quicker to make than a Key.
-    key: Any = errand.address.origin, errand.criticality, errand.tenant, errand.kind
-    if (channel := channels.table.get(key)) is None or not channel.calm or now >= errand.deadline:
+    key: Any = spec.address.origin, spec.criticality, spec.tenant, spec.kind
+    if (channel := channels.table.get(key)) is None or not channel.calm or now >= spec.deadline:
         return None
-    if errand.attempt > 1 or (errand.places or rules.places).groups:
+    if spec.attempt > 1 or (spec.destinations or rules.destinations).groups:
         return None
-    if errand.credential is not None and _personal(Key(*key), errand) in channels.table:
+    if spec.credential is not None and _personal(Key(*key), spec) in channels.table:
         return None
     channels.table.move_to_end(key)
     return channel
 
 
-def _personal(key: Key, errand: Errand) -> Key:
+def _personal(key: Key, spec: CallSpec) -> Key:
     """A credential that has met a rate limit is a tenant of its own."""
-    return Key(key.destination, key.tier, (key.tenant, errand.credential), key.kind)
+    return Key(key.destination, key.tier, (key.tenant, spec.credential), key.kind)
 
 
 class Call:
     def __init__(
-        self, errand: Errand, rules: Rules, channels: Channels, chance: Callable[[], float], now: float
+        self, spec: CallSpec, rules: RetryRules, channels: Channels, chance: Callable[[], float], now: float
     ) -> None:
-        self.errand = errand
+        self.spec = spec
         self.settled = False  # retrying it further, at any layer, would only add load
         self._rules = rules
         self._channels = channels
         self._chance = chance
         self._began = self._wake = self._slept = self._sent_at = now
-        places = errand.places or rules.places
-        if places.groups:
-            self._endpoints = _equivalents(errand, places, chance)
+        destinations = spec.destinations or rules.destinations
+        if destinations.groups:
+            self._endpoints = _equivalents(spec, destinations, chance)
         else:
-            self._endpoints = [_Endpoint(errand.address, errand.key(errand.address.origin))]
+            self._endpoints = [_Endpoint(spec.address, spec.key(spec.address.origin))]
         self._untried = self._endpoints.copy()  # in this round
-        self._round = self._number = errand.attempt
-        self._unpaid = errand.attempt > 1
-        self._untouched = errand.attempt == 1  # nothing is known of the attempts of a layer above
+        self._round = self._number = spec.attempt
+        self._unpaid = spec.attempt > 1
+        self._untouched = spec.attempt == 1  # nothing is known of the attempts of a layer above
         self._waited = self._jitter = 0.0
         self._ready: tuple[_Endpoint, Channel, Scope] | None = None
         self._sending: tuple[_Endpoint, Channel, Sending] | None = None
 
     def next(self, now: float) -> Attempt | float | LocalRefusal:
         """An attempt to make, seconds to wait, or the end."""
-        if now >= self.errand.deadline:
+        if now >= self.spec.deadline:
             return self._local(Refusal(Reason.EXPIRED), Cause.DEADLINE)
         if now < self._wake:
             return max(TICK, self._wake - now)
@@ -168,9 +171,9 @@ class Call:
                 Cause.BUDGET if ready else Cause.THROTTLE, channel, now
             )
         endpoint, _, scope = ready
-        first = not endpoint.tried and self.errand.attempt == 1
+        first = not endpoint.tried and self.spec.attempt == 1
         self._unpaid, endpoint.tried = False, True
-        self._sending = endpoint, channel, Sending(next_serial(), first, self._began, self.errand.trail)
+        self._sending = endpoint, channel, Sending(next_serial(), first, self._began, self.spec.trail)
         channel.sent(scope, first, now)
         self._number, self._sent_at = self._number + 1, now
         return Attempt(endpoint.address, self._number - 1, endpoint.key.destination, channel.is_guarded)
@@ -179,22 +182,22 @@ class Call:
         """Its first attempt was sent calmly, as it began, and has not simply been accepted."""
         endpoint = self._untried.pop()
         endpoint.tried, self._number = True, self._number + 1
-        self._sending = endpoint, channel, Sending(serial, True, self._began, self.errand.trail)
+        self._sending = endpoint, channel, Sending(serial, True, self._began, self.spec.trail)
 
     def heard(self, reply: Reply, now: float) -> bool:
         """Report the attempt's end. True if the call goes on, and this reply is to be discarded."""
         assert self._sending is not None
         (endpoint, channel, sending), self._sending = self._sending, None
-        errand = self.errand
+        spec = self.spec
         channel.in_flight -= 1
         if reply.heard is Heard.ACCEPTED:
             channel.note_latency(now - self._sent_at)
-        elif reply.heard is Heard.FAILED and now >= errand.deadline and channel.is_hasty(now - self._sent_at):
+        elif reply.heard is Heard.FAILED and now >= spec.deadline and channel.is_hasty(now - self._sent_at):
             reply = Reply(Heard.NOTHING)
-        if reply.personal and errand.credential is not None:
+        if reply.personal and spec.credential is not None:
             channel.breaker.answered(sending.serial)
-            channel.scopes.find(errand.trail).breaker.answered(sending.serial)
-            channel = self._channels.find(_personal(endpoint.key, errand), now)
+            channel.scopes.find(spec.trail).breaker.answered(sending.serial)
+            channel = self._channels.find(_personal(endpoint.key, spec), now)
         channel.hear(reply, sending, now, self._chance())
         if not reply.retryable:
             return False
@@ -209,7 +212,7 @@ class Call:
                 return True
         if reply.retried_below:
             return False
-        if errand.retried_above and reply.status is None:  # an exception cannot tell that layer to stop
+        if spec.retried_above and reply.status is None:  # an exception cannot tell that layer to stop
             return False
         self.settled = True
         return self._next_round(channel, refused, now)
@@ -221,7 +224,7 @@ class Call:
         self.heard(Reply(Heard.FAILED if overdue else Heard.NOTHING), now)
 
     def _is_broken(self, channel: Channel) -> bool:
-        return channel.open_until(channel.scopes.find(self.errand.trail)) != -inf
+        return channel.open_until(channel.scopes.find(self.spec.trail)) != -inf
 
     def _put_off(self, channel: Channel, now: float) -> float | None:
         """The throttle and the budget are there for floods. A burst that is getting through only waits."""
@@ -232,9 +235,9 @@ class Call:
         return max(TICK, self._wake - now)
 
     def _may_resend(self, reply: Reply, address: Address) -> bool:
-        errand = self.errand
-        declared = reply.status == 429 and is_under(address, self._rules.places.safe_on_429)
-        return errand.replayable and (errand.idempotent or reply.untouched or declared)
+        spec = self.spec
+        declared = reply.status == 429 and is_under(address, self._rules.destinations.safe_on_429)
+        return spec.replayable and (spec.idempotent or reply.untouched or declared)
 
     def _next_round(self, channel: Channel, refused: bool, now: float) -> bool:
         if (
@@ -256,7 +259,7 @@ class Call:
     def _plan_wait(self, refused: bool, now: float) -> bool:
         """False when the wait would outlast the deadline or the cap."""
         hint = max(0.0, min((each.not_before for each in self._endpoints if each.tried), default=now) - now)
-        room = min(self.errand.deadline - now, self._rules.max_wait - self._waited) - hint
+        room = min(self.spec.deadline - now, self._rules.max_wait - self._waited) - hint
         if room < LEAST_ROOM:
             return False
         self._jitter = jitter(refused, hint, self._jitter, room, self._chance())
@@ -269,22 +272,22 @@ class Call:
         while self._untried:
             endpoint = self._untried.pop(0)
             channel = self._channel(endpoint, now)
-            scope, vital = channel.scopes.find(self.errand.trail), self.errand.vital
+            scope, vital = channel.scopes.find(self.spec.trail), self.spec.vital
             if now < endpoint.not_before or (now < channel.open_until(scope) and not vital):
                 continue
-            share, luck = 1.0 if vital else channel.share(scope, now), self.errand.luck
+            share, luck = 1.0 if vital else channel.share(scope, now), self.spec.luck
             if endpoint.tried or share == 1 or (self._chance() if luck is None else luck) < share:
                 return endpoint, channel, scope
         return None
 
     def _channel(self, endpoint: _Endpoint, now: float) -> Channel:
-        key, errand = endpoint.key, self.errand
-        if errand.credential is not None and _personal(key, errand) in self._channels.table:
-            key = _personal(key, errand)
+        key, spec = endpoint.key, self.spec
+        if spec.credential is not None and _personal(key, spec) in self._channels.table:
+            key = _personal(key, spec)
         return self._channels.find(key, now)
 
     def _refuse(self, cause: Cause, channel: Channel, now: float) -> LocalRefusal:
-        scope = channel.scopes.find(self.errand.trail)
+        scope = channel.scopes.find(self.spec.trail)
         model = scope.last_refusal
         if cause is Cause.BREAKER or model is None:
             refusal = Refusal(Reason.OVERLOAD, max(LOCAL_HINT, channel.open_until(scope) - now))
@@ -294,3 +297,11 @@ class Call:
 
     def _local(self, refusal: Refusal, cause: Cause, status: int | None = None) -> LocalRefusal:
         return LocalRefusal(refusal, cause, status, self._untouched, self._endpoints[0].key.destination)
+
+
+def jitter(refused: bool, hint: float, last: float, room: float, chance: float) -> float:
+    """`last` is the call's previous jitter, and `room` the most that it could still wait past the hint."""
+    low, high = AFTER_REFUSAL if refused else AFTER_FAILURE
+    high = min(max(high, 3 * last, hint / 2), LONGEST, room / 2)
+    low = min(low, high)
+    return low + (high - low) * chance

@@ -11,10 +11,10 @@ from typer import Option
 from spillgate.cli.load_options import Data, Headers, Insecure, Json, Method, Url, read_body, read_headers
 from spillgate.cli.output import INTERRUPTED, check_writable, fail, live_progress, out, save, show_table
 from spillgate.lab.check.trial import try_service
-from spillgate.lab.check.verdicts import Outcome
-from spillgate.lab.page import Table
+from spillgate.lab.check.verdicts import CheckResult
+from spillgate.lab.load.target import Target
 from spillgate.lab.plan import MAX_RATE, MAX_TIMEOUT, LoadError, Step, Stream
-from spillgate.lab.target import Target
+from spillgate.lab.report.page import Table
 
 STATUSES = {"pass": 0, "fail": 1, "could not overload it": 3}
 
@@ -75,7 +75,7 @@ def check(
     except KeyboardInterrupt:
         raise typer.Exit(INTERRUPTED) from None
 
-    outcome = Outcome.of(trial, objective)
+    outcome = CheckResult.of(trial, objective)
     if as_json:
         typer.echo(json.dumps(outcome.as_json(), indent=2))
     else:

@@ -15,10 +15,10 @@ from rich.text import Text
 from typer import Option
 
 from spillgate.cli.output import INTERRUPTED, check_writable, err, fail, live_progress, out, save, warn
-from spillgate.lab.demo import LOADS, SERVICE, Trial, run_demo, step_names, verdict
+from spillgate.lab.demo import LOADS, SERVICE, DemoRun, run_demo, step_names, verdict
 from spillgate.lab.plan import LoadError
 from spillgate.lab.process import ServerError
-from spillgate.lab.tables import milliseconds, number, percent
+from spillgate.lab.report.tables import milliseconds, number, percent
 
 BAR_WIDTH = 12
 MIN_STEP, MAX_STEP = 0.1, 30
@@ -49,14 +49,14 @@ def demo(
         raise typer.Exit(INTERRUPTED)
     out.print(verdict(*trials))
 
-    from spillgate.lab.demo_report import demo_report, goodput_chart  # matplotlib is slow to import
+    from spillgate.lab.demo import demo_report, goodput_chart  # matplotlib is slow to import
 
     save("Report", report, demo_report(*trials))
     if svg:
         save("Chart", svg, goodput_chart(*trials))
 
 
-def side_by_side(trials: Sequence[Trial]) -> Table:
+def side_by_side(trials: Sequence[DemoRun]) -> Table:
     """A row for each step, with each trial's goodput as a bar on one scale."""
     table = Table(box=box.SIMPLE_HEAD, padding=0)
     table.add_column("offered", justify="right", no_wrap=True)
@@ -71,7 +71,7 @@ def side_by_side(trials: Sequence[Trial]) -> Table:
     return table
 
 
-def _cells(trial: Trial, index: int, best: float) -> list[RenderableType]:
+def _cells(trial: DemoRun, index: int, best: float) -> list[RenderableType]:
     step = trial.steps[index]
     color, unserved = ("red", step.no_answer) if trial.name == "bare" else ("green", step.refused)
     bar = ("#" if out.options.ascii_only else "▇") * round(BAR_WIDTH * step.goodput / best)

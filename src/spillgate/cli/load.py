@@ -23,8 +23,8 @@ from spillgate.cli.load_options import (
 from spillgate.cli.output import INTERRUPTED, check_writable, fail, live_progress, save, show_table, warn
 from spillgate.lab.agents import agent_stream
 from spillgate.lab.behaviour import Behaviour
-from spillgate.lab.findings import Findings
 from spillgate.lab.load import run_load
+from spillgate.lab.load.findings import Findings
 from spillgate.lab.plan import LoadError, Stream
 
 
@@ -95,7 +95,7 @@ def load(
             show_table(table)
     warn(run.warnings)
 
-    from spillgate.lab.load_report import load_report  # matplotlib is slow to import
+    from spillgate.lab.load.report import load_report  # matplotlib is slow to import
 
     save("Report", report, load_report(findings))
     if run.interrupted:

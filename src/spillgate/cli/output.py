@@ -14,8 +14,8 @@ from rich.console import Console
 from rich.text import Text
 
 from spillgate.lab.load import Progress
-from spillgate.lab.page import Table
 from spillgate.lab.records import Fate
+from spillgate.lab.report.page import Table
 
 INTERRUPTED = 130  # the shell's status for Ctrl-C
 

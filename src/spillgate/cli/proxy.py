@@ -8,7 +8,7 @@ from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from spillgate.cli import serving
 from spillgate.cli.output import fail
-from spillgate.lab.dialer import raise_file_limit
+from spillgate.lab.load.dialer import raise_file_limit
 from spillgate.runtime.shedder import Shedder
 from spillgate.server.asgi.types import App
 

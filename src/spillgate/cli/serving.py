@@ -23,9 +23,9 @@ from uvicorn.supervisors import Multiprocess
 from spillgate.cli.output import fail
 from spillgate.observe.status import StatusPage
 from spillgate.runtime.shedder import Shedder
-from spillgate.runtime.siblings import WORKERS
 from spillgate.server.asgi.pages import Pages
 from spillgate.server.asgi.types import App
+from spillgate.system.workers import WORKERS
 
 PLAN = "_SPILLGATE_RUN"
 LAST_WAIT = 3  # seconds for open connections, such as event streams, once the work has drained

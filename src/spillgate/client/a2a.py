@@ -13,11 +13,11 @@ from typing import Any
 
 from spillgate import a2a_sdk
 from spillgate.backoff.call import Attempt
-from spillgate.backoff.places import Address, Places
+from spillgate.backoff.destinations import Address, Destinations
+from spillgate.config.checks import require
 from spillgate.extras import needs
-from spillgate.runtime.checks import require
-from spillgate.runtime.log import logger
-from spillgate.runtime.setbacks import note_refused_call
+from spillgate.runtime.refused_calls import note_refused_call
+from spillgate.system.log import logger
 from spillgate.terms import Refused
 from spillgate.wire.a2a import EXTENSION_URI
 from spillgate.wire.failures import read_failure
@@ -27,7 +27,7 @@ with needs("a2a"):
     from a2a.types import AgentCard, Task
 
     from spillgate.client.httpx import AsyncClient
-    from spillgate.client.httpx_family import AsyncCarrier
+    from spillgate.client.httpx_family import AsyncHttpxSender
 
 __all__ = ["connect", "overload_in"]
 
@@ -95,7 +95,7 @@ class _Group:
         self, agents: list[str | AgentCard], http: AsyncClient, client_for: Callable[[AgentCard], Client]
     ) -> None:
         self.clients: list[Client] = []
-        self.places = Places()
+        self.destinations = Destinations()
         self.missing = agents
         self.is_single = len(agents) == 1
         self._http = http
@@ -109,7 +109,7 @@ class _Group:
         clients = self.clients + [self._client_for(each) for each in results if isinstance(each, AgentCard)]
         pairs = zip(self.missing, results, strict=True)
         self.missing = [agent for agent, result in pairs if not isinstance(result, AgentCard)]
-        self.places, self.clients = Places([_bases(clients)]), clients
+        self.destinations, self.clients = Destinations([_bases(clients)]), clients
         return [result for result in results if isinstance(result, BaseException)]
 
     async def _card_of(self, agent: str | AgentCard) -> AgentCard:
@@ -150,10 +150,10 @@ def _bases(clients: list[Any]) -> list[Address]:
 
 @dataclass(slots=True)
 class _Steering:
-    """One call's way between the router, which sees tasks, and the carrier, which sees endpoints."""
+    """One call's way between the router, which sees tasks, and the sender, which sees endpoints."""
 
     http: object  # an interceptor's own calls, through another client, must not be steered
-    places: Places
+    destinations: Destinations
     pinned: bool
     home: str | None
     vital: bool = False
@@ -163,19 +163,19 @@ class _Steering:
 _STEERING: ContextVar[_Steering | None] = ContextVar("spillgate.steering", default=None)
 
 
-class _Carrier(AsyncCarrier):
+class _Sender(AsyncHttpxSender):
     def __init__(self, client: Any, send: Callable[[Any], Any], request: Any) -> None:
         super().__init__(client, send, request)
         steering = _STEERING.get()
         self._steering = steering = steering if steering is not None and steering.http is client else None
         if steering is not None:
             self.note_agent_call()
-            self.errand.places, self.errand.pinned, self.errand.home = (
-                steering.places,
+            self.spec.destinations, self.spec.pinned, self.spec.home = (
+                steering.destinations,
                 steering.pinned,
                 steering.home,
             )
-            self.errand.vital |= steering.vital
+            self.spec.vital |= steering.vital
 
     async def send(self, attempt: Attempt, time_left: float) -> Any:
         answer = await super().send(attempt, time_left)
@@ -185,7 +185,7 @@ class _Carrier(AsyncCarrier):
 
 
 class _Http(AsyncClient):
-    carrier = _Carrier
+    sender = _Sender
 
 
 @contextmanager
@@ -238,7 +238,7 @@ class _Router:
             home = self._homes.get(context_id)
         message = a2a_sdk.message_in(request)
         roams = message is not None and not message.task_id and home is None
-        return _Steering(self._http, self._group.places, not roams, home)
+        return _Steering(self._http, self._group.destinations, not roams, home)
 
     async def _home_of(self, question: Any, context: Any, vital: bool) -> str | None:
         if question.id in self._homes or self._group.is_single:
@@ -258,11 +258,11 @@ class _Router:
         self, question: Any, asked: set[Address], context: Any, vital: bool
     ) -> tuple[str | None, BaseException | None]:
         """The agent that has the task, among those not `asked` yet; or else why one could not say."""
-        places, doubt = self._group.places, None
-        for base in [each for each in places.groups[0] if each not in asked]:
+        destinations, doubt = self._group.destinations, None
+        for base in [each for each in destinations.groups[0] if each not in asked]:
             asked.add(base)
             try:
-                with _steered(_Steering(self._http, places, True, base.name, vital)):
+                with _steered(_Steering(self._http, destinations, True, base.name, vital)):
                     await self._get_task(question, context=context)
             except a2a_sdk.CallError as error:
                 doubt = doubt if a2a_sdk.is_not_found(error) else error

@@ -12,14 +12,14 @@ from math import inf
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from spillgate.backoff.call import Attempt, Errand, LocalRefusal
-from spillgate.backoff.places import Address
+from spillgate.backoff.call import Attempt, CallSpec, LocalRefusal
+from spillgate.backoff.destinations import Address
+from spillgate.client.backoff import Backoff
+from spillgate.client.caller import NOTHING, finish
+from spillgate.config.checks import require
 from spillgate.extras import needs
-from spillgate.runtime.backoff import Backoff
-from spillgate.runtime.caller import NOTHING, finish
-from spillgate.runtime.chance import attempt_id
-from spillgate.runtime.checks import require
 from spillgate.runtime.context import current
+from spillgate.system.chance import attempt_id
 from spillgate.terms import Refused, Reply
 from spillgate.wire.claims import write_claims
 from spillgate.wire.grpc import read_metadata, read_status, refusal_trailers, status_name
@@ -43,7 +43,7 @@ def aio_interceptors(name: str, *, backoff: Backoff | None = None) -> list[Any]:
     return [kind(name, backoff) for kind in (_UnaryUnary, _UnaryStream, _StreamUnary, _StreamStream)]
 
 
-class _Carrier:
+class _Sender:
     """An answer is a call of grpcio's. One that is still under way is heard of when it ends."""
 
     def __init__(self, owner: "_Interceptor", send: Callable[[Any], Any], details: Any, waits: bool) -> None:
@@ -58,14 +58,12 @@ class _Carrier:
         stated = claims.criticality if claims else None
         self._tier = stated if stated is not None else context.criticality if context.stated else None
         self._job = (claims.job if claims else None) or context.job
-        self.errand = errand = Errand(
-            Address(owner.name), replayable=waits, tenant=context.tenant, pinned=True
-        )
-        errand.criticality = context.criticality if self._tier is None else self._tier
-        errand.deadline = self._backoff.caller.clock() + (claims.time_left if claims else inf)
-        errand.luck = luck_of(self._job, time.time()) if self._job else None
-        errand.kind = str(details.method)
-        errand.vital = errand.kind.rstrip("'").endswith("A2AService/CancelTask")
+        self.spec = spec = CallSpec(Address(owner.name), replayable=waits, tenant=context.tenant, pinned=True)
+        spec.criticality = context.criticality if self._tier is None else self._tier
+        spec.deadline = self._backoff.caller.clock() + (claims.time_left if claims else inf)
+        spec.luck = luck_of(self._job, time.time()) if self._job else None
+        spec.kind = str(details.method)
+        spec.vital = spec.kind.rstrip("'").endswith("A2AService/CancelTask")
 
     def _details_for(self, attempt: Attempt, time_left: float) -> dict[str, Any]:
         """Our own header repeats the deadline, since gRPC rounds its own up."""
@@ -79,7 +77,7 @@ class _Carrier:
         return read_status(code.name, trailers, self._attempt_id)
 
     def _hear_late(self, code: Any, trailers: Any) -> None:
-        self._backoff.caller.hear_late(self.errand, self.context, self._read(code, trailers))
+        self._backoff.caller.hear_late(self.spec, self.context, self._read(code, trailers))
 
     async def send(self, attempt: Attempt, time_left: float) -> Any:
         kept = {
@@ -130,7 +128,7 @@ class _Carrier:
         return None
 
 
-class _AioCarrier(_Carrier):
+class _AioSender(_Sender):
     async def send(self, attempt: Attempt, time_left: float) -> Any:
         changes = self._details_for(attempt, time_left)
         changes["metadata"] = grpc.aio.Metadata(*changes["metadata"])
@@ -204,10 +202,10 @@ class _Interceptor:
         self.backoff = backoff or Backoff()
 
     def _run(
-        self, kind: type[_Carrier], continuation: Any, details: Any, request: Any, waits: bool = False
+        self, kind: type[_Sender], continuation: Any, details: Any, request: Any, waits: bool = False
     ) -> Any:
-        carrier = kind(self, lambda details: continuation(details, request), details, waits)
-        return self.backoff.caller.run(carrier.errand, carrier.context, carrier)
+        sender = kind(self, lambda details: continuation(details, request), details, waits)
+        return self.backoff.caller.run(sender.spec, sender.context, sender)
 
 
 class _Blocking(
@@ -219,22 +217,22 @@ class _Blocking(
 ):
     def intercept_unary_unary(self, continuation: Any, details: Any, request: Any) -> Any:
         waits = ".future." not in continuation.__qualname__
-        return finish(self._run(_Carrier, continuation, details, request, waits))
+        return finish(self._run(_Sender, continuation, details, request, waits))
 
     def intercept_unary_stream(self, continuation: Any, details: Any, request: Any) -> Any:
-        return finish(self._run(_Carrier, continuation, details, request))
+        return finish(self._run(_Sender, continuation, details, request))
 
     intercept_stream_unary = intercept_stream_stream = intercept_unary_stream
 
 
 class _UnaryUnary(_Interceptor, grpc.aio.UnaryUnaryClientInterceptor):
     async def intercept_unary_unary(self, continuation: Any, details: Any, request: Any) -> Any:
-        return await self._run(_AioCarrier, continuation, details, request, waits=True)
+        return await self._run(_AioSender, continuation, details, request, waits=True)
 
 
 class _Streaming(_Interceptor):
     async def intercept_unary_stream(self, continuation: Any, details: Any, request: Any) -> Any:
-        return await self._run(_AioCarrier, continuation, details, request)
+        return await self._run(_AioSender, continuation, details, request)
 
     intercept_stream_unary = intercept_stream_stream = intercept_unary_stream
 

@@ -1,4 +1,4 @@
-"""What every HTTP library's carrier shares: the headers of an attempt, and the words of a local refusal."""
+"""What every HTTP library's sender shares: the headers of an attempt, and the words of a local refusal."""
 
 import inspect
 import ssl
@@ -8,23 +8,23 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from spillgate.backoff.call import Attempt, Errand, LocalRefusal
-from spillgate.backoff.places import Address, is_under
+from spillgate.backoff.call import Attempt, CallSpec, LocalRefusal
+from spillgate.backoff.destinations import Address, is_under
+from spillgate.client.backoff import Backoff
 from spillgate.client.usage import reader_for
-from spillgate.runtime.backoff import Backoff
-from spillgate.runtime.chance import attempt_id
-from spillgate.runtime.checks import require
+from spillgate.config.checks import require
 from spillgate.runtime.context import OUTSIDE, current
+from spillgate.system.chance import attempt_id
 from spillgate.terms import Heard, Refused, Reply
-from spillgate.wire.a2a import Kind, is_old_call, kind_of
+from spillgate.wire.a2a import CallKind, is_old_call, kind_of
 from spillgate.wire.claims import CLAIM_HEADERS, read_claims, write_claims
 from spillgate.wire.jobs import digest_of, is_private, luck_of
 from spillgate.wire.mcp import is_housekeeping, is_rpc, read_envelope, rpc_error
+from spillgate.wire.models import UsageReader
 from spillgate.wire.promise import REFUSED
 from spillgate.wire.refusals import DO_NOT_RETRY, OVERLOAD_STATUSES, Headers, RefusalWriter, with_body
 from spillgate.wire.replies import ACCEPTED, IDEMPOTENT, read_reply
 from spillgate.wire.topics import topic_of
-from spillgate.wire.usage import UsageReader
 
 R = TypeVar("R")
 
@@ -65,7 +65,7 @@ def for_the_whole_call(request: Any, answer: R) -> R:
     return answer
 
 
-class HttpCarrier(ABC, Generic[R]):
+class HttpSender(ABC, Generic[R]):
     """R is the library's response, which has `status_code` and `headers`."""
 
     def __init__(
@@ -86,52 +86,52 @@ class HttpCarrier(ABC, Generic[R]):
         self._job: str | None = None
         self._tier_stated = self._job_stated = False
         self._charge: Callable[[int, int], None] | None = None
-        self.errand = errand = Errand(address, request.method in IDEMPOTENT, body is not None)
+        self.spec = spec = CallSpec(address, request.method in IDEMPOTENT, body is not None)
         if context is not OUTSIDE:
             self._tier_stated, self._job = context.stated, context.job
-            errand.criticality, errand.tenant = context.criticality, context.tenant
+            spec.criticality, spec.tenant = context.criticality, context.tenant
             if request.method == "POST":  # a GET only shows again what an earlier call has used
                 self._charge = context.token_meter()
-        errand.kind = "read" if request.method in ("GET", "HEAD") else "write"
+        spec.kind = "read" if request.method in ("GET", "HEAD") else "write"
         self._body = body or b""
         if body:
-            errand.topic = partial(topic_of, body)
+            spec.topic = partial(topic_of, body)
             if is_rpc(body):
-                errand.vital = is_housekeeping(body)
+                spec.vital = is_housekeeping(body)
                 if is_old_call(body):
                     self.note_agent_call()
         if not _NOTEWORTHY.isdisjoint(map(bytes.lower, dict(headers))):
             self._read_headers([(name.lower(), value) for name, value in headers])
         if self._job is not None:
-            errand.luck = luck_of(self._job, time.time())
+            spec.luck = luck_of(self._job, time.time())
 
     def _read_headers(self, headers: Headers) -> None:
-        errand = self.errand
+        spec = self.spec
         if claims := read_claims(headers):
             self._job, self._job_stated = claims.job or self._job, claims.job is not None
-            errand.attempt, errand.deadline = claims.attempt, self._backoff.caller.clock() + claims.time_left
+            spec.attempt, spec.deadline = claims.attempt, self._backoff.caller.clock() + claims.time_left
             if claims.criticality is not None:
-                errand.criticality, self._tier_stated = claims.criticality, True
+                spec.criticality, self._tier_stated = claims.criticality, True
         for name, value in headers:
             if name in _CREDENTIALS:
-                errand.credential = hash(value)
+                spec.credential = hash(value)
             elif name == b"x-stainless-retry-count":
-                errand.retried_above = True
+                spec.retried_above = True
             elif name == b"mcp-session-id":
-                errand.vital |= self.request.method == "DELETE"
+                spec.vital |= self.request.method == "DELETE"
             elif name == b"a2a-version":
                 self.note_agent_call()
 
     def note_agent_call(self) -> None:
         """A task lives with one agent, and only `client.a2a` knows which."""
-        errand = self.errand
-        kind = kind_of(self.request.method, errand.address.path, self._body)
-        errand.kind, errand.pinned, errand.vital = kind.value, True, kind is Kind.CANCEL
-        errand.idempotent |= kind is not Kind.MESSAGE
+        spec = self.spec
+        kind = kind_of(self.request.method, spec.address.path, self._body)
+        spec.kind, spec.pinned, spec.vital = kind.value, True, kind is CallKind.CANCEL
+        spec.idempotent |= kind is not CallKind.MESSAGE
 
     def claims(self, attempt: Attempt, time_left: float) -> list[tuple[str, str]]:
-        self._attempt_id = None if self.errand.idempotent else attempt_id()
-        tier = self.errand.criticality if self._tier_stated else None
+        self._attempt_id = None if self.spec.idempotent else attempt_id()
+        tier = self.spec.criticality if self._tier_stated else None
         job = self._job and self._job_for(attempt)
         return write_claims(tier, time_left, attempt.number, self._attempt_id, job)
 
@@ -139,7 +139,7 @@ class HttpCarrier(ABC, Generic[R]):
         """A job's name may be an order's or a person's, so a third party is not told it."""
         if self._job is None or self._job_stated or is_private(attempt.address.host):
             return self._job
-        if any(is_under(attempt.address, group) for group in self._backoff.caller.rules.places.groups):
+        if any(is_under(attempt.address, group) for group in self._backoff.caller.rules.destinations.groups):
             return self._job
         return digest_of(self._job) if attempt.guarded else None
 

@@ -14,24 +14,24 @@ from typing import Any
 import anyio
 
 from spillgate.backoff.call import Attempt
-from spillgate.backoff.places import Address, origin_of
+from spillgate.backoff.destinations import Address, origin_of
+from spillgate.client.backoff import Backoff
+from spillgate.client.caller import NOTHING, finish
 from spillgate.client.http import (
     BROKEN,
     SILENT,
     UNREACHABLE,
-    HttpCarrier,
+    HttpSender,
     check_options,
     for_the_whole_call,
     is_bad_certificate,
     is_short,
 )
 from spillgate.client.usage import tap
-from spillgate.runtime.backoff import Backoff
-from spillgate.runtime.caller import NOTHING, finish
 from spillgate.terms import Refused, Reply
+from spillgate.wire.models import UsageReader
 from spillgate.wire.promise import is_own_error
 from spillgate.wire.refusals import Headers
-from spillgate.wire.usage import UsageReader
 
 _PHASES = ("connect", "read", "write", "pool")
 
@@ -60,7 +60,7 @@ def _readdress(request: Any, url: Any) -> None:
     request.url = url
 
 
-class Carrier(HttpCarrier[Any]):
+class HttpxSender(HttpSender[Any]):
     raw_pieces, decoded_pieces = "iter_raw", "iter_bytes"
 
     def __init__(self, client: "_Guarded", send: Callable[[Any], Any], request: Any) -> None:
@@ -77,13 +77,13 @@ class Carrier(HttpCarrier[Any]):
     def _copy(self, attempt: Attempt, time_left: float) -> Any:
         """The user's request stays as it is: redirects are built from it, and it may be sent again."""
         request, claims = self.request, self.claims(attempt, time_left)
-        if not claims and attempt.address is self.errand.address:
+        if not claims and attempt.address is self.spec.address:
             return request
         library, extensions = self._library, request.extensions
         copy = _twin(request, library)
         for name, value in claims:
             copy.headers[name] = value
-        if attempt.address is not self.errand.address:
+        if attempt.address is not self.spec.address:
             _readdress(copy, library.URL(attempt.address.name))
         if time_left != inf:
             own = extensions.get("timeout", {})
@@ -135,7 +135,7 @@ class Carrier(HttpCarrier[Any]):
         return substitute
 
 
-class AsyncCarrier(Carrier):
+class AsyncHttpxSender(HttpxSender):
     raw_pieces, decoded_pieces = "aiter_raw", "aiter_bytes"
 
     def send(self, attempt: Attempt, time_left: float) -> Any:
@@ -189,17 +189,17 @@ class Guarded(_Guarded):
         return for_the_whole_call(request, super().send(request, **options))  # type: ignore[misc]
 
     def _send_single_request(self, request: Any) -> Any:
-        carrier = Carrier(self, super()._send_single_request, request)  # type: ignore[misc]
-        return finish(self.backoff.caller.run(carrier.errand, carrier.context, carrier))
+        sender = HttpxSender(self, super()._send_single_request, request)  # type: ignore[misc]
+        return finish(self.backoff.caller.run(sender.spec, sender.context, sender))
 
 
 class AsyncGuarded(_Guarded):
-    carrier = AsyncCarrier
+    sender = AsyncHttpxSender
 
     async def send(self, request: Any, **options: Any) -> Any:
         return for_the_whole_call(request, await super().send(request, **options))  # type: ignore[misc]
 
     def _send_single_request(self, request: Any) -> Any:
         """It returns the coroutine, as each further one would be resumed for every step of the call."""
-        carrier = self.carrier(self, super()._send_single_request, request)  # type: ignore[misc]
-        return self.backoff.caller.run(carrier.errand, carrier.context, carrier)
+        sender = self.sender(self, super()._send_single_request, request)  # type: ignore[misc]
+        return self.backoff.caller.run(sender.spec, sender.context, sender)

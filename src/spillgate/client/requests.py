@@ -9,23 +9,23 @@ from math import inf
 from typing import Any
 
 from spillgate.backoff.call import Attempt
-from spillgate.backoff.places import Address
+from spillgate.backoff.destinations import Address
+from spillgate.client.backoff import Backoff
+from spillgate.client.caller import NOTHING, finish
 from spillgate.client.http import (
     BROKEN,
     SILENT,
     UNREACHABLE,
-    HttpCarrier,
+    HttpSender,
     check_options,
     for_the_whole_call,
     is_short,
 )
 from spillgate.client.usage import tap
 from spillgate.extras import needs
-from spillgate.runtime.backoff import Backoff
-from spillgate.runtime.caller import NOTHING, finish
 from spillgate.terms import Refused, Reply
+from spillgate.wire.models import UsageReader
 from spillgate.wire.refusals import Headers
-from spillgate.wire.usage import UsageReader
 
 with needs("requests"):
     import requests
@@ -89,11 +89,11 @@ class _Guard:
             address = Address.parse(request.url or "")
         except ValueError:  # the adapter has its own error for that
             return self._adapter.send(request, **options)
-        carrier = _Carrier(self._session, request, address, options)
-        return finish(self._session.backoff.caller.run(carrier.errand, carrier.context, carrier))
+        sender = _Sender(self._session, request, address, options)
+        return finish(self._session.backoff.caller.run(sender.spec, sender.context, sender))
 
 
-class _Carrier(HttpCarrier[Response]):
+class _Sender(HttpSender[Response]):
     def __init__(
         self, session: Session, request: PreparedRequest, address: Address, options: dict[str, Any]
     ) -> None:
@@ -107,7 +107,7 @@ class _Carrier(HttpCarrier[Response]):
     async def send(self, attempt: Attempt, time_left: float) -> Response:
         copy, options = self.request.copy(), self._options.copy()
         copy.headers.update(self.claims(attempt, time_left))
-        if attempt.address is not self.errand.address:
+        if attempt.address is not self.spec.address:
             copy.url = attempt.address.name
             options["proxies"] = self._proxies_for(copy)
         if time_left != inf:

@@ -6,7 +6,7 @@ from contextlib import aclosing, closing
 from functools import partial
 from typing import Any
 
-from spillgate.wire.usage import UsageReader
+from spillgate.wire.models import UsageReader
 
 
 def reader_for(answer: Any, charge: Callable[[int, int], None]) -> UsageReader | None:

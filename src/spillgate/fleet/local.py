@@ -5,11 +5,12 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 from hashlib import sha256
+from itertools import count
 from math import exp
 from pathlib import Path
 
-from spillgate.admission.tenancy.bucket import DEMAND_MEMORY, Report, Statement
-from spillgate.runtime.siblings import make_private
+from spillgate.admission.tenancy.bucket import DEMAND_MEMORY, FleetBalance, UsageReport
+from spillgate.system.workers import Siblings, make_private
 
 _TABLE = "CREATE TABLE IF NOT EXISTS buckets (key PRIMARY KEY, balance, demand, at, expires)"
 _INDEX = "CREATE INDEX IF NOT EXISTS by_expiry ON buckets (expires)"
@@ -22,7 +23,7 @@ class LocalStore:
         self._name = name
         self._workers = workers
 
-    def exchange(self, reports: Sequence[Report], elapsed: float) -> tuple[list[Statement], float]:
+    def exchange(self, reports: Sequence[UsageReport], elapsed: float) -> tuple[list[FleetBalance], float]:
         file = make_private(self._folder) / "quotas.sqlite"
         with closing(sqlite3.connect(file, timeout=1.0)) as database, database:
             for statement in ("PRAGMA synchronous = OFF", "BEGIN IMMEDIATE", _TABLE, _INDEX):
@@ -31,8 +32,8 @@ class LocalStore:
             database.execute("DELETE FROM buckets WHERE expires < ?", [now])
             return [self._settle(database, report, now) for report in reports], self._workers
 
-    def _settle(self, database: sqlite3.Connection, report: Report, now: float) -> Statement:
-        rate, burst = report.allowance
+    def _settle(self, database: sqlite3.Connection, report: UsageReport, now: float) -> FleetBalance:
+        rate, burst = report.rate_limit
         key = sha256(f"{self._name}:{report.resource}:{report.tenant}".encode(errors="replace")).digest()
         row = database.execute("SELECT balance, demand, at FROM buckets WHERE key = ?", [key]).fetchone()
         balance, demand, at = row or (burst, 0.0, now)
@@ -44,4 +45,11 @@ class LocalStore:
         )
         row = key, float(balance), demand, now, float(now + (burst - balance) / rate + 60)
         database.execute("REPLACE INTO buckets VALUES (?, ?, ?, ?, ?)", row)
-        return Statement(balance, demand)
+        return FleetBalance(balance, demand)
+
+
+_numbers = count()  # workers make their shedders in the same order
+
+
+def store_for(siblings: Siblings, workers: int) -> LocalStore:
+    return LocalStore(siblings.folder, str(next(_numbers)), workers)

@@ -7,7 +7,7 @@ holds "presence time". Times are the server's, so hosts need not agree. Every ke
 from collections.abc import Sequence
 from urllib.parse import quote, urlsplit
 
-from spillgate.admission.tenancy.bucket import DEMAND_MEMORY, LAZY, Report, Statement
+from spillgate.admission.tenancy.bucket import DEMAND_MEMORY, LAZY, FleetBalance, UsageReport
 from spillgate.extras import needs
 
 with needs("redis"):
@@ -58,13 +58,13 @@ class RedisStore:
         self._script = self._client.register_script(_SCRIPT)
         _check_kind(self._client)
 
-    def exchange(self, reports: Sequence[Report], elapsed: float) -> tuple[list[Statement], float]:
+    def exchange(self, reports: Sequence[UsageReport], elapsed: float) -> tuple[list[FleetBalance], float]:
         keys, numbers = [self._prefix], [min(elapsed, 2 * LAZY)]
         for report in reports:
             keys.append(
                 self._prefix + f":{report.resource}:{report.tenant}".encode(errors="backslashreplace")
             )
-            numbers += *report.allowance, report.used, report.asked
+            numbers += *report.rate_limit, report.used, report.asked
         try:  # redis-py sends a number's repr, which for numpy's floats is no number
             presence, *answers = self._script(keys, [float(each) for each in numbers])
         except redis.TimeoutError as error:
@@ -72,7 +72,7 @@ class RedisStore:
         except redis.ResponseError as error:  # Redis quotes a command that it lacks, even with a password
             self._client.connection_pool.disconnect()  # after a failover, the address leads to another node
             raise redis.ResponseError(str(error).partition(", with args")[0]) from None
-        statements = [Statement(*map(float, answer.split())) for answer in answers]
+        statements = [FleetBalance(*map(float, answer.split())) for answer in answers]
         return statements, float(presence) / PRESENCE_MEMORY
 
 

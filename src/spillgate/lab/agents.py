@@ -7,11 +7,12 @@ from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnec
 from typing import Any
 from urllib.parse import urlsplit
 
-from spillgate.lab.dialer import explain, tls_context
+from spillgate.lab.load.dialer import explain, tls_context
+from spillgate.lab.load.target import Target
 from spillgate.lab.plan import UNIQUE, LoadError, Step, Stream
-from spillgate.lab.target import Target
+from spillgate.wire.a2a import state_name
+from spillgate.wire.a2a_cards import CARD_PATHS
 
-CARD_PATH = "/.well-known/agent-card.json"
 LARGEST_CARD = 2**20  # bytes
 CARD_TIMEOUT = 10.0
 
@@ -45,7 +46,7 @@ def _read_card(target: Target, headers: Sequence[tuple[str, str]], verify: bool)
     """The request is written as the load's are. Errors leave out the query, which may be secret."""
     path, mark, query = target.path.partition("?")
     if not path.endswith(".json"):
-        path = path.rstrip("/") + CARD_PATH
+        path = path.rstrip("/") + CARD_PATHS[0]
     request = target.request(Stream(steps=[Step(1, 1)], path=path + mark + query, headers=headers), None)
     connection = HTTPConnection(target.host, target.port, timeout=CARD_TIMEOUT)
     if target.scheme == "https":
@@ -93,7 +94,7 @@ def fault_in(body: bytes) -> str | None:
         result = answer.get("result", answer)
         if result.get("message") is not None or result.get("kind") == "message":
             return None
-        state = (result.get("task") or result)["status"]["state"].lower().removeprefix("task_state_")
+        state = state_name((result.get("task") or result)["status"]["state"])
     except (ValueError, OverflowError, RecursionError, AttributeError, KeyError, TypeError):
         return "the answer was no A2A task or message"
     return None if state == "completed" else f"the task was {state[:20]}"

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from enum import StrEnum
 from typing import Protocol
 
-from spillgate.backoff.call import Attempt, Call, Errand, LocalRefusal, Rules
+from spillgate.backoff.call import Attempt, Call, CallSpec, LocalRefusal, RetryRules
 from spillgate.backoff.channel import Channels
-from spillgate.backoff.places import Address
+from spillgate.backoff.destinations import Address
 from spillgate.terms import Criticality, Heard, Reply
 
 MOST_ATTEMPTS = 10  # of a patient or hammering caller
@@ -58,10 +58,10 @@ class Callers:
         self._behaviour = behaviour
         self._idempotent = idempotent
         self._chance = chance
-        self._rules, self._channels = Rules(), Channels()
+        self._rules, self._channels = RetryRules(), Channels()
 
     def begin(self, tier: Criticality, deadline: float, now: float) -> Course:
         if self._behaviour is not Behaviour.SPILLGATE:
             return _Naive(self._behaviour is Behaviour.PATIENT, deadline)
-        errand = Errand(_SERVER, self._idempotent, criticality=tier, deadline=deadline)
-        return Call(errand, self._rules, self._channels, self._chance, now)
+        spec = CallSpec(_SERVER, self._idempotent, criticality=tier, deadline=deadline)
+        return Call(spec, self._rules, self._channels, self._chance, now)

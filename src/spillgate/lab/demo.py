@@ -1,16 +1,19 @@
-"""The demo's experiment: the same rising load on one service, first bare and then guarded."""
+"""The demo: the same rising load on one service, first bare and then guarded, and the report of that."""
 
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from spillgate.config.options import PREFIX
 from spillgate.lab.load import Progress, run_load
+from spillgate.lab.load.report import OFFERED, all_served, timeline_chart
 from spillgate.lab.plan import Step, Stream
 from spillgate.lab.process import serve_asgi
 from spillgate.lab.records import Run, Summary
-from spillgate.lab.tables import percent
-from spillgate.runtime.options import PREFIX
+from spillgate.lab.report.charts import GREEN, RED, Series, line_chart
+from spillgate.lab.report.page import Chart, render_page
+from spillgate.lab.report.tables import duration, milliseconds, number, percent, summary_table
 
 POOL = 10
 HOLD = 0.05
@@ -24,7 +27,7 @@ METHOD = "Figures are from the second half of each step, once the change of load
 
 
 @dataclass(frozen=True, slots=True)
-class Trial:
+class DemoRun:
     """One service under the demo's load."""
 
     name: str
@@ -32,7 +35,7 @@ class Trial:
     steps: list[Summary]  # those that were reached
 
     @classmethod
-    def of(cls, name: str, run: Run, stream: Stream) -> "Trial":
+    def of(cls, name: str, run: Run, stream: Stream) -> "DemoRun":
         reached = [
             (start, min(end, run.seconds)) for _, start, end in stream.windows() if start < run.seconds
         ]
@@ -64,7 +67,7 @@ def step_names() -> list[str]:
     return [*rising, f"back to {last}"]
 
 
-def run_demo(step_seconds: float, on_progress: Callable[[str, Progress], None]) -> list[Trial]:
+def run_demo(step_seconds: float, on_progress: Callable[[str, Progress], None]) -> list[DemoRun]:
     """The bare trial and then the guarded one. Ctrl-C ends the list early."""
     stream = Stream(path="/orders", steps=[Step(load * POOL / HOLD, step_seconds) for load in LOADS])
     defaults = {name: "" for name in os.environ if name.startswith(PREFIX)}  # empty counts as unset
@@ -72,15 +75,57 @@ def run_demo(step_seconds: float, on_progress: Callable[[str, Progress], None]) 
     for name in ("bare", "guarded"):
         with serve_asgi(f"spillgate.lab.demo_service:{name}", "--factory", env=defaults) as server:
             run = run_load(server.url, [stream], timeout=TIMEOUT, on_progress=partial(on_progress, name))
-        trials.append(Trial.of(name, run, stream))
+        trials.append(DemoRun.of(name, run, stream))
         if run.interrupted:
             break
     return trials
 
 
-def verdict(bare: Trial, guarded: Trial) -> str:
+def verdict(bare: DemoRun, guarded: DemoRun) -> str:
     return (
         f"Offered {bare.peak.offered:,.0f} requests/s, the bare service served {bare.peak.goodput:,.0f}/s "
         f"and the guarded one {guarded.peak.goodput:,.0f}/s. When the load fell again, they served "
         f"{percent(bare.afterwards.served)} and {percent(guarded.afterwards.served)} of it."
     )
+
+
+def goodput_chart(bare: DemoRun, guarded: DemoRun) -> str:
+    series = [
+        all_served(bare.peak.offered),
+        Series("bare", [(step.offered, step.goodput) for step in bare.rising], RED),
+        Series("guarded by Spillgate", [(step.offered, step.goodput) for step in guarded.rising], GREEN),
+    ]
+    return line_chart(series, x_label=OFFERED, y_label="goodput (answers in time/s)", markers=True)
+
+
+def demo_report(bare: DemoRun, guarded: DemoRun) -> str:
+    trials = (bare, guarded)
+    return render_page(
+        "One service, bare and guarded",
+        [
+            Chart("Goodput against offered load", goodput_chart(bare, guarded), verdict(bare, guarded)),
+            *(timeline_chart(f"{trial.name.title()}, over time", trial.run, wide=False) for trial in trials),
+            _latency(bare, guarded),
+            *(
+                summary_table(trial.name.title(), "step", zip(step_names(), trial.steps, strict=True), METHOD)
+                for trial in trials
+            ),
+        ],
+        lead=f"{SERVICE} The guarded copy adds one line: app.add_middleware(ShedMiddleware).",
+        figures=[
+            ("offered at the peak", f"{number(bare.peak.offered)}/s"),
+            ("goodput then, bare", f"{number(bare.peak.goodput)}/s"),
+            ("goodput then, guarded", f"{number(guarded.peak.goodput)}/s"),
+            ("p99 served then, guarded", duration(guarded.peak.p99)),
+        ],
+        warnings=[warning for trial in trials for warning in trial.warnings],
+    )
+
+
+def _latency(bare: DemoRun, guarded: DemoRun) -> Chart:
+    series = [
+        Series(trial.name, [(step.offered, milliseconds(step.p99)) for step in trial.rising], color)
+        for trial, color in ((bare, RED), (guarded, GREEN))
+    ]
+    svg = line_chart(series, x_label=OFFERED, y_label="p99 latency (ms)", markers=True)
+    return Chart("Latency of served requests", svg, "A line stops where nothing was served.")

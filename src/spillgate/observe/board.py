@@ -12,10 +12,10 @@ from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
-from spillgate.admission.records.demand import Load, overall_ratio
-from spillgate.runtime.chores import Chore
+from spillgate.admission.stats.demand import Load, overall_ratio
 from spillgate.runtime.driver import Driver
-from spillgate.runtime.siblings import find_siblings, make_private
+from spillgate.system.threads import PeriodicTask
+from spillgate.system.workers import find_siblings, make_private
 
 INTERVAL = 1.0  # seconds
 STALE = 5.0  # seconds without a post, after which a worker is taken to have gone
@@ -35,14 +35,14 @@ class Board:
         self.topics: dict[str, Callable[[], Any]] = {"loads": self._loads}  # what this worker posts
         self._siblings = find_siblings()
         self._name = f"board{next(_numbers)}"
-        self._chore = Chore("board", INTERVAL, self._post)
+        self._periodic = PeriodicTask("board", INTERVAL, self._post)
         if self._siblings is not None:
-            self._chore.start()
+            self._periodic.start()
 
     def read(self, topic: str) -> list[tuple[float, Any]]:
         """What each worker says, with its age in seconds. This one comes first."""
         posts = [(0.0, self.topics[topic]())]
-        with suppress(OSError):  # the chore logs what is wrong with the folder
+        with suppress(OSError):  # the periodic logs what is wrong with the folder
             files = make_private(self._siblings.folder).glob(f"{self._name}-*.json") if self._siblings else ()
             for file in files:
                 with suppress(OSError, ValueError, KeyError):  # it has just gone, or is just starting

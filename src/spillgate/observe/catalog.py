@@ -7,12 +7,12 @@ from math import inf
 from typing import Any, Literal
 
 from spillgate.admission.limit.in_force import Basis
-from spillgate.admission.records.histogram import Histogram
-from spillgate.admission.records.recorder import GOOD, LATE, LaneRecord
 from spillgate.admission.request import EVENT_LOOP, IDLE_LANES, QUOTAS
+from spillgate.admission.stats.histogram import Histogram
+from spillgate.admission.stats.recorder import GOOD, LATE, LaneRecord
+from spillgate.client.caller import CALLS, live_callers
+from spillgate.config.checks import require
 from spillgate.observe.board import board_of
-from spillgate.runtime.calls import CALLS, live_callers
-from spillgate.runtime.checks import require
 from spillgate.runtime.shedder import Shedder
 from spillgate.terms import Criticality, Outcome, Reason
 

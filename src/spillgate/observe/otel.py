@@ -11,13 +11,13 @@ from math import inf
 from time import monotonic
 from typing import Any
 
-from spillgate.admission.records.histogram import BOUNDS
+from spillgate.admission.stats.histogram import BOUNDS
 from spillgate.extras import needs
 from spillgate.observe.catalog import METRICS, Labels, Metric, Readings, Source
-from spillgate.runtime.chance import chance
-from spillgate.runtime.chores import Chore
-from spillgate.runtime.log import Hook
 from spillgate.runtime.shedder import Shedder
+from spillgate.system.chance import chance
+from spillgate.system.log import Hook
+from spillgate.system.threads import PeriodicTask
 
 with needs("otel"):
     from opentelemetry import metrics
@@ -64,8 +64,8 @@ class _Exporter:
                 meter.create_observable_up_down_counter(**shape, callbacks=callbacks)
             else:
                 meter.create_observable_gauge(**shape, callbacks=callbacks)
-        self._chore = Chore("metrics", INTERVAL, self._record)
-        self._chore.start()
+        self._periodic = PeriodicTask("metrics", INTERVAL, self._record)
+        self._periodic.start()
 
     def _observe(self, metric: Metric, options: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
         if metric.name not in self._unread or monotonic() - self._read_at > ONE_COLLECTION:

@@ -6,8 +6,8 @@ from dataclasses import asdict
 from typing import Any
 
 from spillgate.admission.events import QueueSeen
-from spillgate.admission.records.recorder import HISTORY, INTERVAL
-from spillgate.admission.records.usage import MEMORY
+from spillgate.admission.stats.recorder import HISTORY, INTERVAL
+from spillgate.admission.stats.usage import MEMORY
 from spillgate.admission.tenancy.plans import ANONYMOUS, plan_of
 from spillgate.runtime.shedder import Shedder
 from spillgate.terms import Criticality

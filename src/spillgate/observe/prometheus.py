@@ -14,12 +14,11 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from spillgate.admission.records.histogram import BOUNDS
+from spillgate.admission.stats.histogram import BOUNDS
 from spillgate.extras import needs
 from spillgate.observe.catalog import METRICS, Labels, Metric, Readings, Source
-from spillgate.runtime.chores import Chore
-from spillgate.runtime.forks import fork_safe_lock
 from spillgate.runtime.shedder import Shedder
+from spillgate.system.threads import PeriodicTask, fork_safe_lock
 
 with needs("prometheus"):
     import prometheus_client as library
@@ -100,9 +99,9 @@ class _Writer:
     def add(self, shedders: Sequence[Shedder]) -> None:
         known = self._source.shedders
         self._source = Source([*known, *(each for each in shedders if each not in known)])
-        self._chore = Chore("metrics", INTERVAL, self.write)
-        self._chore.in_child = self._in_child
-        self._chore.start()
+        self._periodic = PeriodicTask("metrics", INTERVAL, self.write)
+        self._periodic.in_child = self._in_child
+        self._periodic.start()
 
     def _in_parent(self) -> None:
         self._has_forked = True
@@ -110,7 +109,7 @@ class _Writer:
     def _in_child(self) -> None:
         """The counts so far are the parent's to write."""
         self._last, self._has_forked = self._source.read(), False
-        self._chore.start()
+        self._periodic.start()
 
     def write(self) -> None:
         with self._lock:

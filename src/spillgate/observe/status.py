@@ -12,9 +12,9 @@ from importlib.resources import files
 from typing import Any
 from weakref import proxy
 
+from spillgate.config.checks import require
 from spillgate.observe.board import board_of
 from spillgate.observe.overview import combine, report_of
-from spillgate.runtime.checks import require
 from spillgate.runtime.shedder import Shedder
 
 

@@ -16,14 +16,14 @@ from spillgate.proxy.websocket import WebSocketHop
 from spillgate.runtime.shedder import Shedder
 from spillgate.server import mcp
 from spillgate.server.asgi.answers import send_answer
+from spillgate.server.asgi.exchange import Stalls
 from spillgate.server.asgi.middleware import ShedMiddleware
 from spillgate.server.asgi.pages import Dispatcher
-from spillgate.server.asgi.stalls import Stalls
 from spillgate.server.asgi.types import App, Receive, Scope, Send
 from spillgate.server.http.headers import without_root
 from spillgate.wire.a2a_cards import CARD_PATHS
 from spillgate.wire.forwarding import gateway_error, has_other_coding
-from spillgate.wire.openai import MODEL_CALLS
+from spillgate.wire.models import MODEL_CALLS
 
 FIRST_LOOK = 2.0  # seconds that start-up waits for the upstreams' cards
 

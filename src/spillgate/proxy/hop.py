@@ -24,14 +24,13 @@ from spillgate.backoff.channel import FAIR_TIME
 from spillgate.proxy.aiohttp_internals import upload_of
 from spillgate.proxy.body import Body, CallerLeft, ReadBudget
 from spillgate.proxy.upstreams import BROKEN, UNREACHABLE, Upstream, Upstreams
-from spillgate.runtime.chance import attempt_id
 from spillgate.runtime.context import current
 from spillgate.runtime.serving import Serving
 from spillgate.server.asgi.answers import send_answer
-from spillgate.server.asgi.exchange import PROMISED
-from spillgate.server.asgi.stalls import Stalls
+from spillgate.server.asgi.exchange import PROMISED, Stalls
 from spillgate.server.asgi.types import Message, Receive, Scope, Send
 from spillgate.server.http.headers import body_length
+from spillgate.system.chance import attempt_id
 from spillgate.terms import Criticality, Heard, Outcome, Reply
 from spillgate.wire import forwarding
 from spillgate.wire.claims import Claims, read_claims, write_claims

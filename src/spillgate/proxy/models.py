@@ -11,14 +11,13 @@ from spillgate.runtime.context import current
 from spillgate.runtime.shedder import Shedder
 from spillgate.server.asgi.middleware import ShedMiddleware
 from spillgate.server.asgi.types import Receive, Scope, Send
-from spillgate.server.http.classifier import Kind
+from spillgate.server.http.classifier import RequestKind
 from spillgate.server.http.templates import RouteNames
 from spillgate.terms import Refusal
 from spillgate.wire.forwarding import asking_for_readable
-from spillgate.wire.openai import error_body, says_finished
+from spillgate.wire.models import UsageReader, error_body, says_finished
 from spillgate.wire.refusals import Headers, with_body
 from spillgate.wire.topics import topic_of
-from spillgate.wire.usage import UsageReader
 
 USAGE_LAG = 2.0  # seconds
 
@@ -41,7 +40,7 @@ class ModelMiddleware(ShedMiddleware):
             scope[_ROUTE], scope[_EARLY] = model and f"{scope['path'].rpartition('/')[2]} {model}", early
             await super().__call__(scope, receive, send)
 
-    def _classify_call(self, scope: Scope, source: Scope) -> Kind:
+    def _classify_call(self, scope: Scope, source: Scope) -> RequestKind:
         route = scope[_ROUTE] and (scope[_ROUTE] if self._routes.knows(scope[_ROUTE]) else OTHER_ROUTES)
         return self._classifier.classify(scope, source, None, route or None)
 

@@ -8,9 +8,9 @@ import aiohttp
 from multidict import CIMultiDict
 from yarl import URL
 
-from spillgate.backoff.balance import Balancer, Server
+from spillgate.backoff.balance import Backend, Balancer
 from spillgate.proxy.aiohttp_internals import as_text, new_connector, new_session
-from spillgate.runtime.log import logger
+from spillgate.system.log import logger
 from spillgate.wire.refusals import Headers
 
 CONNECTING = 5.0  # seconds
@@ -25,7 +25,7 @@ UNREACHABLE = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)  # 
 BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 
-class Upstream(Server):
+class Upstream(Backend):
     def __init__(self, text: str) -> None:
         super().__init__()
         try:

@@ -14,7 +14,8 @@ from spillgate.admission.request import SUBSCRIPTIONS, Request
 from spillgate.admission.tenancy.plans import CPU_SECONDS
 from spillgate.runtime.cpu import Bill, Meter
 from spillgate.runtime.driver import Driver
-from spillgate.runtime.setbacks import note_setback
+from spillgate.runtime.refused_calls import note_last_refusal
+from spillgate.runtime.stacks import running_loop
 from spillgate.terms import Criticality, Refusal, Refused
 
 NO_REQUEST = Request()
@@ -114,10 +115,10 @@ class RequestContext:
                 self._request, tenant=tenant, criticality=min(self._request.criticality, highest)
             )
 
-    def note_call(self, *, pushed_back: bool = False, let_down: bool = False) -> None:
+    def note_call(self, *, pushed_back: bool = False, met_refusal: bool = False) -> None:
         """How a call made for this request fared. `pushed_back` says that a shared upstream refused it."""
-        if (pushed_back or let_down) and self._driver is not None and self._permit is not None:
-            self._permit.let_down |= let_down
+        if (pushed_back or met_refusal) and self._driver is not None and self._permit is not None:
+            self._permit.met_refusal |= met_refusal
             if pushed_back:
                 self._driver.push_back(self._permit)
 
@@ -185,11 +186,11 @@ def current() -> RequestContext:
 
 def owner() -> object:
     """The task that is running, or else the thread."""
-    return asyncio.current_task() if asyncio._get_running_loop() else threading.get_ident()
+    return asyncio.current_task() if running_loop() else threading.get_ident()
 
 
 def refused_midway(refusal: Refusal) -> Refused:
-    note_setback(None, refusal)
+    note_last_refusal(None, refusal)
     refused = Refused(refusal.reason, refusal.retry_after)
     refused.midway = True
     return refused

@@ -15,6 +15,8 @@ from time import thread_time
 from typing import Any
 from weakref import WeakSet
 
+from spillgate.runtime.stacks import running_loop
+
 Bill = Callable[[float], None]
 
 
@@ -53,7 +55,7 @@ class Meter:
             thread.mark = None if unbilled is None else thread_time() - unbilled
 
     def install(self) -> None:
-        loop = asyncio._get_running_loop()
+        loop = running_loop()
         if loop is not None and loop not in self._loops:
             self._loops.add(loop)
             loop.set_task_factory(self._task_factory(loop.get_task_factory()))

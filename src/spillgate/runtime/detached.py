@@ -7,10 +7,9 @@ from math import inf
 from typing import Any
 
 from spillgate.admission.request import Request
-from spillgate.runtime.block import context
-from spillgate.runtime.checks import is_number, require
+from spillgate.config.checks import is_number, require
+from spillgate.runtime.blocks import F, context, decorate
 from spillgate.runtime.context import RequestContext, current
-from spillgate.runtime.decorating import F, decorate
 from spillgate.runtime.serving import Serving
 from spillgate.terms import Outcome
 

@@ -9,10 +9,11 @@ from math import inf
 from types import FrameType
 from typing import Any
 
-from spillgate.runtime.checks import is_number, require
+from spillgate.config.checks import is_number, require
 from spillgate.runtime.driver import Driver
-from spillgate.runtime.log import logger
-from spillgate.runtime.siblings import port_stays_open
+from spillgate.runtime.stacks import running_loop
+from spillgate.system.log import logger
+from spillgate.system.workers import port_stays_open
 
 POLL = 0.05  # seconds
 ECHO = 2.0  # seconds: a signal to a whole group comes again from the supervisor, and is no second one
@@ -48,7 +49,7 @@ def drain_on_sigterm(driver: Driver, delay: float, timeout: float) -> None:
     """
     for name, seconds in (("delay", delay), ("timeout", timeout)):
         require(is_number(seconds, 0) and seconds < inf, name, "seconds from 0 up", seconds)
-    if (loop := asyncio._get_running_loop()) is None:
+    if (loop := running_loop()) is None:
         raise RuntimeError("drain_on_sigterm() needs the server's event loop; call it in the app's lifespan")
     if threading.current_thread() is not threading.main_thread():  # as under a test client
         logger.warning("SIGTERM will not drain this app, as only the main thread can handle signals")

@@ -21,16 +21,16 @@ from spillgate.admission.lane import Permit, Ticket
 from spillgate.admission.policy import Policy
 from spillgate.admission.request import Request
 from spillgate.admission.tenancy.plans import CPU_SECONDS, TOKENS
-from spillgate.runtime.chance import chance
+from spillgate.config.options import Options
 from spillgate.runtime.cpu import Meter
-from spillgate.runtime.forks import after_fork, fork_safe_lock
-from spillgate.runtime.link import Link, Store
+from spillgate.runtime.fleet_sync import FleetSync, Store
 from spillgate.runtime.load_report import LoadReport
-from spillgate.runtime.log import Hook
 from spillgate.runtime.lookout import Holders, Lookout
-from spillgate.runtime.options import Options
 from spillgate.runtime.pacer import Pacer
-from spillgate.runtime.siblings import sibling_store
+from spillgate.system.chance import chance
+from spillgate.system.log import Hook
+from spillgate.system.threads import after_fork, fork_safe_lock
+from spillgate.system.workers import find_siblings
 from spillgate.terms import Refusal
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ T = TypeVar("T")
 PRESSURE_INTERVAL = 0.1  # seconds between calls of the pressure function
 MOST_CHANGES = 200
 ALL_ROOMS = 1.5  # bursts that the workers of one server may spend together, before they hear of each other
-SHORTEST_NAP = 0.001  # timers are no finer
+SHORTEST_SLEEP = 0.001  # timers are no finer
 
 
 class Driver:
@@ -64,7 +64,9 @@ class Driver:
         self.limit_changes: deque[tuple[float, LimitChanged]] = deque(maxlen=MOST_CHANGES)
         self._meter = meter
         self.lookout = Lookout(clock, holders(self), partial(self.call, self.gate.see))
-        self.link = None if store is None else Link(store, self.gate.open_books().quotas, self.lock, clock)
+        self.fleet_sync = (
+            None if store is None else FleetSync(store, self.gate.open_accounting().quotas, self.lock, clock)
+        )
         self._note(options, policy)
         self.leaving = False  # readiness fails, although work is still taken
         self.runs_tasks = False  # work outlives its request, and callers come back to ask after it
@@ -84,10 +86,12 @@ class Driver:
         self.meter = self._meter if policy.meters_cpu else None
         self.resources = frozenset(name for plan in policy.tenants.values() for name in plan.quotas)
         self.counts_tokens = not self.resources.isdisjoint(TOKENS)
-        if self.resources and self.link is None and (siblings := sibling_store()) is not None:
-            quotas = self.gate.open_books().quotas
-            quotas.most_room = min(1.0, ALL_ROOMS / siblings[1])
-            self.link = Link(siblings[0], quotas, self.lock, self.clock)
+        if self.resources and self.fleet_sync is None and (siblings := find_siblings()) and siblings.workers:
+            from spillgate.fleet.local import store_for  # the workers of one server share their quotas
+
+            quotas = self.gate.open_accounting().quotas
+            quotas.most_room = min(1.0, ALL_ROOMS / siblings.workers)
+            self.fleet_sync = FleetSync(store_for(siblings, siblings.workers), quotas, self.lock, self.clock)
 
     def follow(self, options: Options) -> None:
         policy = options.policy()
@@ -154,8 +158,8 @@ class Driver:
             gate.pressure = self._pressure()
         self.lock.acquire()  # every request comes here and to `release`, and `with` takes twice as long
         try:
-            if self.link is not None and not self.link.chore.running:
-                self.link.chore.start()
+            if self.fleet_sync is not None and not self.fleet_sync.periodic.running:
+                self.fleet_sync.periodic.start()
             answer = gate.offer(request, now, park, again)
         finally:
             self.lock.release()
@@ -179,7 +183,7 @@ class Driver:
         """Whether the wait is likely to be so short that a timer and a listener would cost more."""
         return self.gate.moves_quickly(ticket)
 
-    def nap(self, ticket: Ticket) -> float | None:
+    def time_to_sleep(self, ticket: Ticket) -> float | None:
         """The step of every wait: how long to sleep, or None when the ticket has left its queue.
 
         Read the ticket's answer only after None. Until then, another thread may be halfway through giving it.
@@ -187,17 +191,19 @@ class Driver:
         with self.lock:
             now = self.clock()
             self.gate.expire(ticket, now)
-            nap = None if ticket.route is None else max(self.gate.next_look(ticket, now) - now, SHORTEST_NAP)
+            time_to_sleep = (
+                None if ticket.route is None else max(self.gate.next_look(ticket, now) - now, SHORTEST_SLEEP)
+            )
         self._deliver()
-        return nap
+        return time_to_sleep
 
     def block(self, ticket: Ticket) -> Permit | Refusal:
         """Wait on this thread for the ticket's answer. Tasks use `waiting.wait_for_turn`."""
         woken = threading.Event()
         ticket.wake = woken.set
         try:
-            while (nap := self.nap(ticket)) is not None:
-                woken.wait(nap)
+            while (time_to_sleep := self.time_to_sleep(ticket)) is not None:
+                woken.wait(time_to_sleep)
                 woken.clear()
         except BaseException:
             self.withdraw(ticket)
@@ -331,7 +337,7 @@ class Driver:
         self.tick()
         if (left := self.gate.tally.spell_ends - self.clock()) < inf:
             with suppress(RuntimeError):
-                asyncio.get_running_loop().call_later(max(left, SHORTEST_NAP), self._watch_spell)
+                asyncio.get_running_loop().call_later(max(left, SHORTEST_SLEEP), self._watch_spell)
 
 
 _drivers: "WeakSet[Driver]" = WeakSet()

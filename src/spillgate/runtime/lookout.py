@@ -14,7 +14,8 @@ from weakref import WeakKeyDictionary, ref
 from spillgate.admission.lane import Permit
 from spillgate.admission.limit.sight import Sighting
 from spillgate.runtime import stacks
-from spillgate.runtime.log import Hook
+from spillgate.runtime.stacks import running_loop
+from spillgate.system.log import Hook
 
 BUDGET = 0.01  # of one core
 SAVED = 2.0  # seconds' worth of it that may be spent at once, as a flood begins
@@ -54,7 +55,7 @@ class Lookout:
         if now < self._paid_until:
             return
         self._paid_until = max(self._paid_until, now - SAVED)
-        if (loop := asyncio._get_running_loop()) is not None:
+        if (loop := running_loop()) is not None:
             self._loop = ref(loop)
         elif self._loop is not None:
             loop = self._loop()
@@ -86,7 +87,7 @@ class Lookout:
     def _waiting_tasks(self) -> Iterator[Found]:
         """A request may run in a child task, so tasks are told apart by their contexts."""
         stacks_read: Counter[object] = Counter()
-        for task in asyncio.all_tasks() if asyncio._get_running_loop() else ():
+        for task in asyncio.all_tasks() if running_loop() else ():
             if (future := stacks.blocked_on(task)) is None:
                 continue
             if (found := self._known.get(future, _UNREAD)) is _UNREAD:

@@ -8,12 +8,12 @@ from spillgate.admission.lane import Permit, Ticket
 from spillgate.admission.request import STALLED
 from spillgate.admission.tenancy.plans import plan_of
 from spillgate.admission.tenancy.prices import next_look_at_price
-from spillgate.runtime.checks import is_number, require
+from spillgate.config.checks import is_number, require
+from spillgate.config.tenants import bounded
 from spillgate.runtime.context import current, refused_midway
 from spillgate.runtime.driver import Driver
-from spillgate.runtime.log import logger
-from spillgate.runtime.tenants import bounded
 from spillgate.runtime.waiting import wait_for_turn
+from spillgate.system.log import logger
 from spillgate.terms import Refusal
 
 MOST_TYPOS = 100

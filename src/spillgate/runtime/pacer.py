@@ -8,7 +8,7 @@ from typing import Any
 
 from spillgate.admission.gate import Gate
 from spillgate.admission.lane import BRIEF, Ticket
-from spillgate.admission.pacing import SEVERAL, Pacing
+from spillgate.admission.loop.pacing import SEVERAL, Pacing
 from spillgate.admission.request import Request
 
 

@@ -7,17 +7,17 @@ from typing import Any
 
 from spillgate.admission.events import Event
 from spillgate.admission.policy import Policy
-from spillgate.runtime.checks import is_count, is_number, is_plain_function, require, tier
+from spillgate.config.checks import is_count, is_number, is_plain_function, require, tier
+from spillgate.config.live import LiveConfig
+from spillgate.config.options import Mode
+from spillgate.config.tenants import Tenant, bounded
+from spillgate.runtime.admit import AdmitOptions, Guard
 from spillgate.runtime.context import METER, PermitHolders
 from spillgate.runtime.draining import drain_on_sigterm, until_idle
 from spillgate.runtime.driver import Driver
-from spillgate.runtime.guard import Guard, Work
-from spillgate.runtime.link import Store
-from spillgate.runtime.log import Hook, log_event
-from spillgate.runtime.options import Mode
+from spillgate.runtime.fleet_sync import Store
 from spillgate.runtime.snapshot import Snapshot, take_snapshot
-from spillgate.runtime.tenants import Tenant, bounded
-from spillgate.runtime.tuning import Tuning
+from spillgate.system.log import Hook, log_event
 from spillgate.terms import Criticality
 
 
@@ -70,16 +70,16 @@ class Shedder:
             "max_queue": max_queue,
         }
         code |= {"tenants": tenants, "fleet": fleet, "mode": mode, "report_load": report_load}
-        self.tuning = Tuning({name: value for name, value in code.items() if value is not None}, settings)
+        self.config = LiveConfig({name: value for name, value in code.items() if value is not None}, settings)
         self._on_event = on_event and Hook("on_event", on_event, None)
-        options = self.tuning.options
+        options = self.config.options
         store = None if options.fleet is None else _store_at(options.fleet)
         self.driver = Driver(options, clock, pressure, self._report, store, METER, PermitHolders)
-        self.tuning.start(self.driver.follow)
+        self.config.start(self.driver.follow)
 
     @property
     def mode(self) -> Mode:
-        return self.tuning.options.mode
+        return self.config.options.mode
 
     @property
     def policy(self) -> Policy:
@@ -95,7 +95,7 @@ class Shedder:
 
         A bad change raises, and changes nothing.
         """
-        self.tuning.update(changes)
+        self.config.update(changes)
 
     def drain(self) -> None:
         """From now on refuse new work and fail readiness checks. It is safe in a signal handler."""
@@ -140,7 +140,9 @@ class Shedder:
         require(is_count(attempt), "attempt", "a whole number from 1 up", attempt)
         require(isinstance(wait, bool), "wait", "True or False", wait)
         criticality = None if criticality is None else tier(criticality)
-        work = Work(route, criticality, lane, tenant and bounded(tenant), job, time_left, attempt, wait)
+        work = AdmitOptions(
+            route, criticality, lane, tenant and bounded(tenant), job, time_left, attempt, wait
+        )
         return Guard(self.driver, work)
 
     def snapshot(self) -> Snapshot:

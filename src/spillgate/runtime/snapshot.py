@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from spillgate.admission.events import LimitChanged, QueueSeen
 from spillgate.admission.limit.in_force import Basis
 from spillgate.admission.request import IDLE_LANES, STALLED, SUBSCRIPTIONS
+from spillgate.config.options import Mode
 from spillgate.runtime.driver import Driver
-from spillgate.runtime.options import Mode
 from spillgate.terms import Criticality, Reason
 
 

@@ -1,6 +1,7 @@
 """Reads from a stack whether its task or thread waits in a known queue. It patches and imports no library.
 
-A library that is unknown, or whose functions have been renamed, matches no line of the table.
+A library that is unknown, or whose functions have been renamed, matches no line of the table. All use of
+asyncio's private parts is here.
 """
 
 import asyncio
@@ -15,6 +16,8 @@ from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any, NamedTuple
 
 from spillgate.admission.limit.sight import EVENT
+
+running_loop = asyncio._get_running_loop  # None off a loop, where the public function raises, which is slow
 
 
 class Known(NamedTuple):

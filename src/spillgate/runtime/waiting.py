@@ -18,7 +18,7 @@ from spillgate.runtime.driver import Driver
 from spillgate.terms import Refusal
 
 
-class Connection(Protocol):
+class CallerConnection(Protocol):
     """A waiting request's link to its caller. A server that cancels the task on a hang-up needs none."""
 
     def body_size(self) -> int:
@@ -29,7 +29,7 @@ class Connection(Protocol):
 
 
 async def admit(
-    driver: Driver, request: Request, paced: bool, connection: Connection | None = None
+    driver: Driver, request: Request, paced: bool, connection: CallerConnection | None = None
 ) -> Permit | Refusal | None:
     """Offer a request, and wait if it is queued. If `paced`, it is parked while the event loop is behind."""
     now = driver.clock()
@@ -39,7 +39,7 @@ async def admit(
 
 
 async def wait_for_turn(
-    driver: Driver, ticket: Ticket, connection: Connection | None = None
+    driver: Driver, ticket: Ticket, connection: CallerConnection | None = None
 ) -> Permit | Refusal | None:
     """The answer, or None if the ticket was withdrawn because its caller left.
 
@@ -59,11 +59,11 @@ async def wait_for_turn(
             if driver.moves_quickly(ticket):  # most such waits end before they need a timer or a listener
                 driver.pacer(loop).wake_soon(ticket)
                 await _news_of(ticket, loop)
-            while (nap := driver.nap(ticket)) is not None:
+            while (time_to_sleep := driver.time_to_sleep(ticket)) is not None:
                 if connection is not None and not listening:
                     listening = True
                     connection.listen(partial(driver.caller_left, ticket))
-                await _sleep(ticket, nap, loop)
+                await _sleep(ticket, time_to_sleep, loop)
             if not ticket.cleared:
                 return _answer_to(ticket)
             answer = driver.offer(ticket.request, driver.clock(), again=True)

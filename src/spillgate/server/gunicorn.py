@@ -16,9 +16,9 @@ from typing import Any, Self
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from spillgate.extras import needs
-from spillgate.runtime.log import logger
 from spillgate.server.wsgi.middleware import NOT_RUN, RUNNERS, SIZED, SUBSCRIBED, ShedMiddleware, instances
 from spillgate.server.wsgi.threads import AppThread, Threads
+from spillgate.system.log import logger
 
 with needs("gunicorn"):
     from gunicorn.http.wsgi import FileWrapper
@@ -48,7 +48,7 @@ class Worker(ThreadWorker):
             app = ShedMiddleware(app)
         most = max(1, self.cfg.worker_connections // 2)  # each waiter holds one, and health checks need some
         for middleware in instances:
-            middleware.shedder.tuning.bound_queue(most)
+            middleware.shedder.config.bound_queue(most)
         for_work, for_probes = Threads(self.cfg.threads), Threads(PROBE_THREADS)
 
         # gunicorn counts refusals too, so a flood would restart the worker, which then forgets its limit.

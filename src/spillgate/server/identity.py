@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from spillgate.runtime.checks import is_plain_function, require
+from spillgate.config.checks import is_plain_function, require
+from spillgate.config.tenants import bounded, concealed
 from spillgate.runtime.driver import Driver
-from spillgate.runtime.log import Hook
-from spillgate.runtime.tenants import bounded, concealed
+from spillgate.system.log import Hook
 
 S = TypeVar("S")  # an adapter's view of a request
 

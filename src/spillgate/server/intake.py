@@ -7,9 +7,9 @@ from typing import Generic, TypeVar
 
 from spillgate.admission.request import Request
 from spillgate.admission.tenancy.plans import plan_of
-from spillgate.runtime.checks import is_plain_function, require
+from spillgate.config.checks import is_plain_function, require
 from spillgate.runtime.driver import Driver
-from spillgate.runtime.log import Hook
+from spillgate.system.log import Hook
 from spillgate.wire.claims import Claims
 from spillgate.wire.jobs import luck_of
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from spillgate.admission.request import Request
-from spillgate.runtime.checks import require, tier
+from spillgate.config.checks import require, tier
 from spillgate.terms import Criticality
 
 METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "QUERY", "TRACE", "CONNECT"})

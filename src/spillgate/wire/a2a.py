@@ -28,7 +28,7 @@ _REST_CANCEL = re.compile(r"/tasks/[^/]+:cancel$")
 _REST_READ = re.compile(r"/tasks/[^/]+:subscribe$")
 
 
-class Kind(StrEnum):
+class CallKind(StrEnum):
     MESSAGE = "write"
     READ = "read"
     CANCEL = "cancel"
@@ -59,18 +59,18 @@ def state_name(state: str) -> str:
     return state.lower().removeprefix("task_state_").replace("_", "-").replace("cancelled", "canceled")
 
 
-def kind_of(http_method: str, path: str, body: bytes) -> Kind:
+def kind_of(http_method: str, path: str, body: bytes) -> CallKind:
     """Of a request that an A2A client made. When in doubt it is a message, which is never sent twice."""
     path = path.partition("?")[0]
     if http_method == "GET" or _REST_READ.search(path):
-        return Kind.READ
+        return CallKind.READ
     if _REST_CANCEL.search(path):
-        return Kind.CANCEL
+        return CallKind.CANCEL
     method = _method_of(body)
     if method in (b"CancelTask", b"tasks/cancel"):
-        return Kind.CANCEL
+        return CallKind.CANCEL
     reads = method.startswith((b"Get", b"List", b"Subscribe")) or method.endswith((b"/get", b"/resubscribe"))
-    return Kind.READ if reads else Kind.MESSAGE
+    return CallKind.READ if reads else CallKind.MESSAGE
 
 
 def error_details(refusal: Refusal) -> list[dict[str, Any]]:

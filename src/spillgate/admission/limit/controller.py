@@ -37,7 +37,7 @@ class State(Enum):
     DIP = "dip"
 
 
-class Step(NamedTuple):
+class Decision(NamedTuple):
     state: State
     limit: int | None  # None for no limit
     reason: str
@@ -47,7 +47,7 @@ class Step(NamedTuple):
 class Controller:
     def __init__(self, *, enforcing: bool) -> None:
         """Unless it is `enforcing`, its limit binds nothing, so no dip can be made."""
-        self.step = Step(State.OPEN, None, "")
+        self.step = Decision(State.OPEN, None, "")
         self.window = NOTHING
         self.unloaded = 1.0  # the slowdown with no queue, by which the routes' baselines are wrong
         self.trend: Trend  # in WATCH
@@ -61,7 +61,7 @@ class Controller:
         """Whether it is in WATCH, and late requests are being served."""
         return self.step.state is State.WATCH and self.trend.reference is not None
 
-    def review(self, reading: Reading) -> Step:
+    def review(self, reading: Reading) -> Decision:
         sight = reading.sight
         match self.step.state:
             case State.OPEN | State.WATCH | State.HOLD if (
@@ -69,9 +69,9 @@ class Controller:
             ):
                 step = self._begin_holding(reading, reading.in_flight - sight.waiting, IN_SIGHT, sight)
             case State.OPEN | State.WATCH if not reading.late:
-                step = Step(State.OPEN, None, "requests are on time again")
+                step = Decision(State.OPEN, None, "requests are on time again")
             case State.SEEN | State.DIP if sight and sight.refuted:
-                step = Step(State.OPEN, None, "first pieces are no sooner under a limit", mistaken=True)
+                step = Decision(State.OPEN, None, "first pieces are no sooner under a limit", mistaken=True)
             case State.WATCH | State.HOLD if reading.hits_outweigh and not self._may_be_cheaper(reading):
                 step = self._let_go(reading, "most of what a limit would refuse waits for nothing")
             case State.OPEN | State.WATCH if reading.all_late and self._mistakes < MOST_MISTAKES:
@@ -79,7 +79,7 @@ class Controller:
                 step = self._begin_holding(reading, knee, "demand rose, and every request is late")
             case State.OPEN:
                 self.trend, self.window = Trend(reading, GAIN), ALREADY_LATE
-                step = Step(State.WATCH, None, "most requests are late")
+                step = Decision(State.WATCH, None, "most requests are late")
             case State.WATCH:
                 step = self._watch(reading)
             case State.SEEN if self.held.hides_a_queue(reading):
@@ -105,7 +105,7 @@ class Controller:
         self.held.rescale()
         self.unloaded = 1.0
 
-    def _watch(self, reading: Reading) -> Step:
+    def _watch(self, reading: Reading) -> Decision:
         cohort, trend = reading.cohort, self.trend
         # In a stall nothing is served, and no limit would help. With long polls, fresh requests are not slow.
         if cohort.quick_end > 2 and reading.served > 1:
@@ -117,31 +117,33 @@ class Controller:
         level = trend.is_level(reading)
         if level and cohort.complete and cohort.served:
             self.unloaded = max(1.0, cohort.slowdown)
-            return Step(State.OPEN, None, "it is slower, but its backlog is level")
+            return Decision(State.OPEN, None, "it is slower, but its backlog is level")
         if cohort.complete or (cohort.quick_end_known and not level):
             trend.learn(reading, self.window is ALREADY_LATE)
             self.window = trend.next_cohort(reading)
         return self.step
 
-    def _begin_holding(self, reading: Reading, knee: float, reason: str, sight: Sight | None = None) -> Step:
+    def _begin_holding(
+        self, reading: Reading, knee: float, reason: str, sight: Sight | None = None
+    ) -> Decision:
         self.held, self.window = HeldLimit(reading, knee, sight), NOTHING
         return self._holding(reason)
 
-    def _holding(self, reason: str, mistaken: bool = False) -> Step:
+    def _holding(self, reason: str, mistaken: bool = False) -> Decision:
         state = State.SEEN if self.held.in_sight else State.HOLD
-        return Step(state, max(1, round(self.held.limit)) + self.held.extra, reason, mistaken)
+        return Decision(state, max(1, round(self.held.limit)) + self.held.extra, reason, mistaken)
 
-    def _end_of_hold(self, reading: Reading) -> Step | None:
+    def _end_of_hold(self, reading: Reading) -> Decision | None:
         now, cohort, held, latency = reading.now, reading.cohort, self.held, self.held.latency(reading)
         if not held.in_sight and held.was_needless(reading):
             self.unloaded = cohort.slowdown
-            return Step(State.OPEN, None, "its first requests were quicker than most", mistaken=True)
+            return Decision(State.OPEN, None, "its first requests were quicker than most", mistaken=True)
         # While latency is high others may be filling the queue, and they need this process to dip with them.
         calm = CALM_IN_SIGHT if held.in_sight else inf if held.is_slow else CALM
         if now - held.last_busy > calm * latency:
-            return Step(State.OPEN, None, "demand has stayed below the limit")
+            return Decision(State.OPEN, None, "demand has stayed below the limit")
         if now - max(reading.last_end, held.last_pressed) > STALL * latency * max(1.0, 4 / held.limit):
-            return Step(State.OPEN, None, "nothing ends, and the backlog is not growing")
+            return Decision(State.OPEN, None, "nothing ends, and the backlog is not growing")
         two_speeds = cohort.left_out > 0.4 and cohort.quick_end < GAIN * self.unloaded and not held.in_sight
         two_speeds |= reading.overtaken
         if two_speeds and self._mistakes <= MOST_MISTAKES:
@@ -154,13 +156,13 @@ class Controller:
         cohort = reading.cohort
         return self.step.state is State.HOLD and not (cohort.complete and cohort.slowdown > self.unloaded / 2)
 
-    def _let_go(self, reading: Reading, reason: str) -> Step:
+    def _let_go(self, reading: Reading, reason: str) -> Decision:
         limited = self.step.limit is not None
         self.trend, self.unloaded = Trend(reading, self.held.slowdown if limited else GAIN), 1.0
         self.window = self.trend.next_cohort(reading)
-        return Step(State.WATCH, None, reason, limited)
+        return Decision(State.WATCH, None, reason, limited)
 
-    def _hold(self, reading: Reading) -> Step:
+    def _hold(self, reading: Reading) -> Decision:
         held, latency = self.held, self.held.latency(reading)
         held.keep_a_trickle(reading)
         due = held.dips.is_due(reading.wall, latency) and self._enforcing
@@ -171,7 +173,7 @@ class Controller:
         elif held.wants_a_dip(reading) and due and held.measured and not held.doubling:
             held.extra, held.drained, held.measured, self.window = 0, False, not held.dips.unsure, NOTHING
             limit = held.limit_in_a_dip(reading)
-            return Step(State.DIP, max(1, int(limit + 0.4)), "measuring the baseline again")
+            return Decision(State.DIP, max(1, int(limit + 0.4)), "measuring the baseline again")
         elif reading.cohort.complete:
             mistaken = held.learn(reading, self.window)
             self.window = held.next_cohort(reading)
@@ -179,7 +181,7 @@ class Controller:
             return self._holding(IN_SIGHT if held.in_sight else slow, mistaken)
         return self._holding(self.step.reason)
 
-    def _dip(self, reading: Reading) -> Step:
+    def _dip(self, reading: Reading) -> Decision:
         """Wait for the cut to take effect, take a cohort, and restore the limit while that runs."""
         now, cohort, held, latency = reading.now, reading.cohort, self.held, self.held.latency(reading)
         limit = self.step.limit or 1

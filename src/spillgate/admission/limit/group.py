@@ -6,7 +6,7 @@ from math import inf
 
 from spillgate.admission.events import QueueSeen
 from spillgate.admission.lane import Lane
-from spillgate.admission.limit.controller import Controller, State, Step
+from spillgate.admission.limit.controller import Controller, Decision, State
 from spillgate.admission.limit.held import GAIN, SPARE
 from spillgate.admission.limit.readings import ALREADY_LATE, Reading, Sight, Usual, beyond_chance
 from spillgate.admission.limit.route_stats import CHANCE, FEW, LATE, OVERDUE, SURGE, RouteStats
@@ -112,7 +112,7 @@ class Group:
             passed = prompt and _most_are_older(stats, sample.started, overdue)
             self._overtaking += (passed - self._overtaking) / 4
 
-    def review(self, now: float, wall: float) -> Step:
+    def review(self, now: float, wall: float) -> Decision:
         usual = self._usual(now)
         self.service_time = usual.service_time
         self.next_review = now + usual.service_time / (4 + 4 * usual.spread**2)

@@ -11,7 +11,7 @@ from math import inf
 
 from spillgate.admission.events import LimitChanged, LookWanted, QueueSeen
 from spillgate.admission.lane import Lane, Route
-from spillgate.admission.limit.controller import State, Step
+from spillgate.admission.limit.controller import Decision, State
 from spillgate.admission.limit.first_pieces import FirstPieces
 from spillgate.admission.limit.group import Group
 from spillgate.admission.limit.in_force import HARD_CAP, Basis, Limit
@@ -182,7 +182,7 @@ class Learner:
 
     def set_free(self, watch: RouteWatch, group: Group, now: float, reason: str = "") -> None:
         if reason and len(group.members) == 1:
-            self._announce(group, Step(State.OPEN, None, reason))
+            self._announce(group, Decision(State.OPEN, None, reason))
         self.leave(watch, group)
         stats = watch.stats
         stats.forget_lateness()
@@ -236,7 +236,7 @@ class Learner:
             group.logged = True
             self._scheduler.outbox.append(replace(lane.bottleneck, limit=lane.limit.value))
 
-    def _report(self, group: Group, before: Step, step: Step) -> None:
+    def _report(self, group: Group, before: Decision, step: Decision) -> None:
         if step.mistaken and self._scheduler.recorder is not None:
             self._scheduler.recorder.lanes[self._name].false["experiment"] += group.lane.refused
         if step.mistaken or (before.state is State.DIP and step.state is not State.DIP):
@@ -245,7 +245,7 @@ class Learner:
         if (step.state, step.reason) != (before.state, before.reason) or step.state is State.DIP:
             self._announce(group, step)
 
-    def _announce(self, group: Group, step: Step) -> None:
+    def _announce(self, group: Group, step: Decision) -> None:
         if step.limit != group.announced:
             routes = [watch.route for watch in self.members(group)]
             old = group.announced or sum(sum(route.running) for route in routes)

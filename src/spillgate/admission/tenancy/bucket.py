@@ -1,4 +1,4 @@
-"""One tenant's allowance of one resource: a token bucket that may go into debt.
+"""One tenant's rate_limit of one resource: a token bucket that may go into debt.
 
 What work costs is known only afterwards, so a request is admitted while anything is left, and the debt is
 repaid before the next. Meanwhile each running request has its likely cost set aside, or all that arrive
@@ -11,7 +11,7 @@ for, and takes a part of the balance and of the rate in proportion to the asking
 from math import exp, inf
 from typing import NamedTuple
 
-from spillgate.admission.tenancy.plans import Allowance
+from spillgate.admission.tenancy.plans import RateLimit
 from spillgate.admission.tenancy.prices import GUESS, SMOOTHING
 
 EXCHANGE = 0.5  # seconds between a fleet's exchanges
@@ -20,20 +20,20 @@ SLIGHT = 0.1  # of the burst
 DEMAND_MEMORY = 3.0  # seconds
 
 
-class Report(NamedTuple):
+class UsageReport(NamedTuple):
     tenant: str
     resource: str
-    allowance: Allowance
+    rate_limit: RateLimit
     used: float
     asked: int  # requests
 
 
-class Statement(NamedTuple):
+class FleetBalance(NamedTuple):
     balance: float
     demand: float  # the fleet's requests, fading over DEMAND_MEMORY
 
 
-class Bucket:
+class TokenBucket:
     __slots__ = (
         "_billed",
         "_demand",
@@ -45,17 +45,17 @@ class Bucket:
         "_tokens",
         "_unreported",
         "_updated",
-        "allowance",
         "asked",
         "drain",
         "held",
         "most_room",
         "outage",
+        "rate_limit",
         "unpriced",
     )
 
-    def __init__(self, allowance: Allowance, share: float, most_room: float, now: float) -> None:
-        self.allowance = allowance
+    def __init__(self, rate_limit: RateLimit, share: float, most_room: float, now: float) -> None:
+        self.rate_limit = rate_limit
         self.drain = 0  # used a second: for slot-seconds, the slots held
         self.asked = 0  # since the last report
         self.unpriced: dict[str, int] | None = None  # by route: running work whose cost is not known at all
@@ -63,7 +63,7 @@ class Bucket:
         self.most_room = most_room
         self.outage = False  # of the fleet's store
         self._share, self._room = share, min(share, most_room)  # its part of the rate, and of the burst
-        self._tokens = allowance.burst * self._room
+        self._tokens = rate_limit.burst * self._room
         self._updated = now
         self._billed = self._expected = self._unreported = self._demand = 0.0
         self._reported_at = -inf
@@ -71,7 +71,7 @@ class Bucket:
 
     def advance(self, now: float) -> None:
         elapsed, self._updated = now - self._updated, now
-        rate, burst = self.allowance
+        rate, burst = self.rate_limit
         self._unreported += self.drain * elapsed
         if self.outage and self._unreported > 0:  # the store will be told only what has not been earned back
             self._unreported = max(0.0, self._unreported - rate * self._share * elapsed)
@@ -85,12 +85,12 @@ class Bucket:
         """Seconds until something is left, if running work costs what is expected; 0 if it is now."""
         if (left := self.left(now)) > 0:
             return 0.0
-        wait = max(0.001, -left / (self.allowance.rate * self._share))
+        wait = max(0.001, -left / (self.rate_limit.rate * self._share))
         if self._fleet_balance is None:
             return wait
         # The next exchange spreads this process's debt over the fleet.
         owed = self._unreported + self.held - self._fleet_balance
-        return max(min(wait, EXCHANGE), owed / self.allowance.rate)
+        return max(min(wait, EXCHANGE), owed / self.rate_limit.rate)
 
     def spend(self, amount: float, now: float) -> None:
         self.advance(now)
@@ -106,7 +106,7 @@ class Bucket:
     def may_be_spent(self, route: str, now: float) -> bool:
         """Whether the route's unpriced work may well use all that is left."""
         count = self.unpriced.get(route, 0) if self.unpriced else 0
-        return count > 0 and count * GUESS * self.allowance.burst >= self.left(now)
+        return count > 0 and count * GUESS * self.rate_limit.burst >= self.left(now)
 
     def likely_cost(self, usual: float) -> float:
         """Of work that costs `usual` over all tenants. This tenant's may have been dearer or cheaper."""
@@ -117,20 +117,20 @@ class Bucket:
             self._billed += (billed - self._billed) * SMOOTHING
             self._expected += (usual - self._expected) * SMOOTHING
 
-    def report(self, tenant: str, resource: str, now: float) -> Report | None:
+    def report(self, tenant: str, resource: str, now: float) -> UsageReport | None:
         """None when there is too little news for now."""
         self.advance(now)
         pressing = (
-            self._room < 1 or abs(self._unreported) >= SLIGHT * self.allowance.burst or self._tokens <= 0
+            self._room < 1 or abs(self._unreported) >= SLIGHT * self.rate_limit.burst or self._tokens <= 0
         )
         if not self.has_news or not (pressing or now - self._reported_at >= LAZY):
             return None
-        report = Report(tenant, resource, self.allowance, self._unreported, self.asked)
+        report = UsageReport(tenant, resource, self.rate_limit, self._unreported, self.asked)
         self._demand = self._demand * exp((self._reported_at - now) / DEMAND_MEMORY) + self.asked
         self._unreported, self.asked, self._reported_at = 0.0, 0, now
         return report
 
-    def take_back(self, report: Report) -> None:
+    def take_back(self, report: UsageReport) -> None:
         """The report did not arrive."""
         self._unreported += report.used
 
@@ -138,12 +138,12 @@ class Bucket:
     def has_news(self) -> bool:
         return bool(self.asked or self._unreported or self.drain)
 
-    def settle(self, statement: Statement, now: float) -> None:
+    def settle(self, statement: FleetBalance, now: float) -> None:
         self.advance(now)
         self._share = min(1.0, max(0.001, self._demand) / max(0.001, statement.demand))
         # With plenty left, any process may spend it: a small share must not refuse a tenant within its quota.
         self.outage = False
-        plenty = statement.balance >= self.allowance.burst / 2
+        plenty = statement.balance >= self.rate_limit.burst / 2
         self._room = max(self._share, self.most_room) if plenty else self._share
         self._tokens = statement.balance * self._room - self._unreported
         self._fleet_balance = statement.balance
@@ -151,9 +151,9 @@ class Bucket:
     def lapse(self, now: float, share: float = 1.0) -> None:
         """A share that has long gone unused says nothing."""
         if now - self._reported_at > 2 * LAZY and self._fleet_balance is not None:
-            rested = self._fleet_balance + self.allowance.rate * (now - self._reported_at) - self._unreported
+            rested = self._fleet_balance + self.rate_limit.rate * (now - self._reported_at) - self._unreported
             self._share, self._room = share, min(share, self.most_room)
-            self._tokens = min(self.allowance.burst, rested) * self._room
+            self._tokens = min(self.rate_limit.burst, rested) * self._room
             self._updated, self._fleet_balance = now, None
 
     def cut_off(self, equal_share: float, now: float) -> None:

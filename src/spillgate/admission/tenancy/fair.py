@@ -46,14 +46,14 @@ class FairQueue(Queue[W]):
         "_weight_of",
         "ledger",
         "now",
-        "wronged_at",
+        "starved_at",
     )
 
     def __init__(self, ledger: Ledger, weight_of: Callable[[str | None], float], now: float) -> None:
         super().__init__()
         self.ledger = ledger
         self.now = now  # of the latest event
-        self.wronged_at = -inf  # when a tenant below its share last found the lane full
+        self.starved_at = -inf  # when a tenant below its share last found the lane full
         self._weight_of = weight_of
         self._tiers: dict[int, _Tier[W]] = {}
         self._lines: dict[W, _Line[W]] = {}

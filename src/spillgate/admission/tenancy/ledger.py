@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from math import inf
 
-from spillgate.admission.tenancy.pool import Pool
-from spillgate.admission.tenancy.roster import Roster
+from spillgate.admission.tenancy.lru import LruTable
+from spillgate.admission.tenancy.pool_waits import PoolWaits
 
 CREDIT = 16.0  # in the longest recent holds of a slot, and one more for each slot in use
 FADING = 0.995  # of the longest hold, with each release
@@ -33,13 +33,13 @@ class Account:
         return self.used + self.running * (now - self.updated + self.ledger.horizon) / self.weight
 
 
-Accounts = Roster[tuple["Ledger", str | None], Account]
+Accounts = LruTable[tuple["Ledger", str | None], Account]
 
 
 class Ledger:
     def __init__(self, accounts: Accounts) -> None:
         self.horizon = 0.001
-        self.pool = Pool()
+        self.pool = PoolWaits()
         self._accounts = accounts  # shared by all lanes, so that the bound is one
         self._leader: Account | None = None
         self._top: Account | None = None  # in standing, as the leader is in use

@@ -12,7 +12,7 @@ SLOT_SECONDS, CPU_SECONDS, REQUESTS = "slot_seconds", "cpu_seconds", "requests"
 TOKENS = ("tokens", "input_tokens", "output_tokens")  # which our clients count by themselves
 
 
-class Allowance(NamedTuple):
+class RateLimit(NamedTuple):
     rate: float  # a second
     burst: float
 
@@ -22,7 +22,7 @@ class Plan:
     weight: float = 1.0
     criticality: Criticality = Criticality.CRITICAL
     max_criticality: Criticality = Criticality.CRITICAL_PLUS
-    quotas: Mapping[str, Allowance] = field(default_factory=dict)
+    quotas: Mapping[str, RateLimit] = field(default_factory=dict)
 
 
 PLAIN = Plan()

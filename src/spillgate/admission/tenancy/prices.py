@@ -5,12 +5,19 @@ anything. Each is then counted as a quarter of the burst, so a tenant has at mos
 and the rest wait for the first bill. That guess is never charged, and holds back no other route.
 """
 
+from bisect import insort
 from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Generic, TypeVar
+
+from spillgate.admission.request import Request, Waiter
 
 SMOOTHING = 1 / 8
 GUESS = 1 / 4  # of a burst
 FREE = 4  # answers that cost nothing, after which a route is taken to be free
 MOST_PRICES = 8192
+
+W = TypeVar("W", bound=Waiter)
 
 
 def next_look_at_price(waited: float) -> float:
@@ -19,7 +26,7 @@ def next_look_at_price(waited: float) -> float:
 
 
 @dataclass(slots=True, eq=False)
-class Tab:
+class Reservation:
     """One piece of work's dealings with its tenant's quotas, by resource."""
 
     route: str
@@ -56,3 +63,28 @@ class Prices:
             self._usual.clear()
         self._usual[route, resource] = usual, count
         return usual
+
+
+def _key(request: Request) -> tuple[str | None, str, str]:
+    return request.tenant, request.lane, request.route
+
+
+class QuotaLines(Generic[W]):
+    """Requests that wait for their tenant's quota, in the order in which they came: one line a route."""
+
+    def __init__(self) -> None:
+        self._lines: dict[tuple[str | None, str, str], list[W]] = {}
+
+    def add(self, waiter: W) -> None:
+        insort(self._lines.setdefault(_key(waiter.request), []), waiter, key=attrgetter("since"))
+
+    def remove(self, waiter: W) -> None:
+        line = self._lines[_key(waiter.request)]
+        line.remove(waiter)
+        if not line:
+            del self._lines[_key(waiter.request)]
+
+    def first(self, request: Request) -> W | None:
+        """Of the line that this request is in, or would join."""
+        line = self._lines.get(_key(request)) if self._lines else None
+        return line[0] if line else None

@@ -3,23 +3,23 @@
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
-from spillgate.admission.tenancy.bucket import Bucket, Report, Statement
+from spillgate.admission.tenancy.bucket import FleetBalance, TokenBucket, UsageReport
+from spillgate.admission.tenancy.lru import MOST_IDLE, LruTable
 from spillgate.admission.tenancy.plans import ANONYMOUS, CPU_SECONDS, REQUESTS, SLOT_SECONDS, Plan, plan_of
-from spillgate.admission.tenancy.prices import Prices, Tab
-from spillgate.admission.tenancy.roster import MOST_IDLE, Roster
+from spillgate.admission.tenancy.prices import Prices, Reservation
 
 
-class Purse:
+class BucketSet:
     __slots__ = ("buckets", "plan", "running", "tenant")
 
     def __init__(self, tenant: str) -> None:
         self.tenant = tenant
         self.plan: Plan | None = None
-        self.buckets: dict[str, Bucket] = {}
+        self.buckets: dict[str, TokenBucket] = {}
         self.running = 0
 
 
-_NOBODY: tuple[object, str | None, Purse | None] = None, None, None
+_NOBODY: tuple[object, str | None, BucketSet | None] = None, None, None
 
 
 class Quotas:
@@ -30,48 +30,50 @@ class Quotas:
         self.processes = 1.0  # in the fleet, as last heard
         self.most_room = 1.0  # of a burst: what this process may spend before the others hear of it
         self._prices = Prices()
-        self.news: OrderedDict[str, Purse] = OrderedDict()
-        self._purses: Roster[str, Purse] = Roster()
-        self._last = _NOBODY  # that was looked up, since one decision asks for the same purse several times
+        self.news: OrderedDict[str, BucketSet] = OrderedDict()
+        self._bucket_sets: LruTable[str, BucketSet] = LruTable()
+        self._last = (
+            _NOBODY  # that was looked up, since one decision asks for the same bucket_set several times
+        )
 
-    def purse_of(self, tenant: str | None, now: float) -> Purse | None:
-        plans, last_tenant, purse = self._last
+    def bucket_set_of(self, tenant: str | None, now: float) -> BucketSet | None:
+        plans, last_tenant, bucket_set = self._last
         if tenant != last_tenant or plans is not self.plans:
-            purse = self._find_purse(tenant, now)
-            self._last = self.plans, tenant, purse
-        return purse
+            bucket_set = self._find_bucket_set(tenant, now)
+            self._last = self.plans, tenant, bucket_set
+        return bucket_set
 
-    def _find_purse(self, tenant: str | None, now: float) -> Purse | None:
+    def _find_bucket_set(self, tenant: str | None, now: float) -> BucketSet | None:
         plan, name = plan_of(self.plans, tenant), tenant or ANONYMOUS
         if not plan.quotas:
             return None
-        if (purse := self._purses.get(name)) is None:
-            purse = Purse(name)
-            self._purses.rest(name, purse)
-        if purse.plan is not plan:
-            self._follow(purse, plan, now)
+        if (bucket_set := self._bucket_sets.get(name)) is None:
+            bucket_set = BucketSet(name)
+            self._bucket_sets.rest(name, bucket_set)
+        if bucket_set.plan is not plan:
+            self._follow(bucket_set, plan, now)
         if self.in_fleet and name not in self.news:
-            self.news[name] = purse
+            self.news[name] = bucket_set
             if len(self.news) > 2 * MOST_IDLE:
                 self.news.popitem(last=False)
-        return purse
+        return bucket_set
 
-    def _follow(self, purse: Purse, plan: Plan, now: float) -> None:
+    def _follow(self, bucket_set: BucketSet, plan: Plan, now: float) -> None:
         """A change of plan keeps what is owed."""
-        old, purse.plan, purse.buckets = purse.buckets, plan, {}
-        for resource, allowance in plan.quotas.items():
+        old, bucket_set.plan, bucket_set.buckets = bucket_set.buckets, plan, {}
+        for resource, rate_limit in plan.quotas.items():
             share = 1 / self.processes if self.cut_off else 1.0
-            bucket = purse.buckets[resource] = old.get(resource) or Bucket(
-                allowance, share, self.most_room, now
+            bucket = bucket_set.buckets[resource] = old.get(resource) or TokenBucket(
+                rate_limit, share, self.most_room, now
             )
             bucket.advance(now)
-            bucket.allowance = allowance
-            bucket.drain = purse.running if resource == SLOT_SECONDS else 0
+            bucket.rate_limit = rate_limit
+            bucket.drain = bucket_set.running if resource == SLOT_SECONDS else 0
 
     def wait(self, tenant: str | None, asking: bool, now: float) -> float:
         """Seconds until the tenant is within all of its quotas; 0 if it is now."""
-        purse, longest = self.purse_of(tenant, now), 0.0
-        for bucket in purse.buckets.values() if purse else ():
+        bucket_set, longest = self.bucket_set_of(tenant, now), 0.0
+        for bucket in bucket_set.buckets.values() if bucket_set else ():
             if self.cut_off:
                 bucket.cut_off(1 / self.processes, now)
             elif self.in_fleet:
@@ -82,125 +84,139 @@ class Quotas:
 
     def awaits_price(self, tenant: str | None, route: str, now: float) -> bool:
         """Whether a request must wait to learn what those before it cost."""
-        purse = self.purse_of(tenant, now)
-        return purse is not None and any(each.may_be_spent(route, now) for each in purse.buckets.values())
+        bucket_set = self.bucket_set_of(tenant, now)
+        return bucket_set is not None and any(
+            each.may_be_spent(route, now) for each in bucket_set.buckets.values()
+        )
 
-    def left(self, tenant: str | None, resource: str, tab: Tab | None, now: float) -> float | None:
-        """What the work with this tab may still use. None if there is no such quota."""
+    def left(
+        self, tenant: str | None, resource: str, reservation: Reservation | None, now: float
+    ) -> float | None:
+        """What the work with this reservation may still use. None if there is no such quota."""
         if (bucket := self._bucket(tenant, resource, now)) is None:
             return None
-        return max(0.0, bucket.left(now) + (tab.reserved.get(resource, 0.0) if tab else 0.0))
+        return max(0.0, bucket.left(now) + (reservation.reserved.get(resource, 0.0) if reservation else 0.0))
 
-    def _bucket(self, tenant: str | None, resource: str, now: float) -> Bucket | None:
-        purse = self.purse_of(tenant, now)
-        return None if purse is None else purse.buckets.get(resource)
+    def _bucket(self, tenant: str | None, resource: str, now: float) -> TokenBucket | None:
+        bucket_set = self.bucket_set_of(tenant, now)
+        return None if bucket_set is None else bucket_set.buckets.get(resource)
 
     def count(self, tenant: str | None, now: float) -> None:
         if bucket := self._bucket(tenant, REQUESTS, now):
             bucket.spend(1, now)
 
-    def bill(self, tenant: str | None, resource: str, amount: float, tab: Tab | None, now: float) -> None:
+    def bill(
+        self, tenant: str | None, resource: str, amount: float, reservation: Reservation | None, now: float
+    ) -> None:
         """What was set aside for the work is used up first."""
         if (bucket := self._bucket(tenant, resource, now)) is None:
             return
         bucket.spend(amount, now)
-        if tab is not None and tab.closed:
-            bucket.learn_cost(amount, self._prices.learn(tab.route, resource, amount, late=True))
-        elif tab is not None:
-            tab.billed[resource] = tab.billed.get(resource, 0.0) + amount
-            _set_aside(bucket, resource, tab, max(0.0, tab.reserved.get(resource, 0.0) - amount), now)
+        if reservation is not None and reservation.closed:
+            bucket.learn_cost(amount, self._prices.learn(reservation.route, resource, amount, late=True))
+        elif reservation is not None:
+            reservation.billed[resource] = reservation.billed.get(resource, 0.0) + amount
+            _set_aside(
+                bucket, resource, reservation, max(0.0, reservation.reserved.get(resource, 0.0) - amount), now
+            )
 
-    def reserve(self, tenant: str | None, resource: str, amount: float, tab: Tab, now: float) -> None:
+    def reserve(
+        self, tenant: str | None, resource: str, amount: float, reservation: Reservation, now: float
+    ) -> None:
         """The work's own estimate of what it has yet to use replaces ours."""
-        if (bucket := self._bucket(tenant, resource, now)) is not None and not tab.closed:
-            _stop_guessing(bucket, resource, tab)
-            _set_aside(bucket, resource, tab, amount, now)
+        if (bucket := self._bucket(tenant, resource, now)) is not None and not reservation.closed:
+            _stop_guessing(bucket, resource, reservation)
+            _set_aside(bucket, resource, reservation, amount, now)
 
-    def start(self, purse: Purse, now: float) -> None:
+    def start(self, bucket_set: BucketSet, now: float) -> None:
         """Work has taken a slot."""
-        purse.running += 1
-        self._purses.pin(purse.tenant, purse)
-        if bucket := purse.buckets.get(SLOT_SECONDS):
+        bucket_set.running += 1
+        self._bucket_sets.pin(bucket_set.tenant, bucket_set)
+        if bucket := bucket_set.buckets.get(SLOT_SECONDS):
             bucket.advance(now)
             bucket.drain += 1
 
-    def stop(self, purse: Purse, now: float) -> None:
-        self.purse_of(purse.tenant, now)
-        if bucket := purse.buckets.get(SLOT_SECONDS):
+    def stop(self, bucket_set: BucketSet, now: float) -> None:
+        self.bucket_set_of(bucket_set.tenant, now)
+        if bucket := bucket_set.buckets.get(SLOT_SECONDS):
             bucket.advance(now)
             bucket.drain -= 1
-        purse.running -= 1
-        if not purse.running:
-            self._purses.rest(purse.tenant, purse)
+        bucket_set.running -= 1
+        if not bucket_set.running:
+            self._bucket_sets.rest(bucket_set.tenant, bucket_set)
 
-    def refund(self, purse: Purse, seconds: float, now: float) -> None:
+    def refund(self, bucket_set: BucketSet, seconds: float, now: float) -> None:
         """Its work has spent this much of its time in a slot waiting."""
-        if bucket := purse.buckets.get(SLOT_SECONDS):
+        if bucket := bucket_set.buckets.get(SLOT_SECONDS):
             bucket.spend(-seconds, now)
 
-    def open_tab(self, purse: Purse, tab: Tab, now: float) -> None:
-        tab.closed = False
-        for resource, bucket in purse.buckets.items():
+    def open_reservation(self, bucket_set: BucketSet, reservation: Reservation, now: float) -> None:
+        reservation.closed = False
+        for resource, bucket in bucket_set.buckets.items():
             # The rate pays for as many slots as they run.
-            if resource == REQUESTS or (resource == SLOT_SECONDS and bucket.drain <= bucket.allowance.rate):
+            if resource == REQUESTS or (resource == SLOT_SECONDS and bucket.drain <= bucket.rate_limit.rate):
                 continue
-            if (usual := self._prices.usual(tab.route, resource)) is not None:
-                _set_aside(bucket, resource, tab, bucket.likely_cost(usual), now)
+            if (usual := self._prices.usual(reservation.route, resource)) is not None:
+                _set_aside(bucket, resource, reservation, bucket.likely_cost(usual), now)
             elif resource != CPU_SECONDS:  # which is billed as it is used, and no faster
-                tab.unpriced.add(resource)
-                bucket.count_unpriced(tab.route, 1)
+                reservation.unpriced.add(resource)
+                bucket.count_unpriced(reservation.route, 1)
 
-    def note_subscribed(self, tenant: str | None, tab: Tab, now: float) -> None:
+    def note_subscribed(self, tenant: str | None, reservation: Reservation, now: float) -> None:
         """It holds no slot from now on, and its bill may never come, so nobody should wait for that."""
-        purse = self.purse_of(tenant, now)
-        for resource, bucket in purse.buckets.items() if purse else ():
-            _stop_guessing(bucket, resource, tab)
+        bucket_set = self.bucket_set_of(tenant, now)
+        for resource, bucket in bucket_set.buckets.items() if bucket_set else ():
+            _stop_guessing(bucket, resource, reservation)
             if resource == SLOT_SECONDS:
-                _set_aside(bucket, resource, tab, 0.0, now)
+                _set_aside(bucket, resource, reservation, 0.0, now)
 
-    def close_tab(self, tenant: str | None, tab: Tab, served: bool, held: float, now: float) -> None:
+    def close_reservation(
+        self, tenant: str | None, reservation: Reservation, served: bool, held: float, now: float
+    ) -> None:
         """`held` is for how long it had a slot."""
-        purse, tab.closed = self.purse_of(tenant, now), True
-        for resource, bucket in purse.buckets.items() if purse else ():
-            _stop_guessing(bucket, resource, tab)
-            _set_aside(bucket, resource, tab, 0.0, now)
-            billed = tab.billed.pop(resource, held * served if resource == SLOT_SECONDS else 0.0)
+        bucket_set, reservation.closed = self.bucket_set_of(tenant, now), True
+        for resource, bucket in bucket_set.buckets.items() if bucket_set else ():
+            _stop_guessing(bucket, resource, reservation)
+            _set_aside(bucket, resource, reservation, 0.0, now)
+            billed = reservation.billed.pop(resource, held * served if resource == SLOT_SECONDS else 0.0)
             if resource != REQUESTS and (served or billed):  # an error that cost nothing says nothing
-                bucket.learn_cost(billed, self._prices.learn(tab.route, resource, billed))
+                bucket.learn_cost(billed, self._prices.learn(reservation.route, resource, billed))
 
     def forget_running(self) -> None:
-        self._purses, self.news = Roster(), OrderedDict()
+        self._bucket_sets, self.news = LruTable(), OrderedDict()
         self._last = _NOBODY
 
-    def collect(self, count: int, now: float) -> list[tuple[Bucket, Report]]:
-        """The reports that are due from the next `count` purses with news."""
+    def collect(self, count: int, now: float) -> list[tuple[TokenBucket, UsageReport]]:
+        """The reports that are due from the next `count` bucket_sets with news."""
         reports, self._last = [], _NOBODY
         for _ in range(min(count, len(self.news))):
-            name, purse = self.news.popitem(last=False)
-            for resource, bucket in purse.buckets.items():
+            name, bucket_set = self.news.popitem(last=False)
+            for resource, bucket in bucket_set.buckets.items():
                 if (report := bucket.report(name, resource, now)) is not None:
                     reports.append((bucket, report))
                 if bucket.has_news:
-                    self.news[name] = purse
+                    self.news[name] = bucket_set
         return reports
 
     def settle(
-        self, buckets: Sequence[Bucket], statements: Sequence[Statement], processes: float, now: float
+        self, buckets: Sequence[TokenBucket], statements: Sequence[FleetBalance], processes: float, now: float
     ) -> None:
         self.cut_off, self.processes = False, max(1.0, processes)
         for bucket, statement in zip(buckets, statements, strict=True):
             bucket.settle(statement, now)
 
 
-def _stop_guessing(bucket: Bucket, resource: str, tab: Tab) -> None:
-    if resource in tab.unpriced:
-        tab.unpriced.remove(resource)
-        bucket.count_unpriced(tab.route, -1)
+def _stop_guessing(bucket: TokenBucket, resource: str, reservation: Reservation) -> None:
+    if resource in reservation.unpriced:
+        reservation.unpriced.remove(resource)
+        bucket.count_unpriced(reservation.route, -1)
 
 
-def _set_aside(bucket: Bucket, resource: str, tab: Tab, amount: float, now: float) -> None:
-    """Make this the amount that is set aside for the tab."""
-    change, tab.reserved[resource] = amount - tab.reserved.get(resource, 0.0), amount
+def _set_aside(
+    bucket: TokenBucket, resource: str, reservation: Reservation, amount: float, now: float
+) -> None:
+    """Make this the amount that is set aside for the reservation."""
+    change, reservation.reserved[resource] = amount - reservation.reserved.get(resource, 0.0), amount
     if resource == SLOT_SECONDS:  # those are spent as the work runs
         bucket.held = max(0.0, bucket.held + change)
     elif change:

@@ -1,12 +1,12 @@
 """The HTML report of a check."""
 
-from spillgate.lab.charts import GREEN, Series, line_chart
-from spillgate.lab.check.verdicts import Outcome
-from spillgate.lab.load_report import OFFERED, all_served, timeline_chart
-from spillgate.lab.page import Chart, Table, render_page
+from spillgate.lab.check.verdicts import CheckResult
+from spillgate.lab.load.report import OFFERED, all_served, timeline_chart
+from spillgate.lab.report.charts import GREEN, Series, line_chart
+from spillgate.lab.report.page import Chart, Table, render_page
 
 
-def check_report(outcome: Outcome, url: str) -> str:
+def check_report(outcome: CheckResult, url: str) -> str:
     survey, run = outcome.trial.survey, outcome.trial.run
     points = sorted((each.offered, each.throughput) for each in survey.points)
     series = [all_served(points[-1][0]), Series("answered", points, GREEN)]

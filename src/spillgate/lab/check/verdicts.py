@@ -9,9 +9,9 @@ import numpy as np
 
 from spillgate.admission.limit.held import GAIN
 from spillgate.lab.check.trial import HEALTH, LOAD, Trial
-from spillgate.lab.page import Table
 from spillgate.lab.records import Fate, Record, Run
-from spillgate.lab.tables import duration, number, percent
+from spillgate.lab.report.page import Table
+from spillgate.lab.report.tables import duration, number, percent
 
 QUICK_REFUSAL = 0.1  # seconds
 OBJECTIVE, OBJECTIVE_MARGIN = 3.0, 0.1  # times the unloaded p95, and seconds on top
@@ -31,13 +31,13 @@ class Verdict:
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class CheckResult:
     trial: Trial
     verdicts: list[Verdict]
     refusal_cost: float | None  # the time of a quick refusal, over that of a success with no load
 
     @classmethod
-    def of(cls, trial: Trial, objective: float | None) -> "Outcome":
+    def of(cls, trial: Trial, objective: float | None) -> "CheckResult":
         if trial.run is None:
             return cls(trial, [], None)
         start, end = trial.flood

@@ -6,14 +6,14 @@ from math import inf
 from typing import Any
 
 from spillgate.files.reading import InputError
-from spillgate.lab.page import Table
 from spillgate.lab.records import Summary
+from spillgate.lab.report.page import Table
+from spillgate.lab.report.tables import summary_table
 from spillgate.lab.sim.engine import ROUND_TRIP, run
 from spillgate.lab.sim.result import Result
 from spillgate.lab.sim.scenario import Scenario
 from spillgate.lab.sim.search import fair_cap
 from spillgate.lab.sim.workload import MAX_REQUESTS, draw
-from spillgate.lab.tables import summary_table
 
 
 @dataclass(frozen=True, slots=True)

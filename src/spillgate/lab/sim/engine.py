@@ -21,7 +21,7 @@ from spillgate.admission.request import Request
 from spillgate.backoff.call import Attempt, LocalRefusal
 from spillgate.files.reading import InputError
 from spillgate.lab.behaviour import Behaviour
-from spillgate.lab.sim.replicas import Balancer, Replica
+from spillgate.lab.sim.replicas import RandomBalancer, Replica
 from spillgate.lab.sim.result import ERROR, NO_ANSWER, REFUSED, SERVED, Result
 from spillgate.lab.sim.retries import Retries
 from spillgate.lab.sim.scenario import Change
@@ -47,7 +47,7 @@ class _Engine:
         self._workload = workload
         self._routes = scenario.routes
         self._cap = cap
-        self._balancer = Balancer(scenario, workload.seed, guarded=cap is None)
+        self._balancer = RandomBalancer(scenario, workload.seed, guarded=cap is None)
         self._chance = Random(f"hangs {workload.seed}").random
         self._hangs = [[c for c in scenario.changes if c.hang and c.route == r.name] for r in self._routes]
         self._random = np.random.default_rng(workload.seed)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from spillgate.files.models import read_toml
 from spillgate.files.reading import InputError, suggest
-from spillgate.lab.sim.scenario import Route, Scenario
+from spillgate.lab.sim.scenario import RouteSpec, Scenario
 
 MAX_BYTES = 1_000_000
 
@@ -28,7 +28,7 @@ def read_scenario(path: Path) -> Scenario:
     return scenario.model_copy(update={"routes": [_anchored(r, path.parent) for r in scenario.routes]})
 
 
-def _anchored(route: Route, folder: Path) -> Route:
+def _anchored(route: RouteSpec, folder: Path) -> RouteSpec:
     if route.trace is None:
         return route
     trace = route.trace.model_copy(update={"file": folder / route.trace.file})

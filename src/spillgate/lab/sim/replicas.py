@@ -18,7 +18,7 @@ class Replica:
     in_flight: int = 0
 
 
-class Balancer:
+class RandomBalancer:
     def __init__(self, scenario: Scenario, seed: int, *, guarded: bool) -> None:
         spec, clocks = scenario.replicas, Random(f"clocks {seed}")
         self._guarded = guarded

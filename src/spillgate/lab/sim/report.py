@@ -7,12 +7,12 @@ from math import inf
 
 import numpy as np
 
-from spillgate.lab.charts import AMBER, BLUE, GREEN, GREY, PURPLE, RED, Series, line_chart
-from spillgate.lab.page import Chart, render_page
 from spillgate.lab.records import Summary
+from spillgate.lab.report.charts import AMBER, BLUE, GREEN, GREY, PURPLE, RED, Series, line_chart
+from spillgate.lab.report.page import Chart, render_page
+from spillgate.lab.report.tables import duration, milliseconds, number
 from spillgate.lab.sim.comparison import Comparison, Contender
 from spillgate.lab.sim.result import Result
-from spillgate.lab.tables import duration, milliseconds, number
 
 SLICES = 60
 TIME = "time (s)"

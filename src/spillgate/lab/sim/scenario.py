@@ -70,7 +70,7 @@ class Trace(Model):
     day_first: bool | None = None  # needed only where dates such as 01/02/2024 can be read both ways
 
 
-class Route(Model):
+class RouteSpec(Model):
     """One stream of requests. Streams with the same path are one route to the shedder."""
 
     name: str = Field(min_length=1, max_length=100)
@@ -156,14 +156,16 @@ class Scenario(Model):
     measure_from: Moment = 0.0
     bottlenecks: dict[str, Bottleneck] = Field(default_factory=dict, max_length=MAX_ROUTES)
     replicas: Replicas = Replicas()
-    routes: list[Route] = Field(min_length=1, max_length=MAX_ROUTES)
+    routes: list[RouteSpec] = Field(min_length=1, max_length=MAX_ROUTES)
     changes: list[Change] = Field(default_factory=list, max_length=MAX_CHANGES)
 
     @model_validator(mode="after")
     def _names_exist(self) -> Self:
         if self.measure_from >= self.duration:
             raise ValueError("measure_from must be less than duration")
-        parts: list[tuple[str, Route | Change]] = [(f"routes[{n}]", r) for n, r in enumerate(self.routes, 1)]
+        parts: list[tuple[str, RouteSpec | Change]] = [
+            (f"routes[{n}]", r) for n, r in enumerate(self.routes, 1)
+        ]
         parts += [(f"changes[{n}]", change) for n, change in enumerate(self.changes, 1)]
         for where, part in parts:
             if part.bottleneck is not None and part.bottleneck not in self.bottlenecks:

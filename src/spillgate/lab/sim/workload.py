@@ -6,7 +6,7 @@ from math import log1p, sqrt
 import numpy as np
 
 from spillgate.files.reading import InputError
-from spillgate.lab.sim.scenario import Change, Route, Scenario
+from spillgate.lab.sim.scenario import Change, RouteSpec, Scenario
 from spillgate.lab.sim.trace import Floats, read_trace
 
 MAX_REQUESTS = 10_000_000
@@ -79,7 +79,7 @@ def lognormal(spread: float, count: int, random: np.random.Generator) -> Floats:
 
 
 def _arrivals(
-    route: Route, changes: list[Change], duration: float, room: int, random: np.random.Generator
+    route: RouteSpec, changes: list[Change], duration: float, room: int, random: np.random.Generator
 ) -> tuple[Floats, Floats | float]:
     """Times of arrival, and any work that a trace adds to each."""
     if route.trace is not None:

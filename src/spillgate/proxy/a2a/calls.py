@@ -19,7 +19,7 @@ from spillgate.proxy.hop import Hop, Reader, Setup, is_event_stream
 from spillgate.proxy.upstreams import BROKEN, Upstream
 from spillgate.runtime.serving import Serving
 from spillgate.server.a2a.guard import Admitted, AgentCall, AgentGuard, ServerRequest, Terms
-from spillgate.server.a2a.http import HttpCall
+from spillgate.server.a2a.http import HttpBinding
 from spillgate.server.asgi.answers import reporting_load
 from spillgate.server.asgi.exchange import Exchange, promising_nothing
 from spillgate.server.asgi.middleware import ShedMiddleware
@@ -30,17 +30,17 @@ from spillgate.terms import Outcome
 from spillgate.wire.a2a import PAUSED
 from spillgate.wire.a2a_calls import EXTENDED_CARD, AgentRequest, is_running, report_in
 from spillgate.wire.claims import CLAIM_HEADERS
-from spillgate.wire.events import DocumentReader
 from spillgate.wire.forwarding import asking_for_readable
 from spillgate.wire.refusals import Headers
 from spillgate.wire.replies import GATEWAY_FAILURES, REFUSALS
+from spillgate.wire.streams import DocumentReader
 
 SEARCH = 5.0  # seconds for the upstreams to say which of them holds a task
 
 _NOT_FOR_POLLS = (b"accept", b"content-", b"idempotency-", b"if-", b"last-event-id", *CLAIM_HEADERS)
 
 
-class _Caller(HttpCall):
+class _Caller(HttpBinding):
     """The guard's binding, and also the context of its call."""
 
     is_the_agents = True

@@ -20,12 +20,12 @@ from a2a.types import Message, Task, TaskStatusUpdateEvent
 from spillgate import a2a_sdk
 from spillgate.admission.lane import Ticket
 from spillgate.runtime.driver import Driver
-from spillgate.runtime.log import logger
+from spillgate.runtime.refused_calls import RefusedCalls
 from spillgate.runtime.serving import Serving
-from spillgate.runtime.setbacks import Setbacks
 from spillgate.runtime.waiting import wait_for_turn
 from spillgate.server.a2a.guard import Admitted
 from spillgate.server.agents import GUARDED
+from spillgate.system.log import logger
 from spillgate.terms import Outcome, Reason, Refusal, Refused
 from spillgate.wire.a2a import EXTENSION_URI, PAUSED, TERMINAL
 from spillgate.wire.failures import failure_fields, failure_text
@@ -51,7 +51,7 @@ class Execution:
         self._driver = driver
         self._permit = admitted.permit
         self._serving = Serving(driver, *admitted)
-        self._setbacks = Setbacks()
+        self._refused_calls = RefusedCalls()
         self._lines = lines
         self._line: Line | None = None
         self._cancel = cancel
@@ -90,7 +90,7 @@ class Execution:
         serving.begin(asyncio.current_task(), None)
         limit = asyncio.timeout(serving.time_left if self._cancel else None)
         try:
-            with self._setbacks:
+            with self._refused_calls:
                 async with limit:
                     waits = self._permit.route is None
                     await self._take_slot()
@@ -106,7 +106,7 @@ class Execution:
             elif not isinstance(error, Exception):
                 serving.count_as(Outcome.DECLINED)  # a task that its caller cancels is no sign of load
                 raise
-            elif (cause := self._setbacks.cause_of_failure(error, serving)) is None:
+            elif (cause := self._refused_calls.cause_of_failure(error, serving)) is None:
                 raise
             else:
                 if serving.escaped is None:  # it may be a fault of its own, which the SDK would have logged
@@ -133,7 +133,9 @@ class Execution:
             # Some executors wait for the input without returning.
             self._driver.release(self._permit)
         # Frameworks report a failure while they are handling its exception.
-        if state == "failed" and (cause := self._setbacks.cause_of_failure(sys.exception(), self._serving)):
+        if state == "failed" and (
+            cause := self._refused_calls.cause_of_failure(sys.exception(), self._serving)
+        ):
             return _explained(event, cause)
         return event
 

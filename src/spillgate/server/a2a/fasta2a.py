@@ -20,9 +20,8 @@ import fasta2a
 from fasta2a.broker import InMemoryBroker
 
 from spillgate.runtime.detached import detach
-from spillgate.runtime.escapes import outcome_of
+from spillgate.runtime.refused_calls import RefusedCalls, outcome_of
 from spillgate.runtime.serving import Serving
-from spillgate.runtime.setbacks import Setbacks
 from spillgate.server.a2a.guard import MESSAGES, AgentCall, AgentGuard, binding_of
 from spillgate.server.a2a.http import EXCHANGE
 from spillgate.server.handover import Handover
@@ -56,7 +55,7 @@ def guard_task_manager(manager: Any, guard: AgentGuard) -> None:
 @dataclass(eq=False)
 class _Running:
     work: Serving
-    setbacks: Setbacks
+    refused_calls: RefusedCalls
     note: dict[str, Any] | None = None  # the message that says why it failed
 
 
@@ -129,8 +128,8 @@ class _Tasks:
         if operation["operation"] != "run" or (detached := self._handover.take(params["id"])) is None:
             await handle(worker, operation)
             return
-        with detached as work, Setbacks() as setbacks:
-            task = self._running[params["id"]] = _Running(cast(Serving, work), setbacks)
+        with detached as work, RefusedCalls() as refused_calls:
+            task = self._running[params["id"]] = _Running(cast(Serving, work), refused_calls)
             limit = asyncio.timeout(work.time_left if self._guard.cancels_late_work else None)
             try:
                 async with limit:
@@ -156,7 +155,9 @@ class _Tasks:
         task = self._running.get(task_id)
         if task is not None and state in TERMINAL and task.note is None:
             task.work.count_as(TERMINAL[state])
-            if state == "failed" and (cause := task.setbacks.cause_of_failure(sys.exception(), task.work)):
+            if state == "failed" and (
+                cause := task.refused_calls.cause_of_failure(sys.exception(), task.work)
+            ):
                 task.note = _note(cause)
                 await self._update_task(task_id, state, new_messages=[task.note])
         return await self._update_task(task_id, state, *more, **options)

@@ -12,7 +12,6 @@ from typing import Any
 
 from starlette.routing import Router
 
-from spillgate.runtime.log import logger
 from spillgate.runtime.shedder import Shedder
 from spillgate.server.a2a.guard import AgentGuard, Terms
 from spillgate.server.a2a.http import RefusalLayer
@@ -21,6 +20,7 @@ from spillgate.server.asgi.answers import send_not_ready
 from spillgate.server.asgi.types import Receive, Scope, Send
 from spillgate.server.http.wrapping import has_a_shedder, routers_under, unfolded
 from spillgate.server.rules import is_readiness
+from spillgate.system.log import logger
 
 GRACE = 20.0  # seconds, within Kubernetes' 30
 STORING = 0.1  # seconds: the SDK stores an execution's last events after it has returned

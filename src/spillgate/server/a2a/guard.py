@@ -4,16 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import inf
 from secrets import token_hex
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from spillgate.admission.lane import Permit, Ticket
 from spillgate.admission.request import DEFAULT_LANE, READS, SUBSCRIPTIONS, Request
 from spillgate.runtime.context import current
 from spillgate.runtime.driver import Driver
-from spillgate.runtime.waiting import admit, wait_for_turn
+from spillgate.runtime.waiting import wait_for_turn
+from spillgate.server.a2a.bindings import Binding, Direct
 from spillgate.server.a2a.http import EXCHANGE
 from spillgate.server.rules import Rule
-from spillgate.terms import Reason, Refusal, Refused
+from spillgate.terms import Reason, Refusal
 from spillgate.wire.claims import Claims
 
 MESSAGES = ("send_message", "send_message_streaming")
@@ -37,41 +38,12 @@ class AgentCall:
     context: Any
 
 
-class Binding(Protocol):
-    """The way by which a call came."""
-
-    def claims(self) -> Claims | None: ...
-
-    async def admit(self, driver: Driver, request: Request, paced: bool) -> Permit | Refusal | None:
-        """None if the caller left meanwhile."""
-
-    def on_hang_up(self, callback: Callable[[], None]) -> None: ...
-
-    async def refuse(self, refusal: Refusal, attempt_id: bytes | None, context: Any) -> NoReturn: ...
-
-
-class Direct:
-    """A call to the agent by code in this process."""
-
-    def claims(self) -> Claims | None:
-        return None
-
-    async def admit(self, driver: Driver, request: Request, paced: bool) -> Permit | Refusal | None:
-        return await admit(driver, request, paced=False)
-
-    def on_hang_up(self, callback: Callable[[], None]) -> None:
-        pass
-
-    async def refuse(self, refusal: Refusal, attempt_id: bytes | None, context: Any) -> NoReturn:
-        raise Refused(refusal.reason, refusal.retry_after)
-
-
 def binding_of(context: Any) -> Binding:
     """Ask once for each call, as an HTTP request is claimed by its first."""
     if "grpc_context" in context.state:
-        from spillgate.server.a2a.grpc import GrpcCall  # only such an agent has grpcio
+        from spillgate.server.a2a.grpc import GrpcBinding  # only such an agent has grpcio
 
-        return GrpcCall(context.state["grpc_context"])
+        return GrpcBinding(context.state["grpc_context"])
     exchange = EXCHANGE.get(None)
     return exchange if exchange is not None and exchange.claim(context) else Direct()
 

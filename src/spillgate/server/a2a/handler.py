@@ -10,11 +10,11 @@ from weakref import WeakValueDictionary
 from a2a.server.context import ServerCallContext
 
 from spillgate import a2a_sdk
-from spillgate.runtime.escapes import outcome_of
-from spillgate.runtime.log import logger
+from spillgate.runtime.refused_calls import outcome_of
 from spillgate.server.a2a.execution import EXECUTION, Execution, Line, guard_executor
 from spillgate.server.a2a.guard import MESSAGES, AgentCall, AgentGuard, ServerRequest, binding_of
 from spillgate.server.a2a.http import EXCHANGE, hush_refusals
+from spillgate.system.log import logger
 from spillgate.terms import Outcome
 from spillgate.wire.a2a import TERMINAL
 

@@ -14,9 +14,8 @@ from spillgate.runtime.waiting import admit
 from spillgate.server.agents import agent_behind, is_guarded
 from spillgate.server.asgi.answers import reporting_load, send_answer
 from spillgate.server.asgi.exchange import without_promise
-from spillgate.server.asgi.inbox import Inbox
+from spillgate.server.asgi.inbox import MOST_BUFFERED, Inbox
 from spillgate.server.asgi.types import App, Message, Receive, Scope, Send
-from spillgate.server.asgi.waiting import MOST_BUFFERED
 from spillgate.server.http.headers import body_length
 from spillgate.terms import Refusal
 from spillgate.wire.a2a import rest_error, rpc_error
@@ -31,7 +30,7 @@ class _Answered(Exception):
     """Unwinds the framework's handler. The caller has had its refusal."""
 
 
-class HttpCall:
+class HttpBinding:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.inbox = Inbox(receive)
         self.refused = False
@@ -124,7 +123,7 @@ class HttpCall:
         await self._send(message)
 
 
-EXCHANGE: ContextVar[HttpCall] = ContextVar(_CALL)
+EXCHANGE: ContextVar[HttpBinding] = ContextVar(_CALL)
 
 
 class RefusalLayer:
@@ -138,7 +137,7 @@ class RefusalLayer:
             return await self.app(scope, receive, send)
         if _CALL in scope:
             scope[_CALL].handed_on = True
-        call = scope[_CALL] = HttpCall(scope, receive, send)
+        call = scope[_CALL] = HttpBinding(scope, receive, send)
         token = EXCHANGE.set(call)
         try:
             await self.app(scope, call.receive, call.send)

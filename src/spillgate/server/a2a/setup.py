@@ -4,21 +4,21 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from spillgate.admission.request import Request
-from spillgate.runtime.checks import is_plain_function, require
-from spillgate.runtime.log import Hook, logger
+from spillgate.config.checks import is_plain_function, require
 from spillgate.runtime.shedder import Shedder
 from spillgate.server.a2a.finding import Protection, agents_under, guard_agent
 from spillgate.server.a2a.guard import ServerRequest, Terms
 from spillgate.server.a2a.http import EXCHANGE
 from spillgate.server.agents import is_guarded
 from spillgate.server.asgi.types import Scope
-from spillgate.server.http.classifier import KIND, Kind
+from spillgate.server.http.classifier import KIND, RequestKind
 from spillgate.server.http.headers import last_header
 from spillgate.server.http.options import HttpOptions
 from spillgate.server.http.wrapping import layers_of, routers_under
 from spillgate.server.identity import Identity, identifier
 from spillgate.server.intake import Intake
 from spillgate.server.rules import NO_RULE, Rule, Ruling, as_rule
+from spillgate.system.log import Hook, logger
 from spillgate.wire.a2a import EXTENSION_URI
 from spillgate.wire.claims import Claims
 from spillgate.wire.grpc import last_value
@@ -57,9 +57,9 @@ def protect(
     _check_order(app, handler)
     shedder = shedder or Shedder()
     intake = Intake(shedder.driver, trust, identifier(tenant, _user_in, _header_in, shedder.driver))
-    if shedder.tuning.sources.switched_off:
+    if shedder.config.sources.switched_off:
         return app
-    settings = shedder.tuning.options.http
+    settings = shedder.config.options.http
     for name, given in (("trust", trust), ("tenant", tenant), ("cancel", cancel)):
         if settings.get(name) and not given:
             logger.warning("the setting http.%s is for middleware; for an agent, pass it to protect()", name)
@@ -112,7 +112,7 @@ def adopt_agents(
     def rule_for(call: ServerRequest) -> Rule:
         if (scope := scope_of_call()) is None:
             return NO_RULE
-        kind: Kind = scope[KIND]
+        kind: RequestKind = scope[KIND]
         return kind.rule_for(scope)
 
     def requests(

@@ -1,5 +1,7 @@
 """The answers that the middleware gives in the app's place."""
 
+import asyncio
+
 from spillgate.runtime.load_report import HEADER, LoadReport
 from spillgate.server.asgi.types import Message, Scope, Send
 from spillgate.server.http.headers import expects_continue
@@ -7,6 +9,8 @@ from spillgate.terms import Reason, Refusal
 from spillgate.wire.refusals import CLOSE, Headers, RefusalWriter
 
 TRY_AGAIN_LATER = 1013  # a WebSocket close code
+
+MOST_HELD = 1000  # further refusals go out at once
 
 
 def reporting_load(send: Send, report: LoadReport) -> Send:
@@ -42,3 +46,23 @@ async def send_answer(scope: Scope, send: Send, status: int, headers: Headers, b
             {"type": "websocket.accept", "subprotocol": next(iter(scope.get("subprotocols") or ()), None)}
         )
         await send({"type": "websocket.close", "code": TRY_AGAIN_LATER})
+
+
+class RefusalDelay:
+    """The `hold` option. A caller that retries at once can then do so only that often."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._held = 0
+
+    async def keep(self, refusal: Refusal, time_left: float) -> Refusal:
+        """Returns the refusal with what is left of its hint. Half of the caller's time stays its own."""
+        if refusal.retry_after is None or self._held >= MOST_HELD:
+            return refusal
+        seconds = max(0.0, min(self._seconds, time_left / 2))
+        self._held += 1
+        try:
+            await asyncio.sleep(seconds)
+        finally:
+            self._held -= 1
+        return Refusal(refusal.reason, max(refusal.retry_after / 4, refusal.retry_after - seconds))

@@ -1,23 +1,59 @@
 """An admitted HTTP request's `receive` and `send`, which tell whether it is working or only waiting."""
 
+import asyncio
 import sys
 from math import inf
+from typing import Protocol
 
 from spillgate.admission.lane import Permit, Ticket
 from spillgate.admission.request import STALLED, SUBSCRIPTIONS
 from spillgate.runtime.driver import Driver
-from spillgate.runtime.escapes import escaped_refusal
+from spillgate.runtime.refused_calls import escaped_refusal
 from spillgate.runtime.serving import Serving
 from spillgate.runtime.waiting import wait_for_turn
-from spillgate.server.asgi.stalls import Stalls
-from spillgate.server.asgi.types import Message, Receive, Scope, Send
+from spillgate.server.asgi.inbox import Inbox
+from spillgate.server.asgi.types import App, Message, Receive, Scope, Send
 from spillgate.terms import SERVED, Outcome
 from spillgate.wire.promise import REFUSED
 from spillgate.wire.refusals import DO_NOT_RETRY
 
+SWEEP = 0.025  # seconds
+
 GRACE = 2  # sweeps that may find a request waiting before it gives up its slot; a body often lags its headers
 BODIES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
 PROMISED = "spillgate.promised"  # in a start message of the proxy's: it knows that no work began anywhere
+
+
+class SlowRequest(Protocol):
+    def found_waiting(self) -> None: ...
+
+
+class Stalls:
+    """Notices admitted requests that are waiting on their caller.
+
+    A timer for each `send` and `receive` would cost more than the rest of the middleware. Instead an exchange
+    is in a set for the length of the call. A sweep can find it there only if the call really had to wait.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.waiting: set[SlowRequest] = set()
+        self._loop = loop
+        self.armed = False
+
+    def add(self, waiter: SlowRequest) -> None:
+        self.waiting.add(waiter)
+        if not self.armed:
+            self.arm()
+
+    def arm(self) -> None:
+        self.armed = True
+        self._loop.call_later(SWEEP, self._sweep)
+
+    def _sweep(self) -> None:
+        self.armed = False
+        for waiter in list(self.waiting):
+            self.waiting.discard(waiter)
+            waiter.found_waiting()
 
 
 def without_promise(message: Message) -> Message:
@@ -161,7 +197,7 @@ class Exchange:
 
     def _for_a_refusal(self) -> bool:
         """A framework that we wrap sends its 500 while it handles the error, and then raises that again."""
-        return escaped_refusal(sys.exception(), self._permit.let_down) is not None
+        return escaped_refusal(sys.exception(), self._permit.met_refusal) is not None
 
     async def flush(self) -> None:
         """The app did not raise, so the answer that was withheld is one that it meant."""
@@ -173,7 +209,7 @@ class Exchange:
         status, permit = start["status"], self._permit
         self._outcome = permit.outcome = Outcome.FAILED if status >= 500 else Outcome.DECLINED
         self._serving.awaits_piece = False
-        return _not_to_be_retried(start) if permit.let_down and (status >= 500 or status == 429) else start
+        return _not_to_be_retried(start) if permit.met_refusal and (status >= 500 or status == 429) else start
 
     def abandon(self) -> None:
         self._permit.outcome = Outcome.ABANDONED
@@ -216,3 +252,32 @@ class Exchange:
         """The app stopped waiting and is at work again. There is no chance to queue for a slot."""
         if self._lane is STALLED and self._move(self._permit.request.lane):
             self._lane = None
+
+
+async def run_until_useless(
+    app: App, scope: Scope, exchange: Exchange, inbox: Inbox | None, time_left: float | None
+) -> bool:
+    """Run the app. True if it was cancelled, because its caller hung up or its time ran out."""
+    loop = asyncio.get_running_loop()
+    limit = asyncio.timeout(None)
+
+    def stop() -> None:
+        if not exchange.answered and not limit.expired():  # background tasks run on
+            limit.reschedule(loop.time())
+
+    timer = None if time_left is None else loop.call_later(time_left, stop)
+    try:
+        async with limit:
+            if inbox is not None:
+                inbox.listen(stop)
+            await app(scope, exchange.receive, exchange.send)
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        return True
+    finally:
+        if timer is not None:
+            timer.cancel()
+        if inbox is not None:
+            inbox.listen(None)
+    return False

@@ -8,22 +8,17 @@ from typing import TypedDict, Unpack
 from spillgate.admission.lane import Permit, Ticket
 from spillgate.admission.request import Request
 from spillgate.runtime.context import CURRENT, RequestContext
-from spillgate.runtime.holding import Holding
 from spillgate.runtime.pacer import Pacer
-from spillgate.runtime.serving import Serving
+from spillgate.runtime.serving import Serving, ServingOnPass
 from spillgate.runtime.shedder import Shedder
-from spillgate.runtime.waving import Waved
 from spillgate.server.agents import agents_are_possible
-from spillgate.server.asgi.answers import reporting_load, send_answer, send_not_ready
-from spillgate.server.asgi.cancelling import run_until_useless
+from spillgate.server.asgi.answers import RefusalDelay, reporting_load, send_answer, send_not_ready
 from spillgate.server.asgi.cors import answer_through, cors_inside
-from spillgate.server.asgi.exchange import Exchange, promising_nothing
-from spillgate.server.asgi.inbox import Inbox
-from spillgate.server.asgi.stalls import Stalls
+from spillgate.server.asgi.exchange import Exchange, Stalls, promising_nothing, run_until_useless
+from spillgate.server.asgi.inbox import Inbox, wait_in_queue
 from spillgate.server.asgi.startup import built_by_starlette, check_names, fail_startup
 from spillgate.server.asgi.types import App, Receive, Scope, Send
-from spillgate.server.asgi.waiting import wait_in_queue
-from spillgate.server.http.classifier import KIND, Classifier, Kind, Rules
+from spillgate.server.http.classifier import KIND, Classifier, RequestKind, Rules
 from spillgate.server.http.headers import expects_continue, header, last_header
 from spillgate.server.http.options import HttpOptions
 from spillgate.server.http.wrapping import has_a_shedder, routers_under
@@ -88,7 +83,7 @@ class ShedMiddleware:
                 "cancel": cancel,
                 "hold": hold,
             }
-            options = self.options = HttpOptions.of(given, self.shedder.tuning.options.http)
+            options = self.options = HttpOptions.of(given, self.shedder.config.options.http)
             self._classifier = Classifier(app, options.rules, self._guard_agents)
             driver, later = self.shedder.driver, options.tenant == "app"
             identify = identifier(None if later else options.tenant, _user_in, last_header, driver)
@@ -99,10 +94,10 @@ class ShedMiddleware:
             self.mistake = mistake
             return
         self._driver = self.shedder.driver
-        self.classify: Callable[[Scope, Scope], Kind] = self._classifier.classify
+        self.classify: Callable[[Scope, Scope], RequestKind] = self._classifier.classify
         self.writer = RefusalWriter(options.status)
         self.offered: dict[int, Offer] = {}  # at the door, by the id of the request's scope
-        self._holding = Holding(options.hold) if options.hold else None
+        self._holding = RefusalDelay(options.hold) if options.hold else None
         self._cancel = options.cancel
         self._seeks_agents = False
         self._loops: dict[AbstractEventLoop, tuple[Pacer, Stalls]] = {}
@@ -142,7 +137,7 @@ class ShedMiddleware:
             park = driver.paced and http and pacer.must_park(request, now)
             passes = None if park or outer else driver.passes.get((request.lane, request.route))
             if passes is not None and passes.admits(request, now):
-                serving = Waved(driver, passes, request, vouched, now, task)
+                serving = ServingOnPass(driver, passes, request, vouched, now, task)
             else:
                 answer = driver.offer(request, now, park)
 
@@ -189,7 +184,7 @@ class ShedMiddleware:
 
     def _guard_agents(self) -> None:
         """An A2A agent's tasks outlive their requests, so a limit on requests would leave them uncapped."""
-        if agents_are_possible() and not (self._seeks_agents or self.shedder.tuning.sources.switched_off):
+        if agents_are_possible() and not (self._seeks_agents or self.shedder.config.sources.switched_off):
             self._seeks_agents = True
             if next(routers_under(self.app, has_a_shedder), None) is not None:
                 from spillgate.server.a2a.setup import adopt_agents  # it needs Starlette

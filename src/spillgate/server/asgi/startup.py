@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Mapping
 
-from spillgate.runtime.checks import require
+from spillgate.config.checks import require
 from spillgate.runtime.shedder import Shedder
 from spillgate.server.asgi.types import Receive, Scope, Send
 

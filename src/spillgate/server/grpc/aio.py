@@ -14,11 +14,11 @@ from spillgate.runtime.serving import Serving
 from spillgate.runtime.shedder import Shedder
 from spillgate.runtime.waiting import admit
 from spillgate.server.grpc.calls import (
+    Admissions,
     Behaviour,
-    Call,
     Details,
-    Reception,
     Rules,
+    ServerCall,
     behaviour_of,
     conclude,
     unfinished,
@@ -41,17 +41,17 @@ class AioShedInterceptor(grpc.aio.ServerInterceptor):
         trust: bool | Callable[[Details], bool] = False,
         tenant: Identity[Details] | None = None,
     ) -> None:
-        self._reception = Reception(shedder, rules, trust, tenant)
-        self.shedder = self._reception.shedder
+        self._admissions = Admissions(shedder, rules, trust, tenant)
+        self.shedder = self._admissions.shedder
 
     async def intercept_service(self, continuation: Any, handler_call_details: Details) -> Any:
         details, handler = handler_call_details, await continuation(handler_call_details)
-        if (rule := self._reception.rule_for(details, handler)) is None:
+        if (rule := self._admissions.rule_for(details, handler)) is None:
             return handler
         behaviour = behaviour_of(handler)
 
-        def call_in(context: Any) -> Call:
-            return self._reception.call(details, rule, context.time_remaining())
+        def call_in(context: Any) -> ServerCall:
+            return self._admissions.call(details, rule, context.time_remaining())
 
         async def awaited(argument: Any, context: Any) -> Any:
             async with _Admitted(call_in(context), context):
@@ -72,7 +72,7 @@ class AioShedInterceptor(grpc.aio.ServerInterceptor):
             return with_behaviour(handler, _closed_with_the_call(generated))
 
         # A plain function runs on a pool, whose queue we cannot see. So it is decided here, before that.
-        call, claim = self._reception.early_call(details, rule), threading.Lock()
+        call, claim = self._admissions.early_call(details, rule), threading.Lock()
         permit = call.answer = await admit(call.driver, call.request, call.driver.paced)
 
         async def refuse(argument: Any, context: Any) -> None:
@@ -148,7 +148,7 @@ class _Admitted:
 
     __slots__ = ("_call", "_context", "_serving")
 
-    def __init__(self, call: Call, context: Any) -> None:
+    def __init__(self, call: ServerCall, context: Any) -> None:
         self._call, self._context = call, context
 
     async def __aenter__(self) -> Serving:

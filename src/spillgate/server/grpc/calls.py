@@ -9,15 +9,15 @@ import grpc
 
 from spillgate.admission.lane import Permit, Ticket
 from spillgate.admission.request import DEFAULT_LANE, Request
-from spillgate.runtime.checks import is_plain_function, require
+from spillgate.config.checks import is_plain_function, require
 from spillgate.runtime.driver import Driver
-from spillgate.runtime.log import Hook
 from spillgate.runtime.serving import Pieces, Serving
 from spillgate.runtime.shedder import Shedder
 from spillgate.server.agents import agent_behind, is_guarded
 from spillgate.server.identity import Identity, identifier
 from spillgate.server.intake import Intake
 from spillgate.server.rules import NO_RULE, Rule, RuleTable, Ruling, as_rule
+from spillgate.system.log import Hook
 from spillgate.terms import Outcome, Refusal
 from spillgate.wire.claims import Claims
 from spillgate.wire.grpc import (
@@ -39,7 +39,7 @@ Behaviour = Callable[..., Any]
 Rules = Mapping[str, Ruling] | Callable[[Details], Ruling | None]
 
 
-class Reception:
+class Admissions:
     def __init__(
         self,
         shedder: Shedder | None,
@@ -70,23 +70,23 @@ class Reception:
         exempt = details.method.startswith(HEALTH) if rule.exempt is None else rule.exempt
         return None if exempt else rule
 
-    def call(self, details: Details, rule: Rule, time_remaining: float | None) -> "Call":
+    def call(self, details: Details, rule: Rule, time_remaining: float | None) -> "ServerCall":
         return self._call(details, rule, read_metadata(details.invocation_metadata, time_remaining))
 
-    def early_call(self, details: Details, rule: Rule) -> "Call":
+    def early_call(self, details: Details, rule: Rule) -> "ServerCall":
         """For a call whose deadline is not known yet. It may have one, so trust is settled in any case."""
         return self._call(details, rule, read_metadata(details.invocation_metadata, None) or Claims())
 
-    def _call(self, details: Details, rule: Rule, claims: Claims | None) -> "Call":
+    def _call(self, details: Details, rule: Rule, claims: Claims | None) -> "ServerCall":
         ruled = rule.request(details.method, rule.lane or DEFAULT_LANE)
         requests = self._intake.requests(
             details, ruled, rule.criticality is not None, claims, self.driver.clock()
         )
-        return Call(self.driver, *requests, claims.attempt_id if claims else None)
+        return ServerCall(self.driver, *requests, claims.attempt_id if claims else None)
 
 
 @dataclass(slots=True)
-class Call:
+class ServerCall:
     driver: Driver
     request: Request
     vouched: Request

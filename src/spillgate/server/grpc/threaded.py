@@ -4,20 +4,32 @@ The server hands each call to a thread pool, whose queue no handler can see. So 
 hand-over: grpcio lets a handler name its own pool, and ours is a door that passes only admitted calls on.
 """
 
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
+from heapq import heappop, heappush
+from itertools import count
+from time import monotonic
 from typing import Any
 
 import grpc
 
 from spillgate.admission.lane import Permit, Ticket
 from spillgate.admission.request import SUBSCRIPTIONS
-from spillgate.runtime.checks import require
+from spillgate.config.checks import require
+from spillgate.runtime.driver import Driver
 from spillgate.runtime.shedder import Shedder
-from spillgate.runtime.timekeeper import Timekeeper
-from spillgate.server.grpc.calls import HEALTH, Call, Details, Reception, Rules, behaviour_of, with_behaviour
+from spillgate.server.grpc.calls import (
+    HEALTH,
+    Admissions,
+    Details,
+    Rules,
+    ServerCall,
+    behaviour_of,
+    with_behaviour,
+)
 from spillgate.server.identity import Identity
 from spillgate.terms import Outcome
 
@@ -41,18 +53,18 @@ class ShedInterceptor(grpc.ServerInterceptor):
         tenant: Identity[Details] | None = None,
     ) -> None:
         require(isinstance(pool, Executor), "pool", "the server's own thread pool", pool)
-        self._reception = Reception(shedder, rules, trust, tenant)
-        self.shedder = self._reception.shedder
+        self._admissions = Admissions(shedder, rules, trust, tenant)
+        self.shedder = self._admissions.shedder
         self._pool = pool
         self._side = ThreadPoolExecutor(SIDE_THREADS, "spillgate-side")
         self._listeners = ThreadPoolExecutor(SUBSCRIPTION_THREADS, "spillgate-subscription")
-        self._timekeeper = Timekeeper(self.shedder.driver)
+        self._ticket_timer = TicketTimer(self.shedder.driver)
 
     def intercept_service(self, continuation: Any, handler_call_details: Details) -> Any:
         details, handler = handler_call_details, continuation(handler_call_details)
         if handler is None:
             return None
-        rule, behaviour = self._reception.rule_for(details, handler), behaviour_of(handler)
+        rule, behaviour = self._admissions.rule_for(details, handler), behaviour_of(handler)
         calls_back = getattr(behaviour, "experimental_non_blocking", False)  # so it holds no thread
         if (
             details.method.startswith(HEALTH)
@@ -66,10 +78,10 @@ class ShedInterceptor(grpc.ServerInterceptor):
             return handler
         usual = self._listeners if rule.lane == SUBSCRIPTIONS else self._pool
         pool = getattr(behaviour, "experimental_thread_pool", None) or usual
-        door = _Door(partial(self._reception.call, details, rule), pool, self._side, self._timekeeper)
+        door = _Door(partial(self._admissions.call, details, rule), pool, self._side, self._ticket_timer)
 
         def guarded(argument: Any, context: Any) -> Any:
-            call = door.call or self._reception.call(details, rule, context.time_remaining())
+            call = door.call or self._admissions.call(details, rule, context.time_remaining())
             return call.run(behaviour, handler.response_streaming, argument, context)
 
         vars(guarded)["experimental_thread_pool"] = door
@@ -80,13 +92,17 @@ class _Door(ThreadPoolExecutor):
     """One call's way into a pool. It has no threads; grpcio only insists on the class."""
 
     def __init__(
-        self, new_call: Callable[[float | None], Call], pool: Executor, side: Executor, timekeeper: Timekeeper
+        self,
+        new_call: Callable[[float | None], ServerCall],
+        pool: Executor,
+        side: Executor,
+        ticket_timer: "TicketTimer",
     ) -> None:
-        self.call: Call | None = None
+        self.call: ServerCall | None = None
         self._new_call = new_call
         self._pool = pool
         self._side = side
-        self._timekeeper = timekeeper
+        self._ticket_timer = ticket_timer
 
     def submit(self, function: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
         deadlines = [each.call_details.deadline for each in args if hasattr(each, "call_details")]
@@ -95,12 +111,12 @@ class _Door(ThreadPoolExecutor):
         done: Future[Any] = Future()
         start = partial(self._start, call, partial(function, *args, **kwargs), done)
         if isinstance(answer, Ticket):
-            self._timekeeper.wait(answer, start)
+            self._ticket_timer.wait(answer, start)
         else:
             start()
         return done
 
-    def _start(self, call: Call, work: Callable[[], Any], done: Future[Any]) -> None:
+    def _start(self, call: ServerCall, work: Callable[[], Any], done: Future[Any]) -> None:
         answer = call.answer = call.answer.answer if isinstance(call.answer, Ticket) else call.answer
 
         def finish(_: object) -> None:
@@ -113,3 +129,48 @@ class _Door(ThreadPoolExecutor):
             (self._pool if isinstance(answer, Permit) else self._side).submit(work).add_done_callback(finish)
         except RuntimeError:  # the pool has shut down
             finish(None)
+
+
+class TicketTimer:
+    """Waits for many tickets on one thread, for a server that has no thread to spare for each."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._due: list[tuple[float, int, Ticket]] = []
+        self._numbers = count()
+        self._changed = threading.Condition()
+        self._running = False
+
+    def wait(self, ticket: Ticket, then: Callable[[], None]) -> None:
+        """`then` is called once, on whichever thread learns that the ticket has left its queue."""
+        first = threading.Lock()
+
+        def wake() -> None:
+            if ticket.route is None and first.acquire(blocking=False):
+                then()
+
+        ticket.wake = wake
+        self._look(ticket)
+
+    def _look(self, ticket: Ticket) -> None:
+        if (time_to_sleep := self._driver.time_to_sleep(ticket)) is None:
+            assert ticket.wake is not None
+            return ticket.wake()
+        with self._changed:
+            heappush(self._due, (monotonic() + time_to_sleep, next(self._numbers), ticket))
+            self._changed.notify()
+            if not self._running:
+                self._running = True
+                threading.Thread(target=self._run, name="spillgate-queue", daemon=True).start()
+        return None
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                while self._due and (left := self._due[0][0] - monotonic()) > 0 and self._due[0][2].route:
+                    self._changed.wait(left)
+                if not self._due:
+                    self._running = False
+                    return
+                ticket = heappop(self._due)[2]
+            self._look(ticket)

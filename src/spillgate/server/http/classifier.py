@@ -7,8 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from spillgate.admission.request import DEFAULT_LANE, SUBSCRIPTIONS, Request
-from spillgate.runtime.checks import is_plain_function, require
-from spillgate.runtime.log import Hook, logger
+from spillgate.config.checks import is_plain_function, require
 from spillgate.server.http.headers import Scope, has_body, header, without_root
 from spillgate.server.http.templates import Router, Shapes, Template, router_of
 from spillgate.server.http.wrapping import layers_of
@@ -22,20 +21,21 @@ from spillgate.server.rules import (
     Ruling,
     as_rule,
 )
+from spillgate.system.log import Hook, logger
 
 CACHE = 4096  # paths
 LONGEST_CACHED = 256  # characters
 
 WEBSOCKET = "WEBSOCKET"  # stands for the method that it lacks
 
-KIND = "spillgate.kind"  # where the scope of an unguarded request has its `Kind`, for an agent's guard
+KIND = "spillgate.kind"  # where the scope of an unguarded request has its `RequestKind`, for an agent's guard
 
 K = TypeVar("K")
 Rules = Mapping[str, Ruling] | Callable[[Scope], Ruling | None]
 
 
 @dataclass(frozen=True, slots=True)
-class Kind:
+class RequestKind:
     request: Request  # shared by all requests of this kind, and never changed
     exempt: Callable[[Scope], bool] | None  # a further test on the request's headers
     rule: Rule
@@ -65,10 +65,12 @@ class Classifier:
         )
         self._router: Router | None = None
         self._own_root = ""
-        self._by_path: dict[tuple[str | None, str, str, Rule | None, str | None], Kind] = {}
-        self._by_template: dict[tuple[str, Template, Rule | None, str | None, bool], Kind] = {}
+        self._by_path: dict[tuple[str | None, str, str, Rule | None, str | None], RequestKind] = {}
+        self._by_template: dict[tuple[str, Template, Rule | None, str | None, bool], RequestKind] = {}
 
-    def classify(self, scope: Scope, source: Any, rule: Rule | None = None, route: str | None = None) -> Kind:
+    def classify(
+        self, scope: Scope, source: Any, rule: Rule | None = None, route: str | None = None
+    ) -> RequestKind:
         """`source` is what the operator's function takes.
 
         An adapter that knows more gives a `rule` or a `route`.
@@ -78,7 +80,9 @@ class Classifier:
         key = scope.get("method"), scope["path"], scope.get("root_path", ""), rule, route
         return self._by_path.get(key) or self._work_out(scope, key)
 
-    def _work_out(self, scope: Scope, key: tuple[str | None, str, str, Rule | None, str | None]) -> Kind:
+    def _work_out(
+        self, scope: Scope, key: tuple[str | None, str, str, Rule | None, str | None]
+    ) -> RequestKind:
         given, path, root, rule, route = key
         method = given or WEBSOCKET
         known = given is None or given in METHODS
@@ -99,7 +103,7 @@ class Classifier:
 
     def _new_kind(
         self, method: str, template: Template, rule: Rule | None, route: str | None, probe: bool
-    ) -> Kind:
+    ) -> RequestKind:
         rule = rule or NO_RULE
         exempt: Callable[[Scope], bool] | None = None
         if rule.exempt is not None:
@@ -112,7 +116,7 @@ class Classifier:
         request = rule.request(route or f"{method} {template.path}", lane)
         unguarded = template.is_agents or (template.unguarded and rule.exempt is None)
         note_success = None if template.candidate is None else partial(self._note_success, template.candidate)
-        return Kind(request, exempt, rule, rule.criticality is not None, unguarded, note_success)
+        return RequestKind(request, exempt, rule, rule.criticality is not None, unguarded, note_success)
 
     def _look_at_app(self, scope: Scope) -> Router:
         """Not before the first request, as routes may be added after the middleware."""
@@ -137,7 +141,7 @@ class Classifier:
             self._by_path.clear()
 
 
-def _remember(cache: dict[K, Kind], key: K, kind: Kind) -> Kind:
+def _remember(cache: dict[K, RequestKind], key: K, kind: RequestKind) -> RequestKind:
     if len(cache) >= CACHE:
         cache.clear()
     cache[key] = kind

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from spillgate.runtime.checks import is_number, require
-from spillgate.runtime.holding import LONGEST_HOLD
+from spillgate.config.checks import is_number, require
 from spillgate.server.rules import Rule
 from spillgate.wire.refusals import OVERLOAD_STATUSES
+
+LONGEST_HOLD = 10.0  # seconds
 
 
 @dataclass(frozen=True, slots=True)

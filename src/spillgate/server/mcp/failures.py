@@ -3,8 +3,8 @@
 import re
 
 from spillgate.runtime.context import current
+from spillgate.runtime.refused_calls import RefusedCalls
 from spillgate.runtime.serving import Serving
-from spillgate.runtime.setbacks import Setbacks
 from spillgate.server.asgi.types import App, Message, Receive, Scope, Send
 from spillgate.terms import Outcome
 from spillgate.wire.mcp import with_cause
@@ -29,13 +29,13 @@ class ExplainingFailures:
 
         def explain(text: bytes) -> bytes:
             nonlocal explained
-            amended = with_cause(text, lambda: setbacks.cause_of_failure(None, work))
+            amended = with_cause(text, lambda: refused_calls.cause_of_failure(None, work))
             explained |= amended is not text
             return amended
 
         async def send_explained(message: Message) -> None:
             nonlocal start
-            if setbacks.refusals and message["type"] == "http.response.start" and _has_length(message):
+            if refused_calls.refusals and message["type"] == "http.response.start" and _has_length(message):
                 start = message  # its length may change
                 return
             if start is not None:
@@ -48,14 +48,16 @@ class ExplainingFailures:
                     }
                 await send(start)
                 start = None
-            elif setbacks.refusals and message.get("body", b"").startswith((b"event:", b"id:", b"data:")):
+            elif refused_calls.refusals and message.get("body", b"").startswith(
+                (b"event:", b"id:", b"data:")
+            ):
                 message = {
                     **message,
                     "body": _DATA.sub(lambda line: line[1] + explain(line[2]), message["body"]),
                 }
             await send(message)
 
-        with Setbacks() as setbacks:
+        with RefusedCalls() as refused_calls:
             await self.app(scope, receive, send_explained)
         if explained:  # its status was 200, which has been counted as served
             work.count_as(Outcome.UPSTREAM_OVERLOADED)

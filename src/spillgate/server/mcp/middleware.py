@@ -8,11 +8,11 @@ from typing import Any
 from pydantic_core import from_json  # the MCP SDK brings it
 
 from spillgate.admission.request import READS, SUBSCRIPTIONS
-from spillgate.runtime.checks import require
+from spillgate.config.checks import require
 from spillgate.server.asgi import middleware
 from spillgate.server.asgi.inbox import READ_AHEAD, peek
 from spillgate.server.asgi.types import App, Receive, Scope, Send
-from spillgate.server.http.classifier import Kind
+from spillgate.server.http.classifier import RequestKind
 from spillgate.server.http.headers import header
 from spillgate.server.mcp.failures import ENVELOPE, ExplainingFailures
 from spillgate.server.mcp.sessions import Sessions
@@ -68,7 +68,7 @@ class ShedMiddleware(middleware.ShedMiddleware):
                     return await super().__call__(scope, receive, send)
         return await super().__call__(scope, receive, send)
 
-    def _classify_message(self, scope: Scope, source: Scope) -> Kind:
+    def _classify_message(self, scope: Scope, source: Scope) -> RequestKind:
         if (envelope := scope.get(ENVELOPE)) is None or scope["method"] not in ("GET", "POST", "DELETE"):
             return self._classifier.classify(scope, source)
         if scope["method"] == "DELETE" or envelope.is_housekeeping:

@@ -9,8 +9,8 @@ from typing import Any
 
 from spillgate.runtime.context import current
 from spillgate.runtime.detached import detach
-from spillgate.runtime.log import logger
 from spillgate.server.handover import Handover
+from spillgate.system.log import logger
 
 _ENDED = ("completed", "failed", "cancelled")
 

@@ -9,10 +9,9 @@ from asyncio import AbstractEventLoop
 from typing import Any
 
 from spillgate.admission.lane import Permit, Ticket
-from spillgate.admission.tally import Tally
+from spillgate.admission.stats.tally import Tally
 from spillgate.runtime.context import NO_REQUEST
 from spillgate.runtime.driver import Driver
-from spillgate.runtime.log import logger
 from spillgate.runtime.pacer import Pacer
 from spillgate.server.asgi.cors import cors_inside, headers_without_origin
 from spillgate.server.asgi.middleware import Offer, ShedMiddleware
@@ -21,6 +20,7 @@ from spillgate.server.asgi.types import App, Receive, Scope, Send
 from spillgate.server.http.headers import header
 from spillgate.server.http.options import HttpOptions
 from spillgate.server.http.wrapping import DEEPEST
+from spillgate.system.log import logger
 from spillgate.wire.claims import read_claims
 from spillgate.wire.refusals import RefusalWriter, as_lines
 

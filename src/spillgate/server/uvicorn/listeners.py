@@ -14,8 +14,8 @@ from typing import Any
 
 from uvicorn import Config, Server
 
-from spillgate.runtime.log import logger
 from spillgate.runtime.pacer import Pacer
+from spillgate.system.log import logger
 
 FEWEST, MOST = 8, 128  # of each socket, with the original; they double while connections still pile up
 REVIEW = 0.2  # seconds

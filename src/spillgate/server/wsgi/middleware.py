@@ -11,7 +11,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from spillgate.admission.lane import BRIEF, Permit, Ticket
 from spillgate.admission.request import SUBSCRIPTIONS
-from spillgate.runtime.checks import require
+from spillgate.config.checks import require
 from spillgate.runtime.context import current, owner
 from spillgate.runtime.load_report import LoadReport
 from spillgate.runtime.serving import Pieces, Serving
@@ -60,7 +60,7 @@ class ShedMiddleware:
         self.shedder = shedder or Shedder()
         self._driver = self.shedder.driver
         given = {"rules": rules, "trust": trust, "tenant": tenant, "status": status}
-        options = HttpOptions.of(given, self.shedder.tuning.options.http)
+        options = HttpOptions.of(given, self.shedder.config.options.http)
         require(not (options.cancel or options.hold), "cancel and hold", "unset for WSGI", "the settings")
         self._classifier = Classifier(app, options.rules)
         self._intake = Intake(
@@ -133,7 +133,7 @@ class ShedMiddleware:
             serving.awaits_piece = code < 400 and not environ[SIZED]
             if code >= 400:
                 permit.outcome = Outcome.FAILED if code >= 500 else Outcome.DECLINED
-            if permit.let_down and (code >= 500 or code == 429) and DO_NOT_RETRY[0].decode() not in named:
+            if permit.met_refusal and (code >= 500 or code == 429) and DO_NOT_RETRY[0].decode() not in named:
                 headers = [*headers, *_as_text([DO_NOT_RETRY])]
             events = named.get("content-type", "").lower().startswith("text/event-stream")
             if events and environ["REQUEST_METHOD"] == "GET":

@@ -2,9 +2,9 @@
 
 from wsgiref.types import WSGIEnvironment
 
-from spillgate.runtime.log import logger
 from spillgate.runtime.shedder import Shedder
-from spillgate.runtime.siblings import gunicorn_master
+from spillgate.system.log import logger
+from spillgate.system.workers import gunicorn_master
 
 ADVICE = "run gunicorn with -k spillgate.server.gunicorn.Worker"
 

@@ -1,0 +1,1 @@
+"""The services that the benchmarks put under load."""

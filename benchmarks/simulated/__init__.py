@@ -1,0 +1,1 @@
+"""Seeded workloads and services for the benchmarks that run in virtual time."""

@@ -1,0 +1,83 @@
+"""The queue of requests that wait for the event loop to catch up, before they are offered to their own lane.
+
+`pacing` says when to park a request and how many to clear; this keeps them in order of worth meanwhile.
+"""
+
+from math import inf
+
+from spillgate.admission.lane import BRIEF, Lane, Route, Ticket
+from spillgate.admission.limit.in_force import Basis, Limit
+from spillgate.admission.loop.pacing import LONGEST_DRAIN
+from spillgate.admission.request import EVENT_LOOP, Request
+from spillgate.admission.scheduler import OVERLOAD, Scheduler
+from spillgate.terms import Refusal
+
+DEAR = 0.002  # seconds of the loop: beside parked requests that cost this much, quick ones need not wait
+
+
+class Parking:
+    def __init__(self, scheduler: Scheduler, max_wait: float | None) -> None:
+        self.lane = Lane(EVENT_LOOP, Limit(1, Basis.PROVEN), max_wait)
+        self.lane.service_time = BRIEF
+        self._route = Route("", self.lane)
+        self._scheduler = scheduler
+        self._dear_until = -inf
+
+    def lets_pass(self, route: Route, now: float) -> bool:
+        return now < self._dear_until and route.watch is not None and route.watch.quick
+
+    def park(self, request: Request, bound_for: Lane, now: float) -> Ticket | Refusal:
+        lane, scheduler = self.lane, self._scheduler
+        if lane.shuts_out(request, now):
+            return scheduler.refuse(request, lane, OVERLOAD, now)
+        if bound_for.in_flight >= bound_for.limit.value and bound_for.shuts_out(request, now):
+            return scheduler.refuse(request, bound_for, OVERLOAD, now)
+        scheduler.review_backlog(lane, now)
+        return scheduler.enqueue(request, self._route, now, request.follow_up or lane.owes(request, now))
+
+    def pause_backlogs(self, now: float) -> None:
+        """A lane's backlog would keep the loop busy, and so hide the callers that it has not accepted yet."""
+        self._scheduler.paused_until = self._scheduler.held_back_until = now + LONGEST_DRAIN
+
+    def resume_backlogs(self, now: float) -> None:
+        scheduler = self._scheduler
+        lanes, scheduler.paused, scheduler.paused_until = scheduler.paused, {}, -inf
+        for lane in lanes:
+            scheduler.dispatch(lane, now)
+
+    def clear(self, count: int, cost: float, drain: float, roomy: bool, now: float) -> int:
+        """Clear up to `count` parked requests to be offered again, and return how many that was.
+
+        Each takes the loop `cost` seconds, and catching up takes `drain`. `roomy` says that the loop
+        has time for all that arrive.
+        """
+        lane, scheduler = self.lane, self._scheduler
+        lane.service_time = max(BRIEF, count * cost + drain)
+        lane.rate = 1 / cost
+        lane.limit.set(2 * (count + 1))  # so that it keeps the next batch, and one more
+        self._dear_until = now + 2 * lane.service_time if cost > DEAR else -inf
+        if roomy:
+            lane.waits.forgive()
+        scheduler.held_back_until = now + BRIEF
+        lane.observe(now)
+        cleared = 0
+        while cleared < count and lane.queue.size:
+            # Those that may wait only briefly are few, and all get a turn if the oldest go first.
+            ticket = oldest if (oldest := lane.queue.best()[0]).brief else lane.next_up(now)
+            if not scheduler.expire(ticket, now):
+                self.let_go(ticket, now)
+                if scheduler.accounting is not None:
+                    scheduler.accounting.charge_loop(lane, ticket.request, cost, now)
+                cleared += 1
+        # While these run the loop is busy, so an empty queue is no slack.
+        lane.waits.reviewed = now + cleared * cost
+        return cleared
+
+    def let_go(self, ticket: Ticket, now: float) -> None:
+        scheduler = self._scheduler
+        scheduler.remove(ticket, True, now)
+        ticket.cleared = True
+        scheduler.tally.parked += 1
+        if scheduler.recorder is not None:
+            scheduler.recorder.unparked(ticket, now)
+        scheduler.outbox.append(ticket)

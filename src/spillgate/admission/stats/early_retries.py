@@ -1,0 +1,38 @@
+"""Notices retries that come before their hint.
+
+Nothing links a retry to its refusal but its route, tenant, job and attempt number. So a retry counts as early
+only when no refusal that it could follow is due yet, which makes the count a lower bound.
+"""
+
+from collections import OrderedDict
+from heapq import heappop, heappush
+
+from spillgate.admission.request import Request
+
+MOST_KINDS, MOST_HINTS = 512, 128
+GIVEN_UP = 10.0  # seconds past a hint, after which its caller is not expected back
+
+
+class EarlyRetries:
+    def __init__(self) -> None:
+        self._due: OrderedDict[tuple[object, ...], list[float]] = OrderedDict()
+
+    def refused(self, request: Request, due: float, now: float) -> None:
+        key = request.route, request.tenant, request.job, request.attempt + 1
+        hints = self._due.get(key)
+        if hints is None:
+            hints = self._due[key] = []
+            if len(self._due) > MOST_KINDS:
+                self._due.popitem(last=False)
+        elif hints and hints[0] < now - GIVEN_UP:
+            heappop(hints)
+        if len(hints) < MOST_HINTS:
+            heappush(hints, due)
+
+    def is_early(self, request: Request, now: float) -> bool:
+        hints = self._due.get((request.route, request.tenant, request.job, request.attempt))
+        if not hints or len(hints) == MOST_HINTS:  # too many to tell
+            return False
+        while len(hints) > 1 and hints[0] < now - GIVEN_UP:
+            heappop(hints)
+        return heappop(hints) > now

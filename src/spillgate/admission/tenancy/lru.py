@@ -1,0 +1,36 @@
+"""A table that forgets its longest idle entries, and never a busy one."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from typing import Generic, TypeVar
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+MOST_IDLE = 20_000
+
+
+class LruTable(Generic[K, V]):
+    def __init__(self) -> None:
+        self._idle: OrderedDict[K, V] = OrderedDict()
+        self._busy: dict[K, V] = {}
+
+    def get(self, key: K) -> V | None:
+        if (value := self._idle.get(key)) is None:
+            return self._busy.get(key)
+        self._idle.move_to_end(key)
+        return value
+
+    def rest(self, key: K, value: V) -> None:
+        self._busy.pop(key, None)
+        self._idle[key] = value
+        if len(self._idle) > MOST_IDLE:
+            self._idle.popitem(last=False)
+
+    def pin(self, key: K, value: V) -> None:
+        self._idle.pop(key, None)
+        self._busy[key] = value
+
+    def __iter__(self) -> Iterator[V]:
+        yield from self._busy.values()
+        yield from self._idle.values()

@@ -1,0 +1,219 @@
+"""Carries out a call's steps: the clock, the lock and the waiting. Adapters supply a `Sender`.
+
+The loop is written once, as a coroutine. A blocking sender never suspends it, so `finish` can run it
+in any thread, with no event loop.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol, TypeVar, cast
+from weakref import WeakSet
+
+from spillgate.backoff.breaker import next_serial
+from spillgate.backoff.call import Attempt, Call, CallSpec, LocalRefusal, RetryRules, calm_channel
+from spillgate.backoff.channel import Channel, Channels, Sending
+from spillgate.backoff.destinations import is_under
+from spillgate.runtime.context import RequestContext
+from spillgate.runtime.refused_calls import REFUSED_CALLS, note_last_refusal, note_refused_call
+from spillgate.system.chance import chance
+from spillgate.system.threads import fork_safe_lock
+from spillgate.terms import Heard, Reason, Refused, Reply
+from spillgate.wire.replies import ACCEPTED
+
+R = TypeVar("R")
+
+NOTHING = Reply(Heard.NOTHING)
+
+MOST_DESTINATIONS = 50
+OTHERS = "(other)"
+
+
+class Sender(Protocol[R]):
+    """One call in some library, whose answers are of type R."""
+
+    async def send(self, attempt: Attempt, time_left: float) -> R: ...
+
+    def read(self, answer: R) -> Reply: ...
+
+    def read_error(self, error: Exception) -> Reply: ...
+
+    async def discard(self, answer: R) -> None: ...
+
+    async def sleep(self, seconds: float) -> None: ...
+
+    def refuse(self, local: LocalRefusal) -> R:
+        """Return or raise what the destination's own refusal would look like."""
+
+    def settle(self, ending: R | Exception) -> None:
+        """Tell the layers above not to retry."""
+
+    async def fall_back(self, refused: Refused) -> tuple[R] | None:
+        """The user's answer in place of a refusal, if there is one."""
+
+
+class Caller:
+    def __init__(self, rules: RetryRules, clock: Callable[[], float]) -> None:
+        self.rules = rules
+        self.clock = clock
+        self.channels = Channels()
+        self.lock = fork_safe_lock()
+        with CALLS.lock:
+            CALLS.callers.add(self)
+
+    async def run(self, spec: CallSpec, context: RequestContext, sender: Sender[R]) -> R:
+        clock, lock, now = self.clock, self.lock, self.clock()
+        if (time_left := context.time_left) is not None and not spec.vital:
+            spec.deadline = min(spec.deadline, now + time_left)
+        with lock:
+            calm = calm_channel(spec, self.rules, self.channels, now)
+            serial = 0 if calm is None else calm.sent_calmly(now)
+        call: Call | None = None  # until there is something to decide
+        while True:
+            if call is None and calm is not None:
+                step = Attempt(spec.address, 1, spec.address.origin, calm.is_guarded)
+            else:
+                call = call or Call(spec, self.rules, self.channels, chance, now)
+                with lock:
+                    planned = call.next(now := clock())
+                if isinstance(planned, LocalRefusal):
+                    return await _refuse(planned, spec, context, sender)
+                if not isinstance(planned, Attempt):
+                    await sender.sleep(planned)
+                    continue
+                step = planned
+            CALLS.count(step.endpoint, "first" if step.number == 1 else "retry")
+            failure = None
+            try:
+                answer = await sender.send(step, spec.deadline - now)
+                reply = sender.read(answer)
+            except Exception as error:
+                reply, failure = sender.read_error(error), error
+            except BaseException:
+                with lock:
+                    (call or self._take_over(spec, calm, serial, now)).cancelled(clock())
+                raise
+            if (
+                (refused_calls := REFUSED_CALLS.get()) is not None
+                and refused_calls.refusals
+                and reply is ACCEPTED
+            ):
+                note_last_refusal(spec.subject(), None)
+            with lock:
+                if call is None and calm is not None and calm.calm and reply is ACCEPTED and failure is None:
+                    calm.accepted_calmly(now, clock())
+                    return answer
+                call = call or self._take_over(spec, calm, serial, now)
+                again = call.heard(reply, clock())
+            if reply.heard is Heard.ACCEPTED and not again and failure is None and not call.settled:
+                return answer
+            if reply.heard is Heard.REFUSED and is_under(step.address, self.rules.destinations.shared):
+                context.note_call(pushed_back=True)
+            if not again:
+                return await self._end(call, reply, failure or (answer,), context, sender)
+            if failure is None:
+                await sender.discard(answer)
+
+    def _take_over(self, spec: CallSpec, channel: Channel | None, serial: int, began: float) -> Call:
+        assert channel is not None
+        call = Call(spec, self.rules, self.channels, chance, began)
+        call.take_over(channel, serial)
+        return call
+
+    def hear_late(self, spec: CallSpec, context: RequestContext, reply: Reply) -> None:
+        """For an attempt that was still under way when its call returned, as a stream is."""
+        with self.lock:
+            now = self.clock()
+            channel = self.channels.find(spec.key(spec.address.origin), now)
+            channel.hear(reply, Sending(next_serial(), True, now, spec.trail), now, chance())
+        shared = reply.heard is Heard.REFUSED and is_under(spec.address, self.rules.destinations.shared)
+        context.note_call(pushed_back=shared, met_refusal=reply.turned_away)
+        _note_end(spec, reply)
+
+    async def _end(
+        self,
+        call: Call,
+        reply: Reply,
+        ending: tuple[R] | Exception,
+        context: RequestContext,
+        sender: Sender[R],
+    ) -> R:
+        """An answer comes in a tuple, since it may be an exception itself, as gRPC's streams are."""
+        if reply.turned_away:
+            try:
+                substitute = await sender.fall_back(Refused(reply.reason, reply.retry_after))
+            except BaseException:
+                await _drop(ending, sender)
+                raise
+            if substitute:
+                await _drop(ending, sender)
+                return substitute[0]
+        if call.settled:
+            sender.settle(ending if isinstance(ending, Exception) else ending[0])
+        context.note_call(met_refusal=call.settled or reply.turned_away)
+        _note_end(call.spec, reply)
+        if isinstance(ending, Exception):
+            raise ending
+        return ending[0]
+
+
+def _note_end(spec: CallSpec, reply: Reply) -> None:
+    if REFUSED_CALLS.get() is not None and (reply.heard is Heard.REFUSED or reply.reason is Reason.EXPIRED):
+        note_refused_call(spec.subject(), reply.reason, reply.retry_after)
+
+
+async def _refuse(local: LocalRefusal, spec: CallSpec, context: RequestContext, sender: Sender[R]) -> R:
+    CALLS.count(local.endpoint, local.cause.value)
+    refused = Refused(local.refusal.reason, local.refusal.retry_after, local=True)
+    if substitute := await sender.fall_back(refused):
+        return substitute[0]
+    context.note_call(met_refusal=True)
+    _note_end(spec, Reply(Heard.REFUSED, retry_after=refused.retry_after, reason=refused.reason))
+    return sender.refuse(local)
+
+
+async def _drop(ending: tuple[R] | Exception, sender: Sender[R]) -> None:
+    if not isinstance(ending, Exception):
+        await sender.discard(ending[0])
+
+
+def finish(call: Coroutine[Any, Any, R]) -> R:
+    """Run a call whose sender blocks."""
+    try:
+        call.send(None)
+    except StopIteration as done:
+        return cast(R, done.value)
+    call.close()
+    raise RuntimeError("a blocking call cannot wait on an event loop")
+
+
+class CallCounts:
+    """Counts of all the calls in this process, which outlive the clients that made them."""
+
+    def __init__(self) -> None:
+        self.lock = fork_safe_lock()
+        self.callers: WeakSet[Caller] = WeakSet()
+        self._counts: defaultdict[tuple[str, str], int] = defaultdict(int)
+        self._named: set[str] = set()
+
+    def label(self, destination: str) -> str:
+        return destination if destination in self._named else OTHERS
+
+    def count(self, destination: str, what: str) -> None:
+        with self.lock:
+            if destination not in self._named:
+                if len(self._named) < MOST_DESTINATIONS:
+                    self._named.add(destination)
+                destination = self.label(destination)
+            self._counts[destination, what] += 1
+
+    def copy(self) -> dict[tuple[str, str], int]:
+        with self.lock:
+            return self._counts.copy()
+
+
+CALLS = CallCounts()
+
+
+def live_callers() -> "list[Caller]":
+    with CALLS.lock:
+        return list(CALLS.callers)

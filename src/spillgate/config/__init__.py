@@ -1,0 +1,1 @@
+"""A shedder's options: their checks, their sources, and the settings file."""

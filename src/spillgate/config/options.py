@@ -1,0 +1,132 @@
+"""A shedder's options: their one set of checks, and which source of them wins."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from difflib import get_close_matches
+from math import inf
+from typing import Any, Literal, get_args
+
+from spillgate.admission.policy import MAX_QUEUE, Policy
+from spillgate.config.checks import is_count, is_number, require
+from spillgate.config.tenants import Tenant, plans_from
+
+Mode = Literal["enforce", "shadow", "off"]
+
+PREFIX = "SPILLGATE_"
+_FROM_KUBERNETES = re.compile(r"(.*_)?(service_host|service_port(_.*)?|port(_[0-9]+_.*)?)")
+_MODES = "'enforce', 'shadow' or 'off'"
+_COUNT = "a whole number from 1 up"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Options:
+    """Checked as a whole when it is made, so that a bad change never applies in part."""
+
+    mode: Mode = "enforce"
+    limit: int | None = None
+    lanes: Mapping[str, int] | None = None
+    max_wait: float | None = None
+    max_queue: int = MAX_QUEUE
+    tenants: Mapping[str, Tenant] | None = None
+    fleet: str | None = field(default=None, repr=False)
+    report_load: bool = False
+    http: Mapping[str, Any] = field(default_factory=dict)  # for the middleware, where its code gives none
+
+    def __post_init__(self) -> None:
+        require(self.mode in get_args(Mode), "mode", _MODES, self.mode)
+        require(
+            self.limit is None or is_count(self.limit), "limit", f"{_COUNT}, or None to learn it", self.limit
+        )
+        require(isinstance(self.lanes, Mapping | None), "lanes", "a mapping of names to limits", self.lanes)
+        for name, value in (self.lanes or {}).items():
+            require(isinstance(name, str), "a name in lanes", "a string", name)
+            require(is_count(value), f"lanes[{name!r}]", _COUNT, value)
+        finite = self.max_wait is None or (is_number(self.max_wait, 0) and self.max_wait < inf)
+        require(finite, "max_wait", "seconds from 0 up, or None to choose by itself", self.max_wait)
+        require(
+            is_count(self.max_queue), "max_queue", f"{_COUNT}; for no queue, pass max_wait=0", self.max_queue
+        )
+        plans_from(self.tenants)
+        require(isinstance(self.report_load, bool), "report_load", "True or False", self.report_load)
+        if self.fleet is not None:  # past its scheme, it may hold a password
+            scheme = self.fleet.partition(":")[0] if isinstance(self.fleet, str) else self.fleet
+            require(
+                scheme in ("redis", "rediss", "unix"), "fleet", "a redis://, rediss:// or unix:// URL", scheme
+            )
+
+    def policy(self) -> Policy:
+        plans = plans_from(self.tenants)
+        lanes, shadow, off = dict(self.lanes or {}), self.mode == "shadow", self.mode == "off"
+        return Policy(self.limit, lanes, self.max_wait, self.max_queue, shadow, plans, off)
+
+
+NAMES = tuple(each.name for each in fields(Options))
+AT_START_ONLY = ("fleet", "http")
+TABLES = {"lanes", "tenants", "http"}  # a variable sets one of their keys, and leaves the file's others
+
+
+@dataclass(frozen=True, slots=True)
+class Sources:
+    """From the weakest to the strongest."""
+
+    file: Mapping[str, Any]
+    environment: Mapping[str, Any]
+    code: Mapping[str, Any]
+    updates: Mapping[str, Any]
+    room: int | None = None  # the most waiters that the server can hold, whatever the options say
+
+    def options(self) -> Options:
+        """The environment's mode overrules the code's, or it would be no off switch."""
+        both = TABLES & self.file.keys() & self.environment.keys()
+        merged = {name: {**self.file[name], **self.environment[name]} for name in both}
+        options = Options(**{**self.file, **self.environment, **merged, **self.code})
+        mode = self.environment.get("mode", options.mode)
+        options = replace(options, **{"mode": mode, **self.updates})
+        max_queue = min(options.max_queue, self.room or options.max_queue)
+        return replace(options, mode="off" if self.switched_off else options.mode, max_queue=max_queue)
+
+    @property
+    def switched_off(self) -> bool:
+        return self.environment.get("mode") == "off"
+
+
+def variables() -> dict[str, str]:
+    """The SPILLGATE_* variables that are set, by the rest of their names."""
+    found = {
+        name.removeprefix(PREFIX): text.strip()
+        for name, text in os.environ.items()
+        if name.startswith(PREFIX)
+    }
+    return {_as_key(name): text for name, text in found.items() if text}
+
+
+def _as_key(name: str) -> str:
+    """A tenant's or a lane's name in mixed case is meant as it is written."""
+    head, *rest = name.split("__")
+    return "__".join([head.lower(), *(part.lower() if part.isupper() else part for part in rest)])
+
+
+def basic_variables(found: dict[str, str], limit_in_code: bool) -> dict[str, Any]:
+    """Takes out the two that need no extra, and those that Kubernetes adds for a service of our name."""
+    values: dict[str, Any] = {}
+    if mode := found.pop("mode", ""):
+        require(mode.lower() in get_args(Mode), "SPILLGATE_MODE", _MODES, mode)
+        values["mode"] = mode.lower()
+    if values.get("mode") == "off":
+        found.clear()
+    if (limit := found.pop("limit", "")) and not limit_in_code:
+        require(
+            limit.isdecimal() and int(limit) > 0, "SPILLGATE_LIMIT", f"{_COUNT}, or unset to learn it", limit
+        )
+        values["limit"] = int(limit)
+    for name in list(found):
+        if (head := name.partition("__")[0]) in (*NAMES, "settings"):
+            continue
+        if not _FROM_KUBERNETES.fullmatch(name):
+            near = get_close_matches(head, (*NAMES, "settings"), n=1, cutoff=0)[0]
+            hint = f"{near}__..." if near in TABLES else near
+            raise ValueError(f"there is no {PREFIX}{name.upper()}; did you mean {PREFIX}{hint.upper()}?")
+        del found[name]
+    return values

@@ -1,0 +1,150 @@
+"""What `Shedder.admit()` returns: a context manager for tasks and for threads, and a decorator."""
+
+import asyncio
+import sys
+import threading
+import time
+from dataclasses import dataclass, replace
+from math import inf
+from types import FrameType, TracebackType
+
+from spillgate.admission.lane import Permit, Ticket
+from spillgate.admission.request import DEFAULT_LANE, Request
+from spillgate.admission.tenancy.plans import plan_of
+from spillgate.runtime.blocks import F, decorate
+from spillgate.runtime.context import RequestContext, current, refused_midway
+from spillgate.runtime.driver import Driver
+from spillgate.runtime.refused_calls import outcome_of
+from spillgate.runtime.serving import Serving
+from spillgate.runtime.waiting import wait_for_turn
+from spillgate.terms import Criticality, Refusal
+from spillgate.wire.jobs import luck_of
+
+
+@dataclass(frozen=True, slots=True)
+class AdmitOptions:
+    """The arguments of `admit()`."""
+
+    route: str | None
+    criticality: Criticality | None
+    lane: str | None
+    tenant: str | None
+    job: str | None
+    time_left: float | None
+    attempt: int
+    wait: bool
+
+
+class Guard:
+    """May be kept and entered by many tasks and threads at once."""
+
+    __slots__ = ("_driver", "_entries", "_work")
+
+    def __init__(self, driver: Driver, work: AdmitOptions) -> None:
+        self._driver = driver
+        self._work = work
+        # By the frame of the `with` statement, since a generator may be resumed by any task or thread.
+        self._entries: dict[FrameType, list[tuple[object, Serving]]] = {}
+
+    async def __aenter__(self) -> RequestContext:
+        owner, frame, request = asyncio.current_task(), sys._getframe(1), self._request()
+        answer = self._offer(owner, request)
+        if isinstance(answer, Ticket):
+            answer = await wait_for_turn(self._driver, answer)
+        return self._enter(frame, owner, request, answer)
+
+    def __enter__(self) -> RequestContext:
+        if _on_a_loop():
+            raise RuntimeError(
+                "`with shedder.admit()` would freeze the event loop while it waits; use `async with`, "
+                "or run this code in a thread"
+            )
+        owner, frame, request = threading.get_ident(), sys._getframe(1), self._request()
+        answer = self._offer(owner, request)
+        if isinstance(answer, Ticket):
+            answer = self._driver.block(answer)
+        return self._enter(frame, owner, request, answer)
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._exit(sys._getframe(1), asyncio.current_task() if _on_a_loop() else None, error)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._exit(sys._getframe(1), threading.get_ident(), error)
+
+    def _request(self) -> Request:
+        work, outer, now = self._work, current(), self._driver.clock()
+        time_left = min(inf if left is None else left for left in (work.time_left, outer.time_left))
+        parent = outer.permit_from(self._driver)
+        # A background task's context has ended with the response, but its request still pays for it.
+        tenant = work.tenant or outer.tenant or (parent.request.tenant if parent else None)
+        plan = plan_of(self._driver.policy.tenants, tenant)
+        usual = outer.criticality if outer.stated else plan.criticality
+        request = Request(
+            work.route or "",
+            min(usual if work.criticality is None else work.criticality, plan.max_criticality),
+            work.lane or DEFAULT_LANE,
+            now + time_left,
+            work.attempt,
+            tenant=tenant,
+            job=work.job or outer.job,
+            block=True,
+            firm=work.wait,
+        )
+        if request.job is not None:
+            request.luck = luck_of(request.job, time.time())
+        request.inner = outer.is_admitted
+        request.paid = parent is not None and tenant == parent.request.tenant
+        return request
+
+    def _offer(self, owner: object, request: Request) -> Permit | Ticket | Refusal | None:
+        """None when no permit is needed."""
+        if self._driver.off or current().held_permit(self._driver, self._work.lane, owner):
+            return None
+        parent = current().parent_permit(self._driver, self._work.lane)
+        # A framework runs its routes in tasks and threads of its choice. A block's own tasks are its fan-out.
+        if parent is not None and not (parent.request.block and isinstance(owner, asyncio.Task)):
+            return self._driver.offer_inner(request, parent)
+        return self._driver.offer(request, self._driver.clock())
+
+    def _enter(
+        self, frame: FrameType, owner: object, request: Request, answer: Permit | Refusal | None
+    ) -> RequestContext:
+        if isinstance(answer, Refusal):
+            raise refused_midway(answer)
+        outer, serving = current(), Serving(self._driver, answer, request)
+        if answer is not None and request.paid and (parent := outer.permit_from(self._driver)):
+            answer.reservation = parent.reservation
+        shared = None if answer else outer.held_permit(self._driver, self._work.lane, owner)
+        serving.begin(owner, outer, shared)
+        self._entries.setdefault(frame, []).append((owner, serving))
+        return serving
+
+    def _exit(self, frame: FrameType, owner: object, error: BaseException | None) -> None:
+        if frame not in self._entries:  # an ExitStack enters and leaves in frames of its own
+            open_ones = [(known, entries[-1:]) for known, entries in list(self._entries.items())]
+            own = [known for known, last in open_ones if last and last[0][0] == owner]
+            frame = own[-1] if own else open_ones[0][0]
+        _, serving = self._entries[frame].pop()
+        if not self._entries[frame]:
+            del self._entries[frame]
+        if error is not None:  # it goes on to the caller as it is, so there is no refusal to relay
+            serving.count_as(outcome_of(error))
+        serving.finish()
+
+    def __call__(self, function: F) -> F:
+        """Guard each call of a function. Its name is the route, unless one was given."""
+        name = getattr(function, "__qualname__", type(function).__qualname__)
+        work = self._work if self._work.route else replace(self._work, route=name)
+        return decorate(function, "admit()", lambda: Guard(self._driver, work))
+
+
+def _on_a_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

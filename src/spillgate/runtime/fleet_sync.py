@@ -1,0 +1,70 @@
+"""Exchanges usage with the fleet's store, on a thread of its own. No request ever waits for it."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from spillgate.admission.tenancy.bucket import EXCHANGE, FleetBalance, TokenBucket, UsageReport
+from spillgate.admission.tenancy.quotas import Quotas
+from spillgate.system.log import logger
+from spillgate.system.threads import PeriodicTask
+
+BATCH = 200  # tenants in one exchange, which is also all that the lock is held for
+
+
+class Store(Protocol):
+    def exchange(self, reports: Sequence[UsageReport], elapsed: float) -> tuple[list[FleetBalance], float]:
+        """A statement for each report, and the count of processes. `elapsed` is since the last call.
+
+        It raises `TimeoutError` if the reports may have arrived all the same.
+        """
+
+
+class FleetSync:
+    def __init__(
+        self, store: Store, quotas: Quotas, lock: threading.RLock, clock: Callable[[], float]
+    ) -> None:
+        self.periodic = PeriodicTask("fleet", EXCHANGE, self.exchange)  # started by a process's first request
+        self.periodic.in_child = self._leave_to_parent
+        self._store = store
+        self._quotas = quotas
+        self._lock = lock
+        self._clock = clock
+        self._counted = clock()
+        quotas.in_fleet = True
+
+    def exchange(self) -> None:
+        quotas = self._quotas
+        # A store that hangs may run a script much later, so it gets no reports until it has answered again.
+        if quotas.cut_off and quotas.news and not self._send([], self._clock()):
+            return
+        for left in range(len(quotas.news), 0, -BATCH):
+            with self._lock:
+                due = quotas.collect(min(left, BATCH), now := self._clock())
+            if due and not self._send(due, now):
+                return
+
+    def _send(self, due: Sequence[tuple[TokenBucket, UsageReport]], now: float) -> bool:
+        quotas, elapsed, self._counted = self._quotas, now - self._counted, now
+        try:
+            statements, processes = self._store.exchange([report for _, report in due], elapsed)
+        except Exception as error:
+            if not quotas.cut_off:
+                logger.warning(
+                    "the fleet's store is out of reach, so quotas go on with their last share: %s", error
+                )
+            with self._lock:
+                quotas.cut_off = True
+                for bucket, report in () if isinstance(error, TimeoutError) else due:
+                    bucket.take_back(report)
+                    quotas.bucket_set_of(report.tenant, self._clock())  # so that it has news again
+            return False
+        if quotas.cut_off:
+            logger.warning("the fleet's store is back")
+        with self._lock:
+            quotas.settle([bucket for bucket, _ in due], statements, processes, self._clock())
+        return True
+
+    def _leave_to_parent(self) -> None:
+        """What is unreported at a fork is the parent's to report."""
+        self._quotas.collect(len(self._quotas.news), self._clock())

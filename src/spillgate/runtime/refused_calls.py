@@ -1,0 +1,112 @@
+"""Finds out that admitted work failed because a call that it made was refused.
+
+The refusal may be in the exception that escapes the work. But a framework may catch that, so a task also
+remembers which of its calls were refused. Either way, its own caller can be told that the cause was overload.
+"""
+
+import time
+from collections.abc import Hashable
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+from spillgate.admission.queue.hint import LONGEST
+from spillgate.terms import Heard, Outcome, Reason, Refusal, Refused, Reply
+from spillgate.wire.grpc import read_status
+from spillgate.wire.replies import read_reply
+
+DEEPEST = 8  # causes
+
+MOST_REMEMBERED = 64
+
+
+def reply_in(error: BaseException) -> Reply | None:
+    """The answer that an exception carries, as those of grpcio, httpx, requests and SDKs built on them do."""
+    call: Any = error
+    if hasattr(call, "trailing_metadata") and callable(getattr(call, "code", None)):
+        return read_status(getattr(call.code(), "name", ""), call.trailing_metadata(), None)
+    response = getattr(error, "response", None)
+    status, headers = getattr(response, "status_code", None), getattr(response, "headers", None)
+    if not isinstance(status, int) or headers is None:
+        return None
+    return read_reply(status, headers.get, None, time.time())
+
+
+def escaped_refusal(error: BaseException | None, met_refusal: bool, depth: int = DEEPEST) -> Refusal | None:
+    """An HTTP error counts only if one of our clients `met_refusal`. Otherwise it is the app's affair."""
+    if isinstance(error, Refused):
+        return Refusal(error.reason, error.retry_after)
+    if not isinstance(error, Exception) or not depth:
+        return None
+    if isinstance(error, ExceptionGroup):
+        refusals = [escaped_refusal(each, met_refusal, depth - 1) for each in error.exceptions]
+        return None if None in refusals else refusals[0]
+    if met_refusal and (reply := reply_in(error)) is not None:
+        if reply.reason is Reason.EXPIRED:
+            return Refusal(Reason.EXPIRED)
+        return Refusal(Reason.OVERLOAD, reply.retry_after) if reply.heard is Heard.REFUSED else None
+    return escaped_refusal(error.__cause__, met_refusal, depth - 1)
+
+
+def relayed(refusal: Refusal, late: bool) -> Refusal:
+    """What to tell the caller. `late` says that its own deadline has passed, and not only an inner one."""
+    if refusal.reason is Reason.QUOTA or (refusal.reason is Reason.EXPIRED and late):
+        return refusal
+    reason = Reason.OVERLOAD if refusal.reason is Reason.EXPIRED else refusal.reason
+    return Refusal(reason, min(LONGEST, refusal.retry_after or 1.0))
+
+
+def outcome_of(error: BaseException) -> Outcome:
+    if isinstance(error, Refused):
+        return Outcome.UPSTREAM_OVERLOADED
+    return Outcome.FAILED if isinstance(error, Exception) else Outcome.ABANDONED
+
+
+class Work(Protocol):
+    @property
+    def time_left(self) -> float | None: ...
+
+    def count_as(self, outcome: Outcome) -> None: ...
+
+
+class RefusedCalls:
+    """A `with` block around a task. It also hears of calls in the tasks and threads that inherit from it."""
+
+    def __init__(self) -> None:
+        self.refusals: dict[Hashable, Refusal] = {}  # by what was called, with the latest last
+
+    def __enter__(self) -> "RefusedCalls":
+        self._token = REFUSED_CALLS.set(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with suppress(ValueError):  # the garbage collector is closing it
+            REFUSED_CALLS.reset(self._token)
+
+    def cause_of_failure(self, error: BaseException | None, work: Work) -> Refusal | None:
+        """What to tell the caller of a task that has failed. None if load had no part in that.
+
+        `error` is the one being handled, if any. The work is counted as overloaded, if it was.
+        """
+        late = work.time_left == 0
+        met = escaped_refusal(error, met_refusal=True) or next(reversed([*self.refusals.values()]), None)
+        if met is None:
+            return Refusal(Reason.EXPIRED) if late else None
+        work.count_as(Outcome.UPSTREAM_OVERLOADED)
+        return relayed(met, late)
+
+
+REFUSED_CALLS: ContextVar[RefusedCalls | None] = ContextVar("spillgate.refused_calls", default=None)
+
+
+def note_last_refusal(called: Hashable, refusal: Refusal | None) -> None:
+    """None says that a later call was accepted, so that an earlier refusal no longer explains a failure."""
+    if (refused_calls := REFUSED_CALLS.get()) is not None:
+        refused_calls.refusals.pop(called, None)
+        if refusal is not None and len(refused_calls.refusals) < MOST_REMEMBERED:
+            refused_calls.refusals[called] = refusal
+
+
+def note_refused_call(called: Hashable, reason: Reason, retry_after: float | None) -> None:
+    """A quota that is used up further down is no fault of our own caller's, so that counts as overload."""
+    note_last_refusal(called, Refusal(reason if reason is Reason.EXPIRED else Reason.OVERLOAD, retry_after))

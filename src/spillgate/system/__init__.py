@@ -1,0 +1,1 @@
+"""What the process itself offers: randomness, the log, threads and locks, and the other workers."""

@@ -1,0 +1,95 @@
+"""Locks and background threads that survive a fork.
+
+A fork waits until other threads have let go of the locks, so a child never inherits one held.
+"""
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from spillgate.system.chance import chance
+from spillgate.system.log import Hook
+
+_locks: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
+_registry = threading.RLock()
+_held = ExitStack()
+
+
+def fork_safe_lock() -> threading.RLock:
+    """It is re-entrant, because the garbage collector may close a generator that needs it at any moment."""
+    lock = threading.RLock()
+    with _registry:
+        _locks.add(lock)
+    return lock
+
+
+def after_fork(in_child: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=in_child)
+
+
+def _take_all() -> None:
+    """A lock's holder may be waiting for one that is taken already, so on a long wait it starts over."""
+    while True:
+        with ExitStack() as taken:
+            taken.enter_context(_registry)
+            for lock in list(_locks):
+                if not lock.acquire(timeout=0.05):
+                    break
+                taken.callback(lock.release)
+            else:
+                _held.enter_context(taken.pop_all())
+                return
+        time.sleep(0.01)
+
+
+def _let_go() -> None:
+    _held.pop_all().close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_take_all, after_in_parent=_let_go, after_in_child=_let_go)
+
+
+class PeriodicTask:
+    """Runs a function now and then on a thread of its own, also in a forked child.
+
+    It ends when nothing refers to it any more.
+    """
+
+    def __init__(self, name: str, interval: float, work: Callable[[], object]) -> None:
+        self.running = False
+        self.in_child: Callable[[], object] = self.start  # what a forked child does first
+        self._name = name
+        self._interval = interval
+        self._work = Hook(name, work, None)
+
+    def start(self) -> None:
+        self.running = True
+        _periodics.add(self)
+        arguments = weakref.ref(self), self._interval
+        threading.Thread(target=_run, args=arguments, name=f"spillgate-{self._name}", daemon=True).start()
+
+
+def _run(reference: "weakref.ref[PeriodicTask]", interval: float) -> None:
+    while True:
+        time.sleep(interval * (0.8 + 0.4 * chance()))  # so that a fleet does not act in step
+        if (periodic := reference()) is None:
+            return
+        periodic._work()
+        del periodic
+
+
+_periodics: "weakref.WeakSet[PeriodicTask]" = weakref.WeakSet()
+
+
+def _in_child() -> None:
+    for periodic in list(_periodics):
+        periodic.running = False
+        periodic.in_child()
+
+
+after_fork(_in_child)
