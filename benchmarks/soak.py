@@ -1,7 +1,8 @@
 """Waves of load and faults on the example mesh, for 20 minutes: python -m benchmarks.soak
 
-Callers hang up, upload slowly and meet handler errors throughout. In the middle, one of the planner's two
-processes is killed and Redis is restarted empty. Every wave has the same arrivals.
+The proxy stands before two replicas of the planner, which also serve a plain route behind the door. Callers
+hang up, upload slowly and meet handler errors throughout. In the middle, one planner is killed and started
+again, and so is Redis, empty. Every wave has the same arrivals.
 """
 
 import argparse
@@ -9,45 +10,55 @@ import json
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from uuid import uuid4
 
 from benchmarks.support.redis_server import RedisServer
-from benchmarks.support.rig import mark, show
+from benchmarks.support.rig import DOOR, mark, show
 from examples.agent import MODEL_SLOTS
 from examples.planner import CARD, FAN_OUT, WORKERS
 from spillgate import Criticality
 from spillgate.lab.agents import agent_stream
 from spillgate.lab.load import run_load
 from spillgate.lab.plan import UNIQUE, Step, Stream
-from spillgate.lab.process import HOST, serve_asgi
+from spillgate.lab.process import HOST, free_port, serve
 
 CAPACITY = WORKERS * MODEL_SLOTS / FAN_OUT  # jobs a second, of subtasks that take 1 s
 WAVE = (0.5, 2, 10, 4, 0.5)  # times capacity
 TENANTS = {"paying": 0.2, "plain": 0.3, "free": 0.5}  # shares of the load
 TIERS = {Criticality.CRITICAL: 1, Criticality.SHEDDABLE: 3}
-PROCESSES = WORKERS + 2
+PLANNERS, ORDERS = 2, 20  # the second is how many a second one planner's plain route can serve
+PROCESSES = WORKERS + PLANNERS + 1
 PATIENCE = 90  # seconds, for the mesh to start or to come to rest
 
 
 @dataclass
 class Wave:
     goodput: float
+    orders: float  # served a second
     unanswered: float
     states: dict  # by process id, once the mesh has come to rest
+
+
+def is_running(pid):
+    with suppress(FileNotFoundError):
+        return "zombie" not in Path(f"/proc/{pid}/status").read_text()
+    return False
 
 
 def states_in(folder):
     """Of the processes that are alive."""
     states = {int(path.stem): json.loads(path.read_text()) for path in folder.glob("*.json")}
-    return {pid: state for pid, state in states.items() if Path("/proc", str(pid)).exists()}
+    return {pid: state for pid, state in states.items() if is_running(pid)}
 
 
 def at_rest(folder):
@@ -78,14 +89,13 @@ def misbehave(port, body, done):
             return
 
 
-def strike(folder, redis, delay):
+def strike(planner, start_planner, redis, delay):
     time.sleep(delay)
-    os.kill(
-        next(pid for pid, state in states_in(folder).items() if state["role"] == "planner"), signal.SIGKILL
-    )
+    os.kill(planner.pid, signal.SIGKILL)
     redis.kill()
     time.sleep(delay / 4)
     redis.start()
+    start_planner(planner.port)
 
 
 def streams_for(url, seconds):
@@ -93,19 +103,33 @@ def streams_for(url, seconds):
         steps = [Step(load * CAPACITY * share, seconds / len(WAVE)) for load in WAVE]
         yield agent_stream(url, "1", headers=[("X-Tenant", tenant)], name=tenant, steps=steps, tier=TIERS)
     yield agent_stream(url, "raise", name="errors", steps=[Step(0.5, seconds)])
+    steps = [Step(load * PLANNERS * ORDERS, seconds / len(WAVE)) for load in WAVE]
+    yield Stream(name="orders", path="/orders", steps=steps)
     yield Stream(name="scrapes", path="/metrics/", steps=[Step(0.2, seconds)])
 
 
 def start_mesh(stack, folder, redis):
-    def agent(role, *options, **env):
+    """The proxy, one of the planners, and a function that starts a planner on a port."""
+
+    def start(role, port, *options, **env):
         metrics = stack.enter_context(TemporaryDirectory())
         env |= {"SOAK_FOLDER": str(folder), "SOAK_REDIS": redis.url, "PROMETHEUS_MULTIPROC_DIR": metrics}
-        start = serve_asgi(f"benchmarks.apps.soaked:{role}", "--factory", *options, env=env, ready_path=CARD)
-        return stack.enter_context(start)
+        command = [sys.executable, "-m", "uvicorn", f"benchmarks.apps.soaked:{role}", "--factory", *options]
+        command += ["--port", "{port}", "--no-access-log", "--log-level", "warning"]
+        return stack.enter_context(serve(command, env=env, ready_path=CARD, port=port))
 
-    return agent(
-        "planner", "--workers", "2", WORKER_URLS=" ".join(agent("worker").url for _ in range(WORKERS))
-    )
+    def urls(ports):
+        return " ".join(f"http://{HOST}:{port}" for port in ports)
+
+    workers, planners = ([free_port() for _ in range(count)] for count in (WORKERS, PLANNERS))
+    start_planner = partial(start, "planner", WORKER_URLS=urls(workers))
+    bounded = "--http", "spillgate.server.uvicorn.bounded:BoundedDoor", "--no-proxy-headers"
+    with ThreadPoolExecutor(PROCESSES) as threads:
+        starts = [threads.submit(start, "worker", port) for port in workers]
+        starts += [threads.submit(start_planner, port, *DOOR) for port in planners]
+        planner = [each.result() for each in starts][-1]
+    proxy = start("proxy", None, *bounded, "--timeout-keep-alive", "75", PLANNER_URLS=urls(planners))
+    return proxy, planner, lambda port: start_planner(port, *DOOR)
 
 
 def soak(waves, seconds, redis_program="redis-server"):
@@ -113,23 +137,25 @@ def soak(waves, seconds, redis_program="redis-server"):
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()))
         redis = stack.enter_context(RedisServer(redis_program))
-        planner = start_mesh(stack, folder, redis)
-        streams = list(streams_for(planner.url, seconds))
+        proxy, planner, start_planner = start_mesh(stack, folder, redis)
+        streams = list(streams_for(proxy.url, seconds))
         at_rest(folder)
         for number in range(waves):
             done = threading.Event()
             with ThreadPoolExecutor() as threads:
-                faults = [threads.submit(misbehave, planner.port, streams[0].body, done)]
+                faults = [threads.submit(misbehave, proxy.port, streams[0].body, done)]
                 if number == (waves - 1) // 2:
-                    faults.append(threads.submit(strike, folder, redis, seconds / 2))
+                    faults.append(threads.submit(strike, planner, start_planner, redis, seconds / 2))
                 try:
-                    run = run_load(planner.url, streams, timeout=10)
+                    run = run_load(proxy.url, streams, timeout=10)
                 finally:
                     done.set()
                 for fault in faults:
                     fault.result()
             goodput = sum(run.summary(stream=tenant).goodput for tenant in TENANTS)
-            yield Wave(goodput, run.summary().no_answer, at_rest(folder))
+            yield Wave(
+                goodput, run.summary(stream="orders").goodput, run.summary().no_answer, at_rest(folder)
+            )
 
 
 def main():
@@ -139,14 +165,20 @@ def main():
     options = parser.parse_args()
     rows, first = [], None
     for number, wave in enumerate(soak(options.waves, options.seconds), 1):
-        first = first or wave.goodput
+        first = first or wave
         states = sorted(wave.states.items(), key=lambda item: (item[1]["role"], item[0]))
         left = [sum(state[key] for _, state in states) for key in ("in_flight", "open_tasks")]
         memory = ", ".join(f"{state['megabytes']:.1f}" for _, state in states)
-        goodput = f"{wave.goodput:.2f} ({wave.goodput / first:.1%})"
-        rows.append((number, goodput, f"{wave.unanswered:.2%}", *(mark(n, not n) for n in left), memory))
+        shares = wave.goodput / first.goodput, wave.orders / first.orders
+        holds = number < options.waves or min(shares) >= 0.95
+        goodput = [
+            mark(f"{now:.2f} ({share:.1%})", holds)
+            for now, share in zip((wave.goodput, wave.orders), shares, strict=True)
+        ]
+        rows.append((number, *goodput, f"{wave.unanswered:.2%}", *(mark(n, not n) for n in left), memory))
         print(*rows[-1], sep=" | ", flush=True)
-    columns = ["wave", "whole jobs/s", "unanswered", "in flight", "open tasks", "MB: planners, then workers"]
+    columns = ["wave", "whole jobs/s", "orders/s", "unanswered", "in flight", "open tasks"]
+    columns += ["MB: planners, proxy, workers"]
     show("soak", columns, rows)
 
 

@@ -117,7 +117,7 @@ def test_a_peek_at_a_damaged_body_never_fails_and_its_refusal_is_json(body):
     envelope = mcp.read_envelope(body)
 
     assert json.loads(mcp.rpc_error(Refusal(Reason.OVERLOAD, 1), 503, envelope.id))["id"] == envelope.id
-    assert a2a.kind_of("POST", "/", body) is a2a.Kind.MESSAGE
+    assert a2a.kind_of("POST", "/", body) is a2a.CallKind.MESSAGE
     assert fault_in(body) is not None or b"COMPLETED" in body
 
 

@@ -14,4 +14,4 @@ def test_the_mesh_comes_to_rest_after_waves_and_faults_and_serves_again():
         assert [(state["in_flight"], state["open_tasks"]) for state in wave.states.values()] == [
             (0, 0)
         ] * PROCESSES
-    assert last.goodput > 0
+    assert last.goodput > 0 and last.orders > 0

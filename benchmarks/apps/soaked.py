@@ -9,12 +9,14 @@ from pathlib import Path
 
 from a2a.server.tasks import InMemoryTaskStore
 from a2a.types import TaskState
+from starlette.responses import Response
 
 import spillgate
 from examples.agent import Sleeper, build
 from examples.planner import WORKER_URLS, Planner
-from spillgate import Quota, Shedder, Tenant
+from spillgate import Quota, Shedder, ShedMiddleware, Tenant
 from spillgate.observe import prometheus
+from spillgate.proxy.app import Proxy
 
 OPEN = (TaskState.TASK_STATE_SUBMITTED, TaskState.TASK_STATE_WORKING)
 KEPT_FOR = 5  # seconds
@@ -50,7 +52,7 @@ class Worker(Sleeper):
         await super().work(text, task)
 
 
-def report(role, shedder, store):
+def report(role, shedder, open_tasks):
     path = Path(os.environ["SOAK_FOLDER"], f"{os.getpid()}.json")
     while True:
         seen = shedder.snapshot()
@@ -58,7 +60,7 @@ def report(role, shedder, store):
             "role": role,
             "at": time.time(),
             "in_flight": seen.in_flight + seen.queued + seen.stalled + seen.subscriptions,
-            "open_tasks": len(store.open),
+            "open_tasks": open_tasks(),
             "megabytes": int(Path("/proc/self/statm").read_text().split()[1])
             * os.sysconf("SC_PAGESIZE")
             / 1e6,
@@ -68,18 +70,41 @@ def report(role, shedder, store):
         time.sleep(0.5)
 
 
+def shedder_for(role):
+    return Shedder(tenants=PLANS, fleet=f"{os.environ['SOAK_REDIS']}#{role}")
+
+
 def guarded(role, executor):
-    shedder, store = Shedder(tenants=PLANS, fleet=f"{os.environ['SOAK_REDIS']}#{role}"), Store()
+    shedder, store = shedder_for(role), Store()
     app = build(executor, store, shedder=shedder, trust=True, tenant="header:X-Tenant")
     prometheus.export(shedder)
     app.mount("/metrics", prometheus.metrics_app())
-    threading.Thread(target=report, args=(role, shedder, store), daemon=True).start()
-    return app
+    threading.Thread(target=report, args=(role, shedder, lambda: len(store.open)), daemon=True).start()
+    return app, shedder
 
 
 def worker():
-    return guarded("worker", Worker())
+    return guarded("worker", Worker())[0]
 
 
 def planner():
-    return guarded("planner", Planner(WORKER_URLS))
+    app, shedder = guarded("planner", Planner(WORKER_URLS))
+    pool = asyncio.Semaphore(4)
+
+    async def orders(request):
+        async with pool:
+            await asyncio.sleep(0.2)
+        return Response()
+
+    app.add_route("/orders", orders)
+    return ShedMiddleware(app, shedder=shedder, trust=True)
+
+
+def proxy():
+    """As `spillgate proxy` builds it. What it counts on its upstreams stands for its open tasks."""
+    os.environ["SPILLGATE_HTTP"] = json.dumps({"trust": True, "tenant": "header:X-Tenant"})
+    shedder = shedder_for("proxy")
+    app = Proxy(os.environ["PLANNER_URLS"].split(), shedder, timeout=600, proxies=())
+    counted = "proxy", shedder, lambda: sum(each.in_flight for each in app._setup.upstreams.servers)
+    threading.Thread(target=report, args=counted, daemon=True).start()
+    return app

@@ -47,7 +47,7 @@ class Chat:
                 await self.ask()
                 ends.append((time.monotonic() - began) / unit)
 
-        first = median([await self.ask() for _ in range(9)])
+        first = median([await self.ask() for _ in range(max(9, int(40 / unit)))])
         began, ends = time.monotonic(), []
         await asyncio.gather(*(keep_asking() for _ in range(callers)))
         return first, sum(5 <= end < 25 for end in ends) / (20 * unit)

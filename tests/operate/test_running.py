@@ -86,7 +86,7 @@ def test_sigterm_fails_readiness_while_work_is_still_served_and_lets_admitted_wo
 
 ENDLESS = """
 import asyncio
-from spillgate.cli import main, run
+from spillgate.cli import main, serving
 
 async def app(scope, receive, send):
     if scope["type"] == "http":
@@ -95,7 +95,7 @@ async def app(scope, receive, send):
         await send({"type": "http.response.body", "more_body": scope["path"] == "/events"})
         await asyncio.sleep(3600 * (scope["path"] == "/events"))
 
-run.LAST_WAIT /= 30
+serving.LAST_WAIT /= 30
 main()
 """
 

@@ -133,6 +133,7 @@ class Lane:
         "delay",
         "headroom",
         "in_flight",
+        "lesser_delay",
         "limit",
         "lotteries",
         "name",
@@ -152,6 +153,7 @@ class Lane:
         self.running = [0] * len(Criticality)
         self.rate = 0.0  # the requests that it can serve in a second; 0 until known
         self.delay = self.crowded_delay = 0.0  # the longest that an unproven limit holds a request back
+        self.lesser_delay = 0.0  # the same for a request while work of a higher tier is running
         self.waiting_since = 0.0  # when its queue was last empty
         self.stuck = 0  # of those in flight: left behind by later requests, and added to the limit
         self.refused = 0  # for lack of room
@@ -304,6 +306,7 @@ class Lane:
                 LEAST_DELAY,
                 self.delay,
                 self.crowded_delay if self.in_flight >= BURST and waits.pressed else 0,
+                self.lesser_delay if any(self.running[ticket.request.criticality + 1 :]) else 0,
             )
             return since + min(wait, (ticket.request.deadline - since) / 4, waits.max_wait or inf)
         if ticket.resumes is not None:

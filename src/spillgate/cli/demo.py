@@ -49,7 +49,7 @@ def demo(
         raise typer.Exit(INTERRUPTED)
     out.print(verdict(*trials))
 
-    from spillgate.lab.demo import demo_report, goodput_chart  # matplotlib is slow to import
+    from spillgate.lab.demo_report import demo_report, goodput_chart  # matplotlib is slow to import
 
     save("Report", report, demo_report(*trials))
     if svg:

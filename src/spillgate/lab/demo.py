@@ -1,4 +1,4 @@
-"""The demo: the same rising load on one service, first bare and then guarded, and the report of that."""
+"""The demo: the same rising load on one service, first bare and then guarded."""
 
 import os
 from collections.abc import Callable
@@ -7,13 +7,10 @@ from functools import partial
 
 from spillgate.config.options import PREFIX
 from spillgate.lab.load import Progress, run_load
-from spillgate.lab.load.report import OFFERED, all_served, timeline_chart
 from spillgate.lab.plan import Step, Stream
 from spillgate.lab.process import serve_asgi
 from spillgate.lab.records import Run, Summary
-from spillgate.lab.report.charts import GREEN, RED, Series, line_chart
-from spillgate.lab.report.page import Chart, render_page
-from spillgate.lab.report.tables import duration, milliseconds, number, percent, summary_table
+from spillgate.lab.report.tables import percent
 
 POOL = 10
 HOLD = 0.05
@@ -87,45 +84,3 @@ def verdict(bare: DemoRun, guarded: DemoRun) -> str:
         f"and the guarded one {guarded.peak.goodput:,.0f}/s. When the load fell again, they served "
         f"{percent(bare.afterwards.served)} and {percent(guarded.afterwards.served)} of it."
     )
-
-
-def goodput_chart(bare: DemoRun, guarded: DemoRun) -> str:
-    series = [
-        all_served(bare.peak.offered),
-        Series("bare", [(step.offered, step.goodput) for step in bare.rising], RED),
-        Series("guarded by Spillgate", [(step.offered, step.goodput) for step in guarded.rising], GREEN),
-    ]
-    return line_chart(series, x_label=OFFERED, y_label="goodput (answers in time/s)", markers=True)
-
-
-def demo_report(bare: DemoRun, guarded: DemoRun) -> str:
-    trials = (bare, guarded)
-    return render_page(
-        "One service, bare and guarded",
-        [
-            Chart("Goodput against offered load", goodput_chart(bare, guarded), verdict(bare, guarded)),
-            *(timeline_chart(f"{trial.name.title()}, over time", trial.run, wide=False) for trial in trials),
-            _latency(bare, guarded),
-            *(
-                summary_table(trial.name.title(), "step", zip(step_names(), trial.steps, strict=True), METHOD)
-                for trial in trials
-            ),
-        ],
-        lead=f"{SERVICE} The guarded copy adds one line: app.add_middleware(ShedMiddleware).",
-        figures=[
-            ("offered at the peak", f"{number(bare.peak.offered)}/s"),
-            ("goodput then, bare", f"{number(bare.peak.goodput)}/s"),
-            ("goodput then, guarded", f"{number(guarded.peak.goodput)}/s"),
-            ("p99 served then, guarded", duration(guarded.peak.p99)),
-        ],
-        warnings=[warning for trial in trials for warning in trial.warnings],
-    )
-
-
-def _latency(bare: DemoRun, guarded: DemoRun) -> Chart:
-    series = [
-        Series(trial.name, [(step.offered, milliseconds(step.p99)) for step in trial.rising], color)
-        for trial, color in ((bare, RED), (guarded, GREEN))
-    ]
-    svg = line_chart(series, x_label=OFFERED, y_label="p99 latency (ms)", markers=True)
-    return Chart("Latency of served requests", svg, "A line stops where nothing was served.")

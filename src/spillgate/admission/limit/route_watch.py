@@ -25,6 +25,7 @@ ABANDONED = Outcome.ABANDONED
 QUICK = 0.001  # seconds: quicker routes are not watched for hang-ups, and pass the event loop's queue
 COLD_DELAY = 1.0  # seconds that the ramp may delay a request, while the route is young
 COLD_WAIT = 20.0  # the same in a growing crowd, while nothing at all has been served
+LESSER_WAIT = 4  # service times that the ramp may delay a lower tier, while those ahead are overdue
 YOUNG = 5  # service times
 LOOKS = 8  # in a service time, while they find waiters
 RAREST_LOOK = 8.0  # seconds, or a service time, to which looks that find nothing back off
@@ -209,3 +210,5 @@ class RouteWatch:
         lane.crowded_delay = YOUNG * time if now - (stats.born or 0.0) < YOUNG * time else 0.0
         overdue = lane.queue.size and stats.is_overdue(now)
         lane.delay = max(GAIN * time if overdue else 0.0, min(COLD_DELAY, lane.crowded_delay))
+        # Should the crowd be a flood, higher tiers would wait behind all of it that has been let in.
+        lane.lesser_delay = LESSER_WAIT * time if overdue else time
