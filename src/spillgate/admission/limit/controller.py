@@ -22,10 +22,10 @@ from spillgate.admission.limit.readings import ALREADY_LATE, NOTHING, Reading, S
 from spillgate.admission.limit.trend import Trend
 
 LEAVING = 0.3  # the share of late requests whose callers give up, when waiting for more signs is pointless
-MOST_MISTAKES = 2  # limits that are let go as needless, after which only a growing backlog sets another
+MOST_MISTAKES = 2  # limits dropped as needless, after which only a growing backlog sets another
 CALM = 16  # latencies with room to spare, after which the limit ends
-CALM_IN_SIGHT = 4  # the same for a limit that a look can set again at once
-STALL = 4  # latencies in which nothing ends
+CALM_IN_SIGHT = 4  # the same for a queue in sight: fewer, as a look can restore the limit at once
+STALL = 4  # latencies in which no request ends, after which the service counts as stalled
 IN_SIGHT = "the queue is in sight"
 
 
@@ -46,10 +46,10 @@ class Decision(NamedTuple):
 
 class Controller:
     def __init__(self, *, enforcing: bool) -> None:
-        """Unless it is `enforcing`, its limit binds nothing, so no dip can be made."""
-        self.step = Decision(State.OPEN, None, "")
-        self.window = NOTHING
-        self.unloaded = 1.0  # the slowdown with no queue, by which the routes' baselines are wrong
+        """If `enforcing` is false, the limit holds no request back, so the controller makes no dips."""
+        self.step = Decision(State.OPEN, None, "")  # the latest decision
+        self.window = NOTHING  # which requests the group should put in the next cohort
+        self.unloaded = 1.0  # the slowdown with no queue: 2 means the baselines are half what they should be
         self.trend: Trend  # in WATCH
         self.held: HeldLimit  # in HOLD, SEEN and DIP
         self._enforcing = enforcing
@@ -58,10 +58,11 @@ class Controller:
 
     @property
     def late_work_ends(self) -> bool:
-        """Whether it is in WATCH, and late requests are being served."""
+        """Whether the state is WATCH and late requests are being served, as they are not in an outage."""
         return self.step.state is State.WATCH and self.trend.reference is not None
 
     def review(self, reading: Reading) -> Decision:
+        """Decide the next state and limit from one reading. The first case that matches wins."""
         sight = reading.sight
         match self.step.state:
             case State.OPEN | State.WATCH | State.HOLD if (
@@ -101,13 +102,15 @@ class Controller:
         return step
 
     def rescale(self) -> None:
-        """The routes' baselines have been multiplied by `unloaded`."""
+        """Call after multiplying the routes' baselines by `unloaded`, which then returns to 1."""
         self.held.rescale()
         self.unloaded = 1.0
 
     def _watch(self, reading: Reading) -> Decision:
+        """Decide in WATCH: set a limit, accept the slower pace as the baseline, or keep watching."""
         cohort, trend = reading.cohort, self.trend
-        # In a stall nothing is served, and no limit would help. With long polls, fresh requests are not slow.
+        # Consider a limit only if even the quick requests are slow, which rules out long polls, and some are
+        # served, which rules out a stall.
         if cohort.quick_end > 2 and reading.served > 1:
             if reading.leaving > LEAVING and self._mistakes < MOST_MISTAKES:
                 knee = max(reading.busy, reading.usual.busy / 2)
@@ -134,11 +137,13 @@ class Controller:
         return Decision(state, max(1, round(self.held.limit)) + self.held.extra, reason, mistaken)
 
     def _end_of_hold(self, reading: Reading) -> Decision | None:
+        """Return the decision that ends the limit, or None if the limit should stay."""
         now, cohort, held, latency = reading.now, reading.cohort, self.held, self.held.latency(reading)
         if not held.in_sight and held.was_needless(reading):
             self.unloaded = cohort.slowdown
             return Decision(State.OPEN, None, "its first requests were quicker than most", mistaken=True)
-        # While latency is high others may be filling the queue, and they need this process to dip with them.
+        # While latency is high, spare room does not end a learned limit: other processes may be filling the
+        # queue, and they need this one to dip with them.
         calm = CALM_IN_SIGHT if held.in_sight else inf if held.is_slow else CALM
         if now - held.last_busy > calm * latency:
             return Decision(State.OPEN, None, "demand has stayed below the limit")
@@ -152,17 +157,22 @@ class Controller:
         return None
 
     def _may_be_cheaper(self, reading: Reading) -> bool:
-        """Work that has become far quicker looks like cache hits too, until the baseline has followed it."""
+        """Whether, in HOLD, what look like cache hits may be ordinary work that has become far quicker.
+
+        True unless a complete cohort shows over half the latency that is expected with no queue.
+        """
         cohort = reading.cohort
         return self.step.state is State.HOLD and not (cohort.complete and cohort.slowdown > self.unloaded / 2)
 
     def _let_go(self, reading: Reading, reason: str) -> Decision:
+        """Go to WATCH with a new trend. Any limit that this drops is reported as mistaken."""
         limited = self.step.limit is not None
         self.trend, self.unloaded = Trend(reading, self.held.slowdown if limited else GAIN), 1.0
         self.window = self.trend.next_cohort(reading)
         return Decision(State.WATCH, None, reason, limited)
 
     def _hold(self, reading: Reading) -> Decision:
+        """Keep the limit, and take its next step: let the pile drain, start a dip, or learn from a cohort."""
         held, latency = self.held, self.held.latency(reading)
         held.keep_a_trickle(reading)
         due = held.dips.is_due(reading.wall, latency) and self._enforcing
@@ -182,7 +192,11 @@ class Controller:
         return self._holding(self.step.reason)
 
     def _dip(self, reading: Reading) -> Decision:
-        """Wait for the cut to take effect, take a cohort, and restore the limit while that runs."""
+        """Wait for in-flight work to fall to the dip's limit, then measure a cohort.
+
+        The full limit returns as soon as the cohort gives a first measure. The dip ends when the cohort is
+        complete, or the service stalls.
+        """
         now, cohort, held, latency = reading.now, reading.cohort, self.held, self.held.latency(reading)
         limit = self.step.limit or 1
         last_progress = reading.last_end if held.drained else self._entered + STALL * latency

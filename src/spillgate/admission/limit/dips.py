@@ -14,15 +14,17 @@ from math import ceil, exp, log, log2, sqrt
 from spillgate.admission.limit.readings import Reading
 from spillgate.admission.limit.timing import UNSURE, Measure
 
-DEPTH, DEEP = 0.55, 0.3  # of the limit: usually, and when the baseline may be far too high
+# The share of the limit that a dip keeps: usually, and if the baseline may be far too high.
+DEPTH, DEEP = 0.55, 0.3
 SOONEST, SOON, LATEST = 4, 16, 128  # latencies between dips
-DRIFT = 0.1  # how far the baseline may well have moved from one dip to the next
+DRIFT = 0.1  # the fraction by which the baseline may well have moved from one dip to the next
 
 
 class Dips:
     def __init__(self, reading: Reading, *, new_in_sight: bool) -> None:
         usual = reading.usual
-        # The slowdown with no queue. Too low a guess costs goodput and too high a one only latency.
+        # The slowdown with no queue. The first guess leans high: too low costs goodput, too high only
+        # latency.
         self.unloaded = (
             min(1.3, exp(1.5 * usual.spread / sqrt(max(1.0, usual.weight)))) if usual.age > SOON else 1.0
         )
@@ -30,10 +32,12 @@ class Dips:
         joined = usual.age < 2 * SOON and not reading.surged
         self.depth = DEEP if joined or new_in_sight or usual.weight < UNSURE else DEPTH
         self.loss = usual.loss  # the share of admitted work that is lost with no queue
+        # Requests behind `unloaded`: with old ones discounted, and in all.
         self._weight = self._known = usual.weight
         self._higher: float | None = None  # the last dip's slowdown, if it was above `unloaded`
-        self._lean = 0.0  # how far recent dips were from it, as a logarithm
-        self._raised = 0.0  # how far it is above its lowest, as a logarithm; lone dips may have pushed it up
+        self._lean = 0.0  # the recent average of log(a dip's slowdown / `unloaded`)
+        # Log(`unloaded` / its lowest value); dipping without the other processes can raise it.
+        self._raised = 0.0
         self._wall = reading.wall
         trust = min(usual.weight, 2 * usual.age) if reading.surged else 2 * SOONEST
         self._spacing: float = SOONEST if new_in_sight else min(SOON, max(SOONEST, trust))
@@ -54,10 +58,11 @@ class Dips:
         self.unloaded, self._higher = 1.0, self._higher and self._higher / self.unloaded
 
     def hurry(self, spacing: float) -> None:
+        """Bring dips to at most `spacing` latencies apart, before rounding up to a power of two seconds."""
         self._spacing = min(self._spacing, spacing)
 
     def correct(self, slowdown: float, count: int) -> None:
-        """The slowdown with no queue has been measured, on so many requests."""
+        """Set the slowdown with no queue, as measured on `count` requests."""
         self.unloaded, self._weight, self._known = slowdown, count, self._known + count
 
     def suppose(self, slowdown: float, count: int) -> None:
@@ -68,11 +73,14 @@ class Dips:
         self.hurry(2 * SOONEST)
 
     def learn(self, cohort: Measure, spread: float, held: float, squeezed: bool) -> float:
-        """Take in a dip; `held` was the slowdown before it. Returns how far it confirms the baseline.
+        """Update `unloaded` from a dip's cohort. Returns how far that confirms the baseline, from 0 to 1.
 
-        A lower baseline is believed at once. A higher one may come of dipping alone, so it takes two dips.
-        Only the rarest instants are shared by all. A dip between them that brought little relief is ignored,
-        unless the limit is being `squeezed`, as it would be under a baseline that is far too low.
+        `held` is the slowdown before the dip. A lower baseline is believed at once. A higher one takes two
+        dips, as this process may have dipped alone while others kept the queue full.
+
+        Only dips at the longest spacing are sure to be shared by all processes. So a more frequent dip that
+        brought little relief is ignored, unless the baseline rests on few requests or the limit is
+        `squeezed`: cut far below its confirmed value, as it would be under a baseline that is far too low.
         """
         unrelieved = cohort.slowdown > max(sqrt(held * self.unloaded), self.unloaded * (1 + 2 * DRIFT))
         if unrelieved and not squeezed and self._spacing < LATEST and self._known >= 2 * UNSURE:
@@ -80,7 +88,8 @@ class Dips:
             return 0.0
         slowdown = max(cohort.slowdown, min(self.unloaded, held) * self.depth / 2)  # no cut explains more
         noise = max(0.03, spread) ** 2 / cohort.count
-        # A few samples of a long tail usually read low. That may lift only a baseline that rests on few.
+        # A small sample of a long tail usually reads low, so adjust it upwards. The adjustment may take it
+        # past `unloaded` only while the baseline rests on few requests.
         likely = slowdown * exp(min(1.0, spread) * sqrt(noise) / 2)
         slowdown = likely if self._known < 2 * UNSURE else max(slowdown, min(self.unloaded, likely))
         doubt = spread**2 / max(1.0, self._weight) + DRIFT**2
@@ -101,7 +110,7 @@ class Dips:
         self._weight = self._weight * (1 - trust) + cohort.count
         self._known += cohort.count
         self.loss += (cohort.loss - self.loss) * cohort.count / (cohort.count + 32)
-        # A dip shows no more than its depth. If dips keep reading low, the baseline may be lower still.
+        # A shallow dip may leave part of the queue. If dips keep reading low, dip deeper to find the rest.
         too_high = max(gap, self._lean) < -1.2 * DRIFT
         self.depth = DEEP if too_high or self._raised > log(2) else DEPTH
         if abs(surprise) > 1.5 or too_high:

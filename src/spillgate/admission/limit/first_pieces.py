@@ -16,17 +16,19 @@ from typing import NamedTuple
 from spillgate.admission.limit.readings import beyond_chance
 from spillgate.admission.limit.timing import CLIP, LEAST_ROOT, Sample
 
-MEMORY = 32  # first pieces
+MEMORY = 32  # first pieces over which the usual time is averaged
 FAR = 6  # times the usual time: a new route does not learn from a crowded request that took longer
 RAREST = 4  # requests for each that streams, past which a route's first pieces say too little
 AT_ONCE = 0.01  # seconds: a first piece that comes sooner is a greeting, and no work lies before it
 LONGEST_SHARE = 0.5  # of the whole answer's time, past which its first piece is no earlier evidence
-FLAT = 0.1  # how far the number of streams may move behind full slots, beyond the two that are starting
-SHORTEST_LINE = 0.3  # of the streams: a shorter one could gather while their number only seems flat
+FLAT = 0.1  # the number of streams counts as flat while it moves by at most this share, plus 2
+SHORTEST_LINE = 0.3  # the fewest waiters, as a share of the streams: fewer could gather before those move
 STILL_LATE = 0.7  # the share of first pieces that, if they are late under a limit, show it to be useless
 
 
 class Census(NamedTuple):
+    """A route's counts at one review."""
+
     at: float
     streams: int
     pieces: int  # first pieces so far
@@ -46,7 +48,8 @@ class FirstPieces:
     def note(self, sample: Sample, limited: bool, now: float) -> None:
         took, self._pieces = now - sample.started, self._pieces + 1
         young = self._weight < MEMORY and not limited and took < FAR * (self.usual or took)
-        # If there are slots for as many as it found, it met no queue. A new route has no average to go by.
+        # A request that found fewer in flight than usually stream at once met no queue. A new route has no
+        # good average yet, so it also goes by the latest count.
         is_new = self._pieces <= 2 * MEMORY and self._history
         uncrowded = sample.crowd + 1 < (
             max(self._under_way, self._history[-1].streams + 1) if is_new else self._under_way
@@ -55,7 +58,9 @@ class FirstPieces:
             self._weight = min(MEMORY, self._weight + 1)
             root = sqrt(self.usual or took)
             self.usual = max(LEAST_ROOT, root + (min(sqrt(took), CLIP * root) - root) / self._weight) ** 2
-        # One that was overtaken counts as 0, which makes up for the gap that it left. Callers who leave a
+        # `gap` averages the step in request numbers between first pieces. An overtaken request counts as 0,
+        # to offset the step that skipped it. Callers who leave a long line would inflate the steps, so those
+        # of crowded requests count only under a limit or on a young route.
         # long line would leave gaps too.
         if self._latest and (young or uncrowded or limited):
             self.gap += (max(0, sample.number - self._latest) - self.gap) / (MEMORY / 2)
@@ -70,7 +75,7 @@ class FirstPieces:
         self._history.append(Census(now, streams, self._pieces))
 
     def tell(self, service_time: float) -> bool:
-        """Whether they are worth going by."""
+        """Whether first pieces are usable evidence: common, and early in the answer but not instant."""
         is_early = AT_ONCE < self.usual < LONGEST_SHARE * service_time
         return is_early and self._weight >= RAREST and self.gap < RAREST
 
@@ -103,9 +108,9 @@ class FirstPieces:
         return is_flat and grows and let_through >= RAREST and len(waiting) >= SHORTEST_LINE * streams
 
     def expect(self, bound: float, now: float) -> bool:
-        """Call while a limit keeps the line short. False if most first pieces still take over `bound`.
+        """Check that the limit helps: returns False if most first pieces still take over `bound` seconds.
 
-        What they take is then their usual time.
+        The time that they take then becomes the usual time. Call it while a limit keeps the line short.
         """
         self._bound, self._bound_since = bound, min(self._bound_since, now)
         if refuted := self._late_share > STILL_LATE:

@@ -14,9 +14,10 @@ from spillgate.admission.limit.sight import Sightings, Waiters, count_of
 from spillgate.admission.limit.timing import UNSURE, Baseline, Mark, Measure, Sample, measure
 from spillgate.terms import SERVED
 
-RISE = 1.15  # times the earlier throughput, over the long run
+RISE = 1.15  # demand has risen if it is this many times the earlier long-run throughput
 UNSERVED = 0.3  # the share of a surge that must be piling up; with less, throughput has followed it
-FEWEST_HITS = 0.3  # as a share: fewer are only the quick end of a long tail
+# The least share of very quick requests that counts as cache hits, and not a tail's quick end.
+FEWEST_HITS = 0.3
 FAILING = 0.4  # the share of requests that, if they fail in a surge, show a full pool as lateness would
 LARGEST_COHORT = 128
 RECENT = 8  # service times over which throughput is measured
@@ -24,30 +25,34 @@ RECENT = 8  # service times over which throughput is measured
 
 class Group:
     def __init__(self, lane: Lane, now: float, *, enforcing: bool) -> None:
-        self.lane = lane  # its members are in it only while there is a limit
+        self.lane = lane  # the members share this lane only while there is a limit
         self.members: dict[RouteStats, Mark] = {}  # with their counts from when they turned late
         self.controller = Controller(enforcing=enforcing)
         self.sightings = Sightings()
-        self.first_piece = 0.0  # the usual time to it, while the members go by that
+        # Usual seconds to a stream's first piece; 0 unless the limit goes by first pieces.
+        self.first_piece = 0.0
         self.seen: QueueSeen | None = None  # the longest line that was found last
-        self.logged = False  # whether the log has named it
+        self.logged = False  # whether the log has named that queue
         self.next_review = -inf
         self.late_since = now
-        self.queue_began: float | None = None  # if that was seen
+        # When the oldest waiter began, if a queue in sight set the limit.
+        self.queue_began: float | None = None
         self.service_time = 0.0  # of its members' requests, in their recent mix
         self.surged = False
-        self.crowded_out = False  # it keeps to its limit, and is slow all the same
+        # The group keeps to its limit and is still slow, so others may fill the pool.
+        self.crowded_out = False
         self.announced: int | None = None  # the limit, as the log last gave it
         self.overrun = True  # far more is in flight than its limit allows, or latency is far too high
-        self._waits_later = False  # for a pool, and only after the first piece
+        self._waits_later = False  # most waiters for a pool have already had their first piece
         self._last_start = self._last_end = now
         self._last_on_time = -inf  # when the last request that was served on time had begun
         self._served, self._last_served = 0, -inf
         self._longest = 0.0
-        self._pile = 0  # in flight when the limit began,
-        self._pile_top: list[Sample] = []  # and the last to begin before it
+        self._pile = 0  # requests in flight when the limit began
+        self._pile_top: list[Sample] = []  # the last of them to begin, which waited longest
         self._overtaking = 0.0  # the share of recent requests that were prompt, among overdue ones
-        self._work, self._work_since = 0.0, now  # the baselines of all that was served, added up
+        # Seconds of useful work: the sum of served requests' baselines.
+        self._work, self._work_since = 0.0, now
         self._mix: dict[Baseline, float] = {}  # about how many of each kind were served lately
         self._window = self.controller.window
         self._cohort: list[Sample] = []
@@ -81,7 +86,7 @@ class Group:
         self._cohort = [each for each in self._cohort if each.baseline is not stats.baseline]
 
     def begin(self, sample: Sample) -> bool:
-        """Whether the request is one of the cohort."""
+        """Note that a request has begun. Returns whether it is chosen for the cohort."""
         (start, end, fewest), size = self._window, len(self._cohort)
         at = self._last_start = sample.started
         if at < start or self._window is ALREADY_LATE or not sample.baseline.weight:
@@ -106,13 +111,15 @@ class Group:
         if latency < overdue * baseline.latency:
             self._last_on_time = max(self._last_on_time, sample.started)
         if self.limited and baseline.shortest < latency < baseline.range * baseline.latency:
-            # While a pile drains, only the promptest say that they did not wait for it.
+            # While the pile drains, only a prompt request shows that it passed the older ones. After that,
+            # any that is not late does.
             drained = self.lane.in_flight <= 2 * self.lane.limit.value
             prompt = sample.prompt or (drained and latency < LATE * baseline.mean)
             passed = prompt and _most_are_older(stats, sample.started, overdue)
             self._overtaking += (passed - self._overtaking) / 4
 
     def review(self, now: float, wall: float) -> Decision:
+        """Take a reading of the members, and return the controller's decision on it."""
         usual = self._usual(now)
         self.service_time = usual.service_time
         self.next_review = now + usual.service_time / (4 + 4 * usual.spread**2)
@@ -158,7 +165,7 @@ class Group:
         return step
 
     def _rescale(self, factor: float) -> None:
-        """What counts as late, stuck or a cache hit must follow a baseline that has moved this far."""
+        """Multiply the members' baselines by `factor`, so the tests for late, stuck and cache hit follow."""
         for stats in self.members:
             stats.rescale(factor)
         self._work *= factor
@@ -181,7 +188,10 @@ class Group:
         self.sightings.note_look(waiters, self.members, self.controller.step.state is State.DIP, now)
 
     def _sight(self, reading: Reading) -> Sight | None:
-        """First pieces tell more than a look, as they include the wait at any pool that comes before them."""
+        """Return the direct evidence of a queue, if any: from first pieces, or else from the last look.
+
+        First pieces tell more than a look, as they include the wait at any pool that comes before them.
+        """
         flooded, now = self.sightings.flooded, reading.now
         sight = self.sightings.take(self.in_sight)
         streams = [(stats, pieces) for stats in self.members if (pieces := stats.streams(now))]
@@ -202,6 +212,7 @@ class Group:
         return Sight(waiting, flooded, room, RECENT * max(self.first_piece, turn), refuted)
 
     def _usual(self, now: float) -> Usual:
+        """Average the members' baselines, weighted by how many requests of each were served lately."""
         mix = [(baseline, count) for baseline, count in self._mix.items() if baseline.weight]
         total = sum(count for _, count in mix)
         if not total:
@@ -219,7 +230,10 @@ class Group:
         )
 
     def _hits_outweigh(self, now: float) -> bool:
-        """Whether a limit would refuse more cache hits, which wait for nothing, than it saves of the rest."""
+        """Whether a limit would refuse more cache hits than it would save of the other requests.
+
+        Hits wait for nothing, so they are served even in a flood, but a limit cannot tell them apart.
+        """
         marks = [stats.mark for stats in self.members]
         demand, hits = (
             sum(mark.demand for mark in marks),
@@ -232,6 +246,7 @@ class Group:
         return hits > 1.1 * others * demand / max(demand - hits, 1e-9)
 
     def _read_lateness(self, reading: Reading) -> None:
+        """Fill in the fields of the reading that apply while there is no limit."""
         members, now = self.members, reading.now
         self._overtaking, self.overrun = 0.0, True
         reading.served = self._served
@@ -248,6 +263,7 @@ class Group:
         reading.all_late = evident and unserved > UNSERVED * offered and _surged(stopped, now)
 
     def _read_under_limit(self, reading: Reading) -> None:
+        """Fill in the fields of the reading that apply under a limit."""
         lane, controller = self.lane, self.controller
         lane.observe(reading.now)
         reading.routes = len(self.members)
@@ -261,7 +277,8 @@ class Group:
         self.crowded_out = not crowded and reading.cohort.quick_end > GAIN**2 * controller.unloaded
         # Under a long tail some requests are prompt even behind a queue, so it takes more of them.
         clogged = reading.in_flight > 2 * GAIN * reading.busy * controller.unloaded + 2
-        if lane.in_flight < self._pile / 2:  # it was a queue, and what is left of it is its longest work
+        # The pile has halved, so it was a queue; its longest work remains.
+        if lane.in_flight < self._pile / 2:
             clogged &= lane.in_flight <= lane.limit.value + 1
         else:
             clogged |= crowded
@@ -280,25 +297,29 @@ class Group:
             self._cohort += [each for each in running if each.started >= mark.at and each.baseline.weight]
 
     def _measure(self, now: float) -> Measure:
+        """Return what the cohort shows so far. It is measured at most three times in a service time."""
         (_, end, fewest), cohort = self._window, self._cohort
         if now < end or now < self._next_measure:
             return self._measured
         self._next_measure = now + self.service_time / 3
         if len(cohort) >= fewest or self._window is ALREADY_LATE:
             self._measured = measure(cohort, now, self._longest)
-        elif self.limited and len(cohort) > FEW + 1:  # a limit that is far too low may take long to fill it
+        # A far too low limit fills the cohort slowly, so report part of it early.
+        elif self.limited and len(cohort) > FEW + 1:
             early = measure(cohort, now, self._longest)
             self._measured = Measure(quick_end=early.quick_end, left_out=early.left_out)
         return self._measured
 
 
 def _most_are_older(stats: RouteStats, started: float, service_times: float) -> bool:
+    """Whether most of the route's requests are stuck, or began `service_times` before `started`."""
     middle = next(islice(stats.running, len(stats.running) // 2, None), None)
     overdue = middle is not None and started - middle.started > service_times * middle.baseline.mean
     return overdue or stats.stuck > len(stats.running) + 1
 
 
 def _surged(routes: Iterable[RouteStats], now: float) -> bool:
+    """Whether demand has jumped to `SURGE` times its earlier level, or much new long work has appeared."""
     routes = list(routes)
     newcomers = sum(each.newcomers for each in routes)
     return newcomers >= 2 * FEW or _exceeds(
@@ -307,7 +328,7 @@ def _surged(routes: Iterable[RouteStats], now: float) -> bool:
 
 
 def _exceeds(routes: Iterable[RouteStats], rate: Callable[[RouteStats], float], now: float) -> bool:
-    """Whether requests have come faster than that since these routes turned late, beyond chance."""
+    """Whether requests have come faster than `rate` a second since the routes turned late, beyond chance."""
     offered = expected = 0.0
     for each in routes:
         offered += each.offered - each.late_since.offered

@@ -3,6 +3,8 @@
 It follows one law, as TCP Vegas does: the gain, times throughput, times the baseline. Where the queue is in
 sight and explains all of the delay, the knee need not be inferred: it is those in flight less those waiting.
 The rest of this module is for when the baseline is wrong, and the law alone would cut for ever.
+
+For example, 200 requests a second at a baseline of 50 ms is a knee of 10, and a limit of 1.5 * 10 + 0.5.
 """
 
 from math import exp, hypot, inf, log, sqrt
@@ -15,10 +17,10 @@ GAIN = 1.5  # the limit over the knee, and so the latency over the baseline
 SPARE = 0.5  # slots on top, which pull the shares of several processes towards each other
 MOST_LOSS = 0.15  # of admitted work, beyond the usual: the loss at which the gain has fallen to 1
 PRECISION = 0.12  # the standard error at which a cohort moves the limit half of the way
-SQUEEZED = 0.6  # of the last confirmed limit: a cut this deep should have lowered the latency
-LEAST_KEPT = 0.85  # of its recent average, under which the limit of streams does not fall
-SETTLING = 4  # latencies over which that is taken
-DEEP_CUT, RELIEF = 3, 2.2  # cutting a real queue's pile to a third lowers latency by more than this factor
+SQUEEZED = 0.6  # a limit under this share of the last confirmed one should have lowered the latency
+LEAST_KEPT = 0.85  # a limit on streams may fall to this share of its recent average, or by 1 if that is more
+SETTLING = 4  # latencies over which that average is taken
+DEEP_CUT, RELIEF = 3, 2.2  # with a real queue, cutting in-flight work 3-fold lowers latency over 2.2-fold
 
 
 def room_for(knee: float, sight: Sight | None = None) -> float:
@@ -41,20 +43,22 @@ class HeldLimit:
         self._began = reading.now
         self.last_busy = reading.now  # when the limit was last nearly reached
         self.last_pressed = reading.now  # when the backlog was last growing, or empty
-        self.drained = False  # the work that was in flight beyond the limit has ended
-        # It rests on a few requests, and no cohort has borne it out yet.
+        self.drained = False  # true once the work that was in flight beyond the limit has ended
+        # A tentative limit comes from a baseline of few requests, and no cohort has confirmed it yet.
         self.tentative = self.dips.unsure and not self.in_sight
-        self.measured = not self.tentative  # false while an unsure baseline has had no cohort since a dip
-        self.doubling = False  # a young baseline has proved too low, and the knee is being sought anew
-        self.extra = 0  # slots that make room for the next probe
-        self._pile = reading.in_flight
-        self._timed = 0  # requests in its cohorts
+        # Whether a dip may start: an unsure baseline needs a cohort before each.
+        self.measured = not self.tentative
+        # True while the limit doubles with each cohort, as the first baseline was too low.
+        self.doubling = False
+        self.extra = 0  # slots lent on top of the limit to admit a probe; see `keep_a_trickle`
+        self._pile = reading.in_flight  # requests in flight when the limit began
+        self._timed = 0  # requests measured so far, in cohorts under this limit
         self._confirmed = self.limit  # the limit when the baseline was last confirmed
         self._loss = reading.usual.loss  # of admitted work, lately
         self._last_full = reading.now
         self._probes = 0  # requests let in, one after another, while the lane stood full
         self._unhelped = 0  # cohorts in a row that a deep cut left as slow as before
-        self._last_slowdown, self._last_routes = 0.0, 0  # at the last of them
+        self._last_slowdown, self._last_routes = 0.0, 0  # as of the last call of `_doubt_the_baseline`
 
     @property
     def knee(self) -> float:
@@ -66,6 +70,7 @@ class HeldLimit:
         return self.slowdown > 1.3 * self.dips.unloaded
 
     def latency(self, reading: Reading) -> float:
+        """The seconds that a request takes at present: the usual service time times the slowdown."""
         return reading.usual.service_time * self.slowdown
 
     def rescale(self) -> None:
@@ -86,7 +91,7 @@ class HeldLimit:
             self.last_pressed = reading.now
 
     def see(self, reading: Reading, sight: Sight) -> None:
-        """Move the limit towards the knee in sight. Under the law, that can only lower it."""
+        """Move the limit towards the knee that `sight` shows. Unless `in_sight`, this can only lower it."""
         elapsed, self._saw_at, in_flight = reading.now - self._saw_at, reading.now, reading.in_flight
         weight = min(0.5, elapsed / self.latency(reading))
         self._waiting_share += (sight.waiting / max(1, in_flight) - self._waiting_share) * weight
@@ -100,14 +105,19 @@ class HeldLimit:
         if sight.pace is None:
             self.limit = max(1.0, self.limit + change * weight)
             return
-        # Streams have little room, so their limit would rise slowly. It speeds up the further it has come.
+        # A limit on streams has little room past the knee, so it would rise slowly. The further it is above
+        # its recent average, the faster it rises.
         self._settled += (self.limit - self._settled) * weight / SETTLING
         speed = max(1.0, self.limit - self._settled) if change > 0 else 1.0
         self.limit += change * min(0.5, elapsed / sight.pace) * speed
         self.limit = max(1.0, self.limit, min(LEAST_KEPT * self._settled, self._settled - 1))
 
     def wants_a_dip(self, reading: Reading) -> bool:
-        """With the queue in sight, a dip can show only a further one that is in a new baseline."""
+        """Whether a dip would be useful. For a learned limit: if it is nearly reached, or latency is high.
+
+        With the queue in sight, a dip can only reveal a second queue, whose wait was learned as part of the
+        baseline. So it is made only while shedding, on routes that started in the flood.
+        """
         if not self.in_sight:
             return reading.now - self.last_busy < self.latency(reading) or self.is_slow
         return (
@@ -117,12 +127,15 @@ class HeldLimit:
         )
 
     def limit_in_a_dip(self, reading: Reading) -> float:
-        """Streams are held at their knee, where a shallow dip is enough to clear the queue."""
+        """The limit during a dip. It may be deep only if there is a backlog.
+
+        Streams in sight are held at their knee, where a shallow dip is enough to clear the queue.
+        """
         is_deep = (reading.pressed or reading.queued) and not (self.in_sight and self._has_streams)
         return (self.dips.depth if is_deep else DEPTH) * (GAIN * self.knee if self.in_sight else self.limit)
 
     def was_needless(self, reading: Reading) -> bool:
-        """Whether a deep cut has left requests as slow as they were in the pile."""
+        """Whether a deep cut has left requests nearly as slow as before, so that they were in no queue."""
         cut = self._pile / max(self.limit, 1.0)
         return (
             reading.cohort.complete
@@ -142,13 +155,17 @@ class HeldLimit:
         return is_new and has_settled and 0.8 * reading.usual.busy < useful < self._seen_knee / (2 * GAIN)
 
     def drain(self, reading: Reading) -> None:
-        """No request shows the latency under the limit yet, but throughput shows the knee."""
+        """Note whether the pile has drained, that is, in-flight work has fallen to the limit.
+
+        Until then no request shows the latency under the limit, so a learned limit is set from throughput.
+        """
         if reading.now > self._began + self.latency(reading) and not self.in_sight:
             knee = max(reading.busy, min(reading.usual.busy, self.knee))
             self.limit = self._confirmed = GAIN * knee + SPARE
         self.drained = reading.in_flight <= self.limit + 1
 
     def next_cohort(self, reading: Reading) -> Window:
+        """Choose the next requests to measure. Unless doubling, they begin after half a latency."""
         now, latency = reading.now, self.latency(reading)
         fewest = enough(reading.usual.spread, 8, 12 if self.tentative or self.doubling else 32)
         if self.doubling:
@@ -156,9 +173,11 @@ class HeldLimit:
         return Window(now + latency / 2, now + latency / 2 + latency, fewest)
 
     def keep_a_trickle(self, reading: Reading) -> None:
-        """Only fresh work can show that the service is back. It comes ever less often, up to a bound.
+        """If no request has started for a while, lend `extra` slots to admit a fresh one as a probe.
 
-        There is no bound while a pile is slowly being served, or many processes' probes would keep it up.
+        Only fresh work can show that a stalled service is back. The gap between probes grows by a latency
+        each time, up to a bound. There is no bound while the pile is slowly being served, or the probes of
+        many processes would keep refilling it.
         """
         latency = reading.usual.service_time * min(self.slowdown, 2 * GAIN * self.dips.unloaded)
         longest = max(3 * (1 + reading.usual.spread**2) * latency, 1.0)
@@ -181,7 +200,7 @@ class HeldLimit:
         slowdown, error = max(cohort.slowdown, 1e-3), reading.usual.spread / sqrt(cohort.count)
         if self._goes_by_sight(reading, slowdown, error):
             return False
-        binds = self._last_full >= window.start
+        binds = self._last_full >= window.start  # whether the limit was reached since the cohort began
         if not self.doubling and self._is_unrelieved(reading, RELIEF):
             dips.suppose(slowdown, cohort.count)
             self.doubling = True
@@ -199,13 +218,13 @@ class HeldLimit:
         return raised
 
     def learn_from_dip(self, reading: Reading) -> bool:
-        """The same, for a cohort that ran in a dip."""
+        """Take in a cohort that ran in a dip. Returns whether the baseline rose by over `GAIN` times."""
         cohort, before = reading.cohort, self.dips.unloaded
         error = reading.usual.spread / sqrt(cohort.count)
         if self.in_sight and cohort.slowdown * exp(2 * error) < self.slowdown * (
             1 - self._waiting_share
         ) / sqrt(GAIN):
-            self.in_sight = False  # a pool's holders are quicker when there are fewer, so they wait behind it
+            self.in_sight = False  # fewer holders of the pool were quicker, so a second queue is behind it
         squeezed = self.limit < SQUEEZED * self._confirmed
         confirms = self.dips.learn(cohort, reading.usual.spread, self.slowdown, squeezed)
         self._confirmed *= (self.limit / self._confirmed) ** confirms
@@ -216,15 +235,20 @@ class HeldLimit:
         return raised
 
     def _goes_by_sight(self, reading: Reading, slowdown: float, error: float) -> bool:
-        """A pool may be full because the database behind it is. Then its holders are slow too."""
+        """Decide whether the limit follows the queue in sight or the law. Sets and returns `in_sight`.
+
+        The queue in sight explains the delay if the requests that hold the pool's slots run near their
+        baseline. If they are slow too, the pool may be full only because the database behind it is.
+        """
         dips, usual = self.dips, reading.usual
         is_fresh = self._saw_at > reading.now - self.latency(reading)
         if not (self.in_sight or (is_fresh and self._waiting_share > 0.01)):
             return False
-        # The first overstates it where work is of two lengths, and the second while throughput is rising.
+        # Two estimates of the holders' slowdown, of which the lower is taken. The first is too high where
+        # work is of two lengths, and the second while throughput is rising.
         holders = min(slowdown * (1 - self._waiting_share), self._seen_knee / (reading.busy or 1e-9))
         doubt = hypot(error, usual.spread / sqrt(max(1.0, usual.weight)) if dips.unsure else 0.0)
-        # It takes more to leave than to come back, so that noise does not make it flap.
+        # Leaving `in_sight` takes stronger evidence than returning to it, so that noise does not flip it.
         is_all = holders < (GAIN * exp(2 * doubt) if self.in_sight else sqrt(GAIN)) * dips.unloaded
         harmless = self._loss - dips.loss < MOST_LOSS / (1 if self.in_sight else 4)
         if is_all and dips.unsure:
@@ -237,13 +261,18 @@ class HeldLimit:
         return self.in_sight
 
     def _is_unrelieved(self, reading: Reading, relief: float) -> bool:
-        """Whether requests are late even under the limit, so that the first baseline must be too low."""
+        """Whether requests are still late under a new limit, and not `relief` times quicker than the pile.
+
+        If so, the first baseline must be too low.
+        """
         return self._timed < 2 * UNSURE and reading.cohort.slowdown > max(2.0, reading.pile / relief)
 
     def _follow_the_law(self, reading: Reading, slowdown: float, error: float, binds: bool) -> float:
-        """By Little's law, throughput times the baseline is the limit over the slowdown.
+        """Move the limit towards gain * throughput * baseline.
 
-        A noisy cohort moves the limit only part of the way. Returns that share.
+        By Little's law, throughput times the baseline is the limit over the slowdown. So a limit of 20 with a
+        slowdown of 2 has a knee of 10, and moves towards 15. A noisy cohort moves it only part of the way.
+        Returns the trust in the cohort, from 0 to 1.
         """
         unloaded = self.dips.unloaded
         gain = GAIN - (GAIN - 1) * min(1.0, max(0.0, self._loss - self.dips.loss) / MOST_LOSS)
@@ -260,10 +289,11 @@ class HeldLimit:
         return trust
 
     def _doubt_the_baseline(self, reading: Reading, slowdown: float, error: float) -> bool:
-        """A dependency may have slowed down. Returns whether the baseline was raised.
+        """Raise the baseline if cuts do not help, as when a dependency has slowed. Returns whether it did.
 
-        Latency that stays level through a deep cut is taken as nearly normal, until a shared dip can tell.
-        Not if it keeps growing, or more routes keep turning late: then others are filling the queue.
+        If latency stays high and level for two cohorts despite deep cuts, it is taken as nearly normal until
+        a dip can tell. Not if it keeps growing, or more routes keep turning late: then others are filling the
+        queue.
         """
         dips = self.dips
         excess = slowdown / GAIN / dips.unloaded
@@ -273,7 +303,8 @@ class HeldLimit:
         self._unhelped = self._unhelped + 1 if cut and level else int(cut and excess > 1)
         self._last_slowdown, self._last_routes = slowdown, reading.routes
         if self._unhelped < 2:
-            if slowdown * exp(3 * error) < dips.unloaded / GAIN:  # under load, it can only have been too high
+            # Far quicker than the baseline even under load, so the baseline is too high.
+            if slowdown * exp(3 * error) < dips.unloaded / GAIN:
                 dips.suppose(slowdown * exp(error), reading.cohort.count)
             return False
         lower = min(slowdown, self.slowdown)

@@ -3,9 +3,9 @@
 from enum import Enum
 from math import inf
 
-LEAST_CUT, MOST_CUT = 0.08, 0.5  # the share of the last generation that was refused, within these
-GROWTH = 0.01  # for each generation, times the number of generations since the cut
-LAPSE = 60.0  # seconds, or as many service times
+LEAST_CUT, MOST_CUT = 0.08, 0.5  # bounds on a ceiling's cut, which is the share of work that upstream refused
+GROWTH = 0.01  # the nth generation with no refusal since a cut raises a ceiling by n times this share
+LAPSE = 60.0  # a ceiling ends this many seconds after its last cut, or service times if that is longer
 
 HARD_CAP = 20_000  # requests in any one lane, whatever has been learned
 
@@ -13,9 +13,9 @@ HARD_CAP = 20_000  # requests in any one lane, whatever has been learned
 class Ceiling:
     """A bound on a lane's limit, while a shared upstream is refusing the calls of its work.
 
-    It is cut once for each generation of work, since all that started before a cut would report the same
-    overload. It grows back ever faster while the upstream accepts, and lapses when it has been quiet for
-    long.
+    A generation is one turnover of the slots: 20 requests under a ceiling of 20. Only work that began after
+    the last cut can cause another, since all earlier work would report the same overload. The ceiling grows
+    back ever faster while the upstream accepts, and lapses after a long time with no cut.
     """
 
     __slots__ = ("_clean", "_cut_at", "_refused", "_served", "_value")

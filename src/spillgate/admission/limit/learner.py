@@ -30,7 +30,7 @@ from spillgate.admission.limit.sight import (
 )
 from spillgate.admission.scheduler import Scheduler
 
-RATE_WINDOW = 0.25  # seconds
+RATE_WINDOW = 0.25  # the least seconds over which the admission rate is measured
 
 
 class Learner:
@@ -49,9 +49,10 @@ class Learner:
         self._max_wait = max_wait
         self._enforcing = enforcing
         self.watches: dict[RouteStats, RouteWatch] = {}
+        # Routes that seem late, but on too little evidence for a group.
         self._suspects: dict[RouteWatch, None] = {}
         self.groups: list[Group] = []
-        self._asked = -inf  # for a look
+        self._asked = -inf  # when a look was last asked for
         self._rate, self._admitted, self._counted_at = 0.0, 0, -inf
 
     def new_route(self, name: str) -> Route:
@@ -65,6 +66,7 @@ class Learner:
         self._scheduler.transfer(route, watch.own_lane)
 
     def follow(self, max_wait: float | None, enforcing: bool, now: float) -> None:
+        """Apply new settings. A change of `enforcing` dissolves every group."""
         for group in list(self.groups) if enforcing != self._enforcing else ():
             self._dissolve(group, now)
         self._max_wait, self._enforcing = max_wait, enforcing
@@ -92,7 +94,7 @@ class Learner:
         return self._rate
 
     def ask_for_a_look(self, interval: float, now: float) -> bool:
-        """False if another route has just done so."""
+        """Ask for a look, unless any route has in the last `interval` seconds. Returns whether it asked."""
         if due := now - self._asked >= interval:
             self._asked = now
             self._scheduler.outbox.append(LookWanted())
@@ -119,6 +121,7 @@ class Learner:
         return group
 
     def _regroup(self, watch: RouteWatch, now: float) -> None:
+        """Move a route out of its limited group, into one that it belongs to, or among the suspects."""
         group, held = watch.group, [each for each in self.groups if each.limited]
         if group is not None and group.limited:
             if len(group.members) > 1 and stands_apart(watch, group, now):
@@ -138,7 +141,11 @@ class Learner:
         return None
 
     def _suspect(self, watch: RouteWatch, now: float) -> None:
-        """Routes with too few requests to prove anything alone add up what they have beyond chance."""
+        """Start a group if this route is proved late, or if the suspects are when taken together.
+
+        A route may have too few requests to prove anything alone, so the suspects add up their evidence
+        beyond `CHANCE`.
+        """
         if watch.stats.evidence <= CHANCE:
             self._suspects.pop(watch, None)
             return
@@ -181,6 +188,7 @@ class Learner:
             self.set_free(watch, group, now)
 
     def set_free(self, watch: RouteWatch, group: Group, now: float, reason: str = "") -> None:
+        """Take a route out of its group, forget its lateness, and widen its ramp to fit its present load."""
         if reason and len(group.members) == 1:
             self._announce(group, Decision(State.OPEN, None, reason))
         self.leave(watch, group)
@@ -191,6 +199,7 @@ class Learner:
         self._scheduler.dispatch(watch.own_lane, now)
 
     def steer(self, group: Group, now: float) -> None:
+        """Review a group and apply the decision: dissolve the group, or set or lift its lane's limit."""
         before, lane = group.controller.step, group.lane
         step = group.review(now, self._wall(now))
         self._report(group, before, step)
@@ -220,7 +229,7 @@ class Learner:
                 self._scheduler.dispatch(watch.own_lane, now)
 
     def _show_queue(self, group: Group, now: float) -> None:
-        """The log hears of it once, when it has led to refusals."""
+        """Record on the lane which queue is the bottleneck. Log that once, when it has led to refusals."""
         lane = group.lane
         if group.first_piece and not group.sightings.keys:
             late = {
@@ -237,6 +246,7 @@ class Learner:
             self._scheduler.outbox.append(replace(lane.bottleneck, limit=lane.limit.value))
 
     def _report(self, group: Group, before: Decision, step: Decision) -> None:
+        """Count the refusals under a mistaken limit as false ones, and announce a change of the limit."""
         if step.mistaken and self._scheduler.recorder is not None:
             self._scheduler.recorder.lanes[self._name].false["experiment"] += group.lane.refused
         if step.mistaken or (before.state is State.DIP and step.state is not State.DIP):

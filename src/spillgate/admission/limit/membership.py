@@ -19,7 +19,8 @@ def belongs(watch: RouteWatch, group: Group, now: float) -> bool:
     stats, tier = watch.stats, _top_tier(watch.route.running)
     if group is watch.apart_from and tier == _top_tier(group.lane.running):
         return False
-    # A busy process slows even trivial work. But what ends in a tenth of the group's time met no queue.
+    # A busy process slows even trivial work. But a route that takes under a tenth of the group's service time
+    # cannot be waiting in the group's queue.
     if stats.baseline.weight and stats.present_latency(now) < group.service_time / 10:
         return False
     if stats.evidence >= (PROOF if watch.group is None else PROOF / 2):
@@ -27,14 +28,16 @@ def belongs(watch: RouteWatch, group: Group, now: float) -> bool:
         lasting = stats.baseline.mean > group.service_time / 4 or (
             stats.last_late - stats.late_since.at > STUCK * group.service_time and not stats.on_time
         )
-        # Long, lesser work may be filling the pool for which it has needed a limit of its own.
+        # This route has a limit of its own, but the group's long, less critical work may be what fills its
+        # pool.
         lasting |= watch.group is not None and watch.group.limited and tier > _top_tier(group.lane.running)
-        # One that answers nothing while the others flow has a trouble of its own. So has one that is later
-        # than the group's short wait can explain.
+        # Unless the group is overrun, its wait is short. A route that then serves nothing, or whose baseline
+        # is longer than the group's service time, is late for a reason of its own.
         explained = stats.baseline.latency < group.service_time * group.controller.unloaded
         if lasting and (group.overrun or (explained and stats.served > stats.late_since.served)):
             return True
-    # A rare route cannot prove anything. One request that waits like the group's will do, if none is prompt.
+    # A route with few requests cannot gather proof. One request that waits as long as the group's is enough,
+    # if none has been on time since the group turned late.
     usual, oldest = LATE * stats.baseline.mean, next(iter(stats.running), None)
     waits = oldest is not None and now - oldest.started > usual + LATE * group.service_time
     none_prompt = stats.last_on_time < group.late_since - LATE * usual
@@ -53,7 +56,7 @@ def belongs(watch: RouteWatch, group: Group, now: float) -> bool:
 
 
 def stands_apart(watch: RouteWatch, group: Group, now: float) -> bool:
-    """Whether it is hung, or on time although the group's wait would have made it late."""
+    """Whether a route should leave its group: it is hung, or on time where the queue would delay it."""
     stats, time = watch.stats, group.service_time * group.controller.unloaded
     if stats.stuck > PROOF / 2 and now - watch.last_served > STUCK * max(stats.baseline.mean, time):
         return True

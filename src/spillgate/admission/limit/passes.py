@@ -34,7 +34,7 @@ class Holder(Protocol):
 class Passes:
     def __init__(self, route: Route, stats: RouteStats, scheduler: Scheduler) -> None:
         self.running: dict[Holder, int] = {}  # with their places in the route's order
-        self.recorded = False  # whether it matters when a holder ends
+        self.recorded = False  # whether a recorder needs the time at which each holder ends
         self._route = route
         self._stats = stats
         self._scheduler = scheduler
@@ -56,14 +56,14 @@ class Passes:
         self.running[holder] = self._stats.begun = self._stats.begun + 1
 
     def finish(self, holder: Holder, now: float) -> bool:
-        """It was served. False if it has been seated, and so has a permit to release."""
+        """Note that the holder was served. False if it has been seated, and so has a permit to release."""
         if self.running.pop(holder, 0):
             self._done.append((holder.request, holder.started, now))
             return True
         return False
 
     def issue(self, count: int, room: int, until: float) -> None:
-        """In place of any that are left. `room` holders may run at once."""
+        """Replace any unused passes with `count` new ones, good until `until`. `room` may run at once."""
         self._left, self._room, self._until = count, room, until
         self.recorded = self._scheduler.recorder is not None
 
@@ -81,6 +81,7 @@ class Passes:
             self._scheduler.recorder.served_on_passes(self._route, done)
 
     def seat(self, holders: list[Holder]) -> None:
+        """Turn these holders into ordinary admitted requests, each with a permit and a sample."""
         route, scheduler, stats = self._route, self._scheduler, self._stats
         for holder in holders:
             if number := self.running.pop(holder, 0):
@@ -96,7 +97,7 @@ class Passes:
             stats.sort_running()
 
     def settle(self) -> None:
-        """Make the gate's counts true."""
+        """Bring the gate's counts up to date: seat the running holders, and count the finished ones."""
         self.seat(list(self.running))
         self.count_finished()
 

@@ -13,16 +13,16 @@ class Usual(NamedTuple):
     service_time: float
     spread: float  # of one request's latency; see `Baseline.spread`
     weight: float  # how many requests the baselines rest on
-    age: float  # for how many service times they were known
-    loss: float
+    age: float  # how long the oldest route had been known, in service times
+    loss: float  # the share of requests that failed, or whose callers left
     busy: float  # throughput times service time: the slots that were in use
 
 
 class Sight(NamedTuple):
     """Direct evidence of a queue."""
 
-    waiting: float  # of the requests in flight
-    flooded: bool  # that is reason enough for a limit
+    waiting: float  # how many of the requests in flight wait in the queue
+    flooded: bool  # the queue is reason enough to start a limit
     # For streams, whose users feel every wait before the first piece:
     room: float | None = None  # how many may wait
     pace: float | None = None  # the seconds over which the limit should follow
@@ -43,18 +43,19 @@ class Reading:
     hits_outweigh: bool = False  # a limit would refuse more cache hits than it would save of the rest
     sight: Sight | None = None  # when there is news of a queue
     # Without a limit:
-    late: bool = True  # most recent requests are
+    late: bool = True  # most recent requests are late
     demand_rose: bool = False  # by more than chance explains, over the long run
-    surged: bool = False  # it has nearly doubled, just now
+    surged: bool = False  # demand has nearly doubled, just now
     all_late: bool = False  # on the routes that surged, no fresh request keeps its usual pace
     leaving: float = 0.0  # the share of the latest requests that failed, or whose callers left
     served: int = 0  # since the routes were found late
-    # Under one:
-    routes: int = 1  # that share it
+    # Under a limit:
+    routes: int = 1  # how many share the limit
     queued: int = 0
     pressed: bool = False  # the backlog is growing, or requests are being refused
-    shedding: bool = False  # they are
-    pile: float = inf  # on an unsure baseline: the slowdown just before the limit, unless callers left then
+    shedding: bool = False  # a tier is being refused on arrival
+    # The slowdown just before the limit; inf unless the baseline is unsure and few were lost then.
+    pile: float = inf
     overtaken: bool = False  # fresh requests keep their usual pace while most others are long overdue
     longest: float = 0.0  # the usual service time of the work that has been in its slots longest
 
@@ -72,9 +73,10 @@ ALREADY_LATE = Window(-inf, -inf, 1)  # the late requests that are running now
 
 
 def enough(spread: float, least: int, most: int) -> int:
-    """How many requests give a standard error of a quarter."""
+    """How many requests give a standard error of 25% at this `spread`, kept from `least` to `most`."""
     return min(most, max(least, round((4 * spread) ** 2)))
 
 
 def beyond_chance(count: float, expected: float) -> bool:
+    """Whether `count` is over `expected` by two Poisson deviations plus 2: over 122, if 100 are expected."""
     return count > expected + 2 * sqrt(max(0.0, expected)) + 2

@@ -17,18 +17,19 @@ from spillgate.admission.limit.trials import first_real_request
 from spillgate.admission.request import Request
 from spillgate.terms import SERVED, Outcome
 
-LATE = 2.0  # times the baseline
+LATE = 2.0  # a request is late past this many times the baseline
 LATE_IN_A_QUEUE = 0.8  # the share of requests that are late when there is a queue
 LATE_BY_CHANCE = 0.1, 0.3  # the same when there is none: it is measured, within these
 PROOF = 16.0  # the evidence, as a log likelihood ratio, at which a route counts as late
-CHANCE = PROOF / 4  # what a healthy route often reaches
+CHANCE = PROOF / 4  # the evidence that a healthy route often reaches by chance
 FEW = 4  # requests that make a first baseline, or show that a tenant's work is of another length
-SURGE = 1.7  # times the earlier throughput
-OVERDUE = 3  # service times
-STUCK = 10  # service times that a request must have been running for a later one to leave it behind
-PILE_TOP = 24  # requests that are kept, to show how slow a pile was
-RAMP_FLOOR = 10
+SURGE = 1.7  # demand has surged if it is this many times the earlier throughput
+OVERDUE = 3  # service times after which a running request is overdue
+STUCK = 10  # a request is stuck once one that began this many service times later is served on time
+PILE_TOP = 24  # how many of the newest requests are kept, to measure the slowdown just before a limit
+RAMP_FLOOR = 10  # requests that the ramp always lets run at once
 MOST_PENDING = 100_000  # samples, which pile up behind a request that has not ended
+# Kinds remembered (see `kind_of`): with their own baseline, and of the usual length.
 MOST_KINDS, MOST_USUAL_KINDS = 16, 256
 
 
@@ -38,7 +39,7 @@ class RouteStats:
         self.learning = True  # false while its latency may be a queue's
         self.born: float | None = None
         self.running: dict[Sample, None] = {}  # oldest first, without the stuck ones
-        self.latest: deque[Sample] = deque(maxlen=PILE_TOP)  # to begin, whether or not they have ended
+        self.latest: deque[Sample] = deque(maxlen=PILE_TOP)  # the last requests to begin, ended or not
         self.earliest: list[Sample] | None = []  # its first few, while they may prove to have been trials
         self.stuck = 0
         self.offered = self.begun = self.served = 0
@@ -46,19 +47,19 @@ class RouteStats:
         self.misjudged = False  # a queue in sight has proved to delay only some of its requests
         self.mark = Mark()  # as of the last review
         self.ramp = float(RAMP_FLOOR)  # twice the most that have been in flight when one was served on time
-        self.evidence = 0.0  # that its requests wait in a queue
+        self.evidence = 0.0  # the log likelihood ratio that its requests wait in a queue; see `PROOF`
         self.late_since = self.mark  # when the first of the late requests began
         self.last_late = self.last_on_time = -1e18  # when the last such request began
-        self.on_time = 0  # requests in a row
+        self.on_time = 0  # how many requests in a row were on time
         self.failing = self.leaving = 0.0  # shares of the latest requests: errors; any kind of loss
-        self.carried = 0.0  # the demand under which the last prompt request began
+        self.carried = 0.0  # requests offered a second when the last prompt request began
         self.hit_share = 0.0  # of its requests, those too quick to have done the usual work
         self._late_share = 0.0
         self._excess = 0.0  # how long the last request of the usual kind seems to have waited
-        self._crowd = 0.0  # usually in flight
+        self._crowd = 0.0  # how many requests a newcomer usually finds in flight
         self._last_prompt = -1e18  # when the last prompt request began
-        self._since_prompt = 0  # late requests
-        self._prompt_gap = 1.0  # how many there usually are, with the prompt one
+        self._since_prompt = 0  # late requests since the last prompt one
+        self._prompt_gap = 1.0  # the usual number of requests from one prompt request to the next
         self._unjudged: deque[Sample] = deque(maxlen=MOST_PENDING)
         self._unlearned: deque[Sample] = deque(maxlen=MOST_PENDING)
         self._kinds: dict[Hashable, Baseline] = {}  # tenants and tiers whose work is far longer
@@ -66,9 +67,10 @@ class RouteStats:
 
     @property
     def missing(self) -> float:
-        """How many prompt requests there should have been since the last one. With long polls, few.
+        """How many prompt requests are missing: the late ones since the last, over the usual gap.
 
-        On a route of two speeds, long runs of slow requests come by chance, so the gap counts threefold.
+        Long polls keep this low, as prompt requests keep coming between them. On a route of two speeds, long
+        runs of slow requests come by chance, so the usual gap counts about threefold.
         """
         return self._since_prompt / max(2.0, 3 * self._prompt_gap - 2)
 
@@ -79,18 +81,19 @@ class RouteStats:
         return sum(each.baseline in new for each in self.running) if new else 0
 
     def time_so_far(self, now: float) -> float:
-        """Its service time. Until it has a baseline, the ages of its requests stand for that."""
+        """The route's service time. Until there is a baseline, an estimate from its requests' ages."""
         if self.baseline.mean or not self.running:
             return self.baseline.mean
         oldest, middle = next(iter(self.running)), next(islice(self.running, len(self.running) // 2, None))
         return min(now - oldest.started, 1.5 * (now - middle.started) if self.served else inf)
 
     def streams(self, now: float) -> FirstPieces | None:
+        """The route's first pieces, if they are usable as evidence of a queue."""
         pieces = self.first_pieces
         return pieces if pieces is not None and pieces.tell(self.time_so_far(now)) else None
 
     def present_latency(self, now: float) -> float:
-        """That of its last request, or the age of its oldest if that is more."""
+        """The latency of the last request served, or the age of the oldest running if that is more."""
         oldest = next(iter(self.running), None)
         return max(self.baseline.mean + self._excess, 0.0 if oldest is None else now - oldest.started)
 
@@ -100,9 +103,10 @@ class RouteStats:
         return sample is not None and now - sample.started > sample.baseline.mean
 
     def begin(self, started: float, kind: Hashable, fresh: bool, waved: int) -> Sample:
-        """A request that is not `fresh` has run before, so it does not fit the order of the others.
+        """Start timing a request. `waved` is how many others are running on passes.
 
-        `waved` others are running on passes.
+        A request that is not `fresh` has run before, so it gets no place in the route's order and is not
+        judged late or on time.
         """
         baseline = self._kinds.get(kind, self.baseline) if self._kinds else self.baseline
         sample = Sample(started, baseline, kind, len(self.running) + waved, self.mark)
@@ -128,7 +132,7 @@ class RouteStats:
         self.running = dict.fromkeys(sorted(self.running, key=attrgetter("started")))
 
     def miss(self, sample: Sample, at: float) -> None:
-        """Its caller gave up. Anyone can do that at once, so it counts only after a reasonable wait."""
+        """Note that the caller gave up. That counts only after a reasonable wait, as any caller may leave."""
         pieces = self.streams(at)
         reasonable = (
             sample.baseline.latency if pieces is None or pieces.has_come(sample) else OVERDUE * pieces.usual
@@ -171,6 +175,7 @@ class RouteStats:
             self.leaving += (sample.lost - self.leaving) / 16
 
     def _find_first_baseline(self, now: float) -> None:
+        """Start the baseline from the route's first `FEW` requests, if enough is known of them yet."""
         waiting = self._unjudged
         while waiting and not (waiting[0].timed and waiting[0].baseline is self.baseline):
             waiting.popleft()
@@ -185,7 +190,8 @@ class RouteStats:
             self.baseline.start(max(served))  # the others are hung, or crowded out, or other work
             self._prompt_gap = len(first) / len(served)
         elif whole.complete and whole.count and self.leaving > 0.5:
-            # Callers give up, and would not wait less than this.
+            # Most callers give up. They would not do so before a usual latency, so guess a quarter of their
+            # wait.
             self.baseline.start(whole.slowdown / CLIP**2)
 
     def outgrow_trials(self, others_are_late: bool, now: float) -> bool:
@@ -208,12 +214,16 @@ class RouteStats:
         return True
 
     def _skip_hung_start(self, ended: Sample, now: float) -> None:
+        """Keep requests that began far before `ended` out of the first baseline, as they may be hung."""
         waiting = self._unjudged
         while waiting and waiting[0].started < ended.started - max(1.0, STUCK * (now - ended.started)):
             waiting.popleft()
 
     def leave_behind(self, started: float, slowdown: float) -> None:
-        """A request that began at `started` was served on time. Far older ones are not what it waited for."""
+        """Count as stuck the requests far older than one that began at `started` and was served on time.
+
+        It did not wait for them, so they are in no queue. They move from `running` to `stuck`.
+        """
         running = self.running
         while running:
             oldest = next(iter(running))
@@ -223,7 +233,10 @@ class RouteStats:
             self.stuck += 1
 
     def review(self, now: float, waiting: int) -> None:
-        """`waiting` are held at the ramp. They are demand that has yet to meet the service."""
+        """Judge recent requests, learn from them, and take a new mark.
+
+        `waiting` requests are held at the ramp. They do not count as offered until they reach the service.
+        """
         if self.born is None:
             self.born, self.mark = now, Mark(now)
         if not self.baseline.weight and (self.served or self.leaving):
@@ -271,6 +284,7 @@ class RouteStats:
                 each.baseline = own if each.kind == kind else each.baseline
 
     def _judge(self, now: float) -> None:
+        """Judge requests late or on time, in the order in which they began, and update `evidence`."""
         waiting, baseline = self._unjudged, self.baseline
         share = max(LATE_BY_CHANCE[0], min(self._late_share, LATE_BY_CHANCE[1]))
         threshold = LATE * baseline.latency * exp(baseline.spread / sqrt(baseline.weight))
@@ -300,6 +314,7 @@ class RouteStats:
                 self._late_share += (late - self._late_share) / MEMORY
 
     def _learn(self, now: float) -> None:
+        """Update the baseline from judged requests that began with no more in flight than usual."""
         waiting, baseline = self._unlearned, self.baseline
         while waiting and self.learning:
             sample = waiting[0]
@@ -331,7 +346,10 @@ def kind_of(request: Request) -> Hashable:
 
 
 def _learn_kind(baseline: Baseline, latency: float) -> None:
-    """Long work is learned whatever the load, less the wait that other work shows, but only at first."""
+    """Learn the baseline of one tenant's or tier's long work, from its first 20 requests only.
+
+    It learns under any load, so the caller first subtracts the wait that the route's other work shows.
+    """
     if not baseline.weight:
         baseline.start(latency)
     elif baseline.weight < MEMORY // 10:

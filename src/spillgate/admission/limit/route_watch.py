@@ -24,14 +24,14 @@ ABANDONED = Outcome.ABANDONED
 
 QUICK = 0.001  # seconds: quicker routes are not watched for hang-ups, and pass the event loop's queue
 COLD_DELAY = 1.0  # seconds that the ramp may delay a request, while the route is young
-COLD_WAIT = 20.0  # the same in a growing crowd, while nothing at all has been served
+COLD_WAIT = 20.0  # seconds that it may do so in a growing crowd, while nothing at all has been served
 LESSER_WAIT = 4  # service times that the ramp may delay a lower tier, while those ahead are overdue
-YOUNG = 5  # service times
-LOOKS = 8  # in a service time, while they find waiters
-RAREST_LOOK = 8.0  # seconds, or a service time, to which looks that find nothing back off
+YOUNG = 5  # service times for which a new route counts as young
+LOOKS = 8  # looks in each service time, while they find waiters
+RAREST_LOOK = 8.0  # the most seconds between looks that find nothing, or a service time if that is longer
 SHORT = 0.05  # seconds: a slower route is never calm, and all of its requests are timed
-TIMED, LEAST_TIMED = 200, 2  # requests a second that are enough to go by: in a calm lane, and on each route
-# Seconds between reviews of a calm route. Within these, it has one for every FEW timed requests.
+TIMED, LEAST_TIMED = 200, 2  # requests to time each second while calm: in all, and at least on each route
+# The least and most seconds between reviews of a calm route. In between, one per FEW timed requests.
 SOONEST_REVIEW, LATEST_REVIEW = 0.02, 0.5
 
 
@@ -57,10 +57,10 @@ class RouteWatch:
         self.own_lane = own_lane
         self.stats = RouteStats()
         self.group: Group | None = None
-        self.apart_from: Group | None = None
-        self.last_served = 0.0  # kept while it is in a group
+        self.apart_from: Group | None = None  # the group it was split from, which it does not readily rejoin
+        self.last_served = 0.0  # when a request was last served; updated only while in a group
         self.beside: tuple[Group, Mark] | None = (
-            None  # a limit that it is not under, and its counts back then
+            None  # a limited group that the route is not in, and the route's mark when first compared with it
         )
         self.quick = False
         self.excused_until = -inf  # its lateness says nothing until then
@@ -69,11 +69,11 @@ class RouteWatch:
         self._learner = learner
         self._next_review = -inf
         self._passes = Passes(route, self.stats, scheduler)
-        self._calm_below = 0  # requests in flight; 0 unless the route is calm
-        self._earned = 0  # passes, by each request that is timed; none unless it is busy too
+        self._calm_below = 0  # the calm ends at this many requests in flight; 0 if the route is not calm
+        self._earned = 0  # passes that each timed request earns; 0 unless the route is calm and busy
 
     def offered(self, now: float) -> bool:
-        """True if the request earns passes."""
+        """Count an arrival. Returns whether the request earns passes."""
         if self._calm_below and self._load() >= self._calm_below:
             self.end_calm()
         if now >= self._next_review:
@@ -162,9 +162,11 @@ class RouteWatch:
             return self.end_calm()
         if self._load() >= (most := min(limit.value, int(self._load_by_chance(own)))):
             return self.end_calm()
-        # Many quiet routes of a busy process share one sample, until one of them shows late requests.
+        # In a busy process, quiet routes share the `TIMED` requests a second. A route with late requests goes
+        # by its own rate alone.
         shared = 0.0 if stats.evidence > CHANCE else min(self._learner.rate(now) / TIMED, own / LEAST_TIMED)
-        # An even number, or of two kinds of request that take turns one might never be timed.
+        # Keep the passes even. With one pass each, of two kinds of request that alternate, one is never
+        # timed.
         if earned := 2 * int(max(own / TIMED, shared) / 2):
             self._earned = earned
         else:
@@ -179,6 +181,7 @@ class RouteWatch:
         return usual + 3 * sqrt(usual) + FEW
 
     def _seek_a_queue(self, now: float) -> None:
+        """Check first pieces for a flood, and ask for a look if the route is crowded or in a group."""
         stats, group = self.stats, self.group
         if stats.first_pieces is not None and (pieces := stats.streams(now)):
             self._next_review = min(self._next_review, now + pieces.usual / 2)

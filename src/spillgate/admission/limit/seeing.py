@@ -17,11 +17,12 @@ from spillgate.admission.limit.sight import (
     starts_a_limit,
 )
 
-SHARES_THE_WAIT = 0.2  # of a route's requests in flight: with fewer waiting, the queue is little to it
+SHARES_THE_WAIT = 0.2  # a queue delays a route if over this share of its requests in flight wait there
 PASSED_BY = "most requests do not wait in that queue"
 
 
 def see(learner: Learner, sightings: list[Sighting], now: float) -> None:
+    """Act on one look: excuse long polls and hot keys, group routes by queue, and steer the groups."""
     found: defaultdict[Group, Waiters] = defaultdict(dict)
     for sighting in sightings:
         waiters = _waiters_of(learner, sighting)
@@ -48,15 +49,16 @@ def see(learner: Learner, sightings: list[Sighting], now: float) -> None:
 
 
 def _free_bystanders(learner: Learner, group: Group, waiters: Waiters, now: float) -> None:
+    """Free from the group's limit the routes whose requests mostly do not wait in its queue."""
     for stats in group.sightings.bystanders(group.in_sight):
         if stats in waiters and delays_everybody({stats: waiters[stats]}):
-            continue  # this look says otherwise, and to let a flood's backlog in would be a dear mistake
+            continue  # this look shows it waiting, and freeing a flood's backlog would be costly
         stats.misjudged, learner.watches[stats].apart_from = True, group
         learner.set_free(learner.watches[stats], group, now, PASSED_BY)
 
 
 def _waiters_of(learner: Learner, sighting: Sighting) -> Waiters:
-    """Without those of other lanes, and those that have no place in their route's order."""
+    """The sighting's waiters by route, leaving out other lanes' requests and stuck or resumed ones."""
     waiters: Waiters = {}
     for permit in sighting.permits:
         watch, sample = permit.route and permit.route.watch, permit.sample
@@ -68,7 +70,7 @@ def _waiters_of(learner: Learner, sighting: Sighting) -> Waiters:
 
 
 def _excuse(learner: Learner, stats: RouteStats, reason: str, now: float) -> None:
-    """Most of a route's requests are seen to wait for something that no limit would help with."""
+    """Lift a route's limit and ramp for a while, as no limit would shorten what its requests wait for."""
     watch = learner.watches[stats]
     lasting = RAREST_LOOK + (STUCK * stats.baseline.mean or stats.time_so_far(now))
     watch.excused_until, watch.look_interval = now + lasting, 0.0
@@ -77,7 +79,10 @@ def _excuse(learner: Learner, stats: RouteStats, reason: str, now: float) -> Non
 
 
 def _group_for(learner: Learner, sighting: Sighting, waiters: Waiters, now: float) -> Group | None:
-    """The group that this queue belongs to, if it is one. The routes that it delays join that."""
+    """Return the group for this queue, starting one if the queue is flooded, or else None.
+
+    If the group's limit goes by sight, the routes that the queue delays join the group.
+    """
     limited = [each for each in learner.groups if each.limited or each.sightings.flooded]
     group = next((each for each in limited if sighting.key in each.sightings.keys), None)
     if group is None and count_of(waiters) < 2:  # a request's own semaphore

@@ -18,11 +18,11 @@ from spillgate.admission.limit.readings import Sight, beyond_chance
 from spillgate.admission.limit.route_stats import FEW, SURGE, RouteStats
 from spillgate.admission.limit.timing import Sample
 
-MOST_PASSED = 0.25  # requests that have passed a queue by, for each that waits in it
+MOST_PASSED = 0.25  # the most requests that may skip a queue, for each waiter, if it is to delay everybody
 MOST_WAIT = 0.6  # the share of a route's requests that must wait, for it to stay under the limit
-VOTES = 24  # requests over which that is measured
-CROWD = 200  # waiters for one event that are enough, as a look may have read only some
-MOST_LOOKS = 32
+VOTES = 24  # the number of recent requests over which that share is measured
+CROWD = 200  # this many waiters for one event count as most of a route, as a look may read only some
+MOST_LOOKS = 32  # looks whose times a group remembers
 MOST_KEYS = 8  # queues that a group remembers
 
 EVENT = "an event"  # a kind of object that is no queue, as it wakes all of its waiters at once
@@ -50,14 +50,17 @@ def delays_everybody(waiters: Waiters) -> bool:
     for stats, samples in waiters.items():
         oldest = min(each.number for each in samples)
         running = sum(each.number >= oldest for each in stats.running)
-        # One that is at work may be between two waits, or not have come to the queue yet.
+        # Later requests that have ended passed the queue by. One still at work counts for only a quarter, as
+        # it may be between two waits, or not have reached the queue yet.
         passed += stats.begun - oldest + 1 - running + MOST_PASSED * (running - len(samples))
     return passed <= MOST_PASSED * (count_of(waiters) - FEW + 1)
 
 
 def _is_flooded(waiters: Waiters, knee: int, held_back: int, now: float) -> bool:
-    """Whether demand has passed the capacity. In a stall or an outage there are waiters too, but no more
-    arrivals than usual. `held_back` have arrived, and wait at a ramp."""
+    """Whether demand has passed the capacity. `held_back` more requests have arrived and wait at a ramp.
+
+    A stall or an outage has waiters too, but no more arrivals than usual.
+    """
     count = count_of(waiters)
     arrived, served, capacity, surge = held_back, 0, 0.0, 0.0
     for stats, samples in waiters.items():
@@ -72,6 +75,7 @@ def _is_flooded(waiters: Waiters, knee: int, held_back: int, now: float) -> bool
 
 
 def starts_a_limit(waiters: Waiters, held_back: int, now: float) -> bool:
+    """Whether these waiters justify a limit: they are many, delay everybody, and come of a flood."""
     count = count_of(waiters)
     knee = sum(len(stats.running) for stats in waiters) - count
     least = max(room_for(knee), FEW * (4 if any(stats.misjudged for stats in waiters) else 1))
@@ -89,7 +93,10 @@ def are_polls(stats: RouteStats, waiting: set[Sample], now: float) -> bool:
 
 
 def is_one_key(stats: RouteStats, waiting: set[Sample]) -> bool:
-    """Whether most of a route's requests in flight wait in a line that its others are known to pass by."""
+    """Whether most of a route's requests in flight wait for one hot key, which its others pass by.
+
+    Only a route that is `misjudged`, and so has shown this before, can qualify.
+    """
     most = stats.misjudged and len(waiting) > max(2 * FEW, len(stats.running) / 2)
     return most and not delays_everybody({stats: waiting})
 
@@ -101,10 +108,12 @@ class Sightings:
         self.keys: deque[Hashable] = deque(maxlen=MOST_KEYS)
         self.flooded = False  # the next reading is to start a limit
         self._waiting: int | None = None  # at the last look, until a reading has taken it
-        self._share = 0.0  # of those in flight
+        # The share of requests in flight that were waiting, at the last look that found any.
+        self._share = 0.0
         self._looks: deque[float] = deque(maxlen=MOST_LOOKS)  # when the latest were made
         self._since = inf  # when the present run of looks that found waiters began
-        self._votes: dict[RouteStats, tuple[float, float]] = {}  # seen waiting, and expected to be
+        # By route: requests seen waiting, and how many would have been seen if all had waited.
+        self._votes: dict[RouteStats, tuple[float, float]] = {}
 
     def note_look(self, waiters: Waiters, members: Iterable[RouteStats], dipping: bool, now: float) -> None:
         self._waiting = count_of(waiters)
@@ -119,11 +128,12 @@ class Sightings:
             self._share = self._waiting / max(1, sum(len(stats.running) for stats in waiters))
             for stats in crowds:
                 if stats not in waiters and self._share * len(stats.running) > FEW:
-                    self._vote(stats, False, FEW)  # its requests may be too long to wait for their votes
+                    self._vote(stats, False, FEW)  # vote now, as long requests would vote only when they end
 
     def note_served(self, stats: RouteStats, sample: Sample, now: float) -> None:
         if sample.started >= self._since:
-            # Looks come irregularly, and may be rarer than requests. Each had a chance to see this one wait.
+            # Looks may miss a request that waits, so its vote weighs the chance that one of them would have
+            # seen it.
             looks = len(self._looks) - bisect_right(self._looks, sample.started)
             self._vote(stats, sample.seen_waiting, -expm1(-self._share * looks))
 
@@ -133,7 +143,7 @@ class Sightings:
         self._votes[stats] = seen * kept + waited, expected * kept + weight
 
     def bystanders(self, in_sight: bool) -> list[RouteStats]:
-        """The routes that do not wait there. Under a learned limit, only if some others do."""
+        """The routes that do not wait in the queue. Unless `in_sight`, none unless another route does."""
         verdicts = {stats: self.do_wait([stats]) for stats in self._votes}
         return [
             stats
@@ -151,7 +161,10 @@ class Sightings:
         return None if expected < VOTES / 2 else seen > MOST_WAIT * expected
 
     def take(self, trusted: bool) -> Sight | None:
-        """Each look is read once."""
+        """Return the last look as a `Sight`, once.
+
+        None unless the look is `trusted`, shows a flood, or most of the group's requests are known to wait.
+        """
         waiting, flooded, self._waiting, self.flooded = self._waiting, self.flooded, None, False
         if waiting is None or not (trusted or flooded or self.do_wait(self._votes)):
             return None

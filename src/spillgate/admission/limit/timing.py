@@ -16,12 +16,13 @@ from typing import NamedTuple
 
 from spillgate.terms import SERVED, Outcome
 
-CLIP = 2.0  # times the mean root: the most that one request's root counts for
-LEAST_ROOT = 1e-3  # of a microsecond: a coarse clock gives latencies of 0, and baselines are divided by
+CLIP = 2.0  # a request's root counts for at most this many times the mean root, so its latency for 4 times
+# The root of a microsecond: a floor, since a coarse clock gives 0 and baselines are divisors.
+LEAST_ROOT = 1e-3
 MEMORY = 200  # requests that a baseline remembers, or 30 service times' worth if that is more
 UNSURE = 16  # requests: a baseline that rests on fewer may be far too low
-RANGE = 6  # times longer or shorter than usual that work of one kind takes, and more if it is widely spread
-RELAX = 1.0002  # for each service time: how a baseline's root may rise past the lowest that it surely was
+RANGE = 6  # work of one kind takes up to this many times more or less than usual; more if widely spread
+RELAX = 1.0002  # the factor by which the ceiling on a baseline's root may rise in each service time
 
 
 class Baseline:
@@ -33,14 +34,14 @@ class Baseline:
     )
 
     def __init__(self) -> None:
-        self.latency = self.root = 0.0
+        self.latency = self.root = 0.0  # the baseline in seconds, and its square root
         self.mean = 0.0  # the plain mean, which Little's law needs
         self.loss = 0.0  # the share of requests that fail, or whose callers leave
         self.weight = 0  # how many requests it rests on
-        self.shortest = 0.0  # what ends sooner, as a cache hit does, has passed any queue by
-        self.quick = 0.0  # what ends sooner is prompt, as about half of its requests are
-        self.range = inf  # what takes this many times longer than quick requests do is other work
-        self._ceiling = inf
+        self.shortest = 0.0  # seconds: a request that ends sooner, such as a cache hit, has skipped any queue
+        self.quick = 0.0  # seconds: a request that ends sooner is prompt, as about half usually are
+        self.range = inf  # a request this many times slower than the quick ones is another kind of work
+        self._ceiling = inf  # the most that `root` may be; see `review`
         self._memory = MEMORY
         self._raw_root = self._raw_mean = 0.0  # as measured, without the ceiling
         self.forget_spread()
@@ -59,7 +60,7 @@ class Baseline:
         self.root = self._raw_root = sqrt(self.latency)
 
     def learn(self, latency: float) -> None:
-        """`latency` may be the age of a request that is still running, if it is past the clip."""
+        """Average in one latency. It may be the age of a running request, if that is past the clip."""
         weight = self.weight = self.weight + 1 if self.weight < self._memory else self._memory
         ratio = sqrt(latency) / self.root
         change = (ratio if ratio < CLIP else CLIP) - 1
@@ -71,12 +72,16 @@ class Baseline:
         self.latency = root * root
 
     def learn_mean(self, latency: float) -> None:
-        """The long tail matters here, so this takes requests as they end."""
+        """Average one latency into the plain mean. Call it as requests end, so that the long tail counts."""
         if latency < 5 * self.range * self.latency:
             self._raw_mean += (latency - self._raw_mean) / self.weight
 
     def review(self, elapsed: float, throughput: float) -> None:
-        """The ceiling keeps a queue that grows slowly from being taken for the baseline."""
+        """Update the thresholds that derive from the baseline, and the ceiling on its root.
+
+        The ceiling lies just above the lowest well-measured root, and rises only very slowly. It keeps a
+        queue that grows slowly from being taken for the baseline.
+        """
         spread = self.spread
         self.mean = max(self.latency, self._raw_mean * (self.root / (self._raw_root or 1.0)) ** 2)
         self.range = RANGE * exp(spread)
@@ -117,10 +122,10 @@ class Sample:
     started: float
     baseline: Baseline
     kind: Hashable  # its tenant and tier
-    crowd: int  # of its route in flight, when it began
-    mark: Mark
+    crowd: int  # how many of its route's requests were in flight when it began
+    mark: Mark  # its route's counts at the last review before it began
     number: int = 0  # in the order in which its route's requests began; 0 if it has run before
-    seen_waiting: bool = False  # for a pool, by a look
+    seen_waiting: bool = False  # a look has found it waiting for a pool
     latency: float | None = None  # None while it runs
     outcome: Outcome | None = None  # None, once it has ended, if its time says nothing
     missed: bool = False  # its caller gave up, or its deadline passed
@@ -164,9 +169,11 @@ class Measure:
 
 
 def measure(cohort: Sequence[Sample], now: float, longest: float = 0.0) -> Measure:
-    """`longest` is the length of the longest work that they may have waited for.
+    """Return what a cohort shows so far. Requests that still run count at their present age.
 
-    For work that has no baseline yet, a slowdown is a latency in seconds.
+    Requests far slower than the quick end are left out as other work, unless they may have waited behind long
+    work: `longest` is that work's service time. For work that has no baseline yet, a slowdown is a latency in
+    seconds.
     """
     loss = sum(each.lost for each in cohort) / max(1, len(cohort))
     rows = [(each.time(now) / (each.baseline.latency or 1.0), each) for each in cohort if each.timed]

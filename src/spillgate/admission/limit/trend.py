@@ -11,9 +11,9 @@ from spillgate.admission.limit.readings import Reading, Window, enough
 from spillgate.admission.queue.wait_policy import BOUND
 
 GROWN = 1.5  # how much the backlog and the latency must both grow, to show a bottleneck
-STEADY_DEMAND = 1.6  # how much further the latency must, if demand has not risen
+STEADY_DEMAND = 1.6  # the latency must grow by this further factor if demand has not risen
 SMALL = 8  # requests in flight: so few are no backlog
-KEEPING_UP = 2.5  # requests served for each that the backlog gains, as when a dependency slows gradually
+KEEPING_UP = 2.5  # the service keeps up if it serves this many requests for each that the backlog gains
 LEVEL = 12  # latencies without growth, after which the service is only slower
 
 
@@ -43,6 +43,7 @@ class Trend:
         self._last = Checkpoint(reading.now, 0, reading.served)
 
     def keeps_growing(self, reading: Reading, demand_rose: bool) -> bool:
+        """Whether backlog and latency have both grown since the reference, while throughput has not."""
         cohort, first, last = reading.cohort, self.reference, self._last
         if first is None or reading.last_end <= first.at:
             return False
@@ -60,6 +61,7 @@ class Trend:
         return reading.demand_rose or not (keeps_up and bearable)
 
     def is_level(self, reading: Reading) -> bool:
+        """Whether `LEVEL` latencies have passed since the reference was taken."""
         first = self.reference
         return first is not None and reading.now - first.at > LEVEL * self._latency(reading)
 

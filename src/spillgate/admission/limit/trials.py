@@ -13,7 +13,11 @@ from spillgate.terms import SERVED
 def first_real_request(
     earliest: Sequence[Sample], baseline: Baseline, count: int, factor: float, now: float
 ) -> int | None:
-    """The index from which `count` requests each took over `factor` times as long as any before, if any."""
+    """Return the index of the first request after the trials, or None if there were no trials.
+
+    That request found no other running, and it starts a run of `count` that each took over `factor` times as
+    long as any before.
+    """
     slowest = 0.0
     for index, sample in enumerate(earliest[: 1 - count]):
         later = earliest[index : index + count]
