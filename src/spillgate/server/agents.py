@@ -29,7 +29,7 @@ def agent_behind(endpoint: object) -> object | None:
 
 
 def is_card(endpoint: object) -> bool:
-    """At whatever path."""
+    """Whether the endpoint is a2a-sdk's route for the agent's card, at whatever path."""
     return getattr(endpoint, "__module__", "") == "a2a.server.routes.agent_card_routes"
 
 

@@ -25,13 +25,13 @@ with needs("gunicorn"):
     from gunicorn.util import has_fileno
     from gunicorn.workers.gthread import ThreadWorker
 
-PROBE_THREADS = 4
+PROBE_THREADS = 4  # kept for health checks
 INNER_APPS = ("wsgi_app", "app", "application", "__wrapped__")  # what wrappers call the app that they wrap
-DEEPEST = 20
+DEEPEST = 20  # wrappers to look through for a ShedMiddleware
 
 
 class Worker(ThreadWorker):
-    """An app that has no `ShedMiddleware` around all of it is given one."""
+    """gunicorn's threaded worker, with shedding. It adds a `ShedMiddleware` if the app has none."""
 
     wsgi: Any
     max_requests: int
@@ -46,7 +46,7 @@ class Worker(ThreadWorker):
             if instances:
                 logger.warning("ShedMiddleware is not outermost, so one with no options now stands before it")
             app = ShedMiddleware(app)
-        most = max(1, self.cfg.worker_connections // 2)  # each waiter holds one, and health checks need some
+        most = max(1, self.cfg.worker_connections // 2)  # waiters hold a thread each; leave some free
         for middleware in instances:
             middleware.shedder.config.bound_queue(most)
         for_work, for_probes = Threads(self.cfg.threads), Threads(PROBE_THREADS)
@@ -105,7 +105,7 @@ def _is_plain(file: Any) -> bool:
 
 
 class _Answer:
-    """Every step of it runs on one thread, since apps keep a request's state there."""
+    """A response whose steps all run on one app thread, since apps keep a request's state there."""
 
     def __init__(self, threads: Threads, environ: WSGIEnvironment) -> None:
         self._threads = threads
@@ -126,7 +126,7 @@ class _Answer:
         return result
 
     def begin(self, app: Callable[[StartResponse], Iterable[bytes]], start_response: StartResponse) -> None:
-        """Each step costs two switches of threads, so an answer of known length takes them two at a time."""
+        """Call the app. If the length is known, also take the first chunk, to save two thread switches."""
         self.body = app(start_response)
         if self._environ.get(SIZED) and not isinstance(self.body, list | tuple | FileWrapper):
             self._chunks = iter(self.body)

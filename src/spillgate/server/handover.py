@@ -22,9 +22,9 @@ class Handover:
         enqueue: Awaitable[object],
         has_ended: Callable[[], Awaitable[bool]] | None,
     ) -> object:
-        """Returns what `enqueue` does.
+        """Keep `work` under `key` until a worker takes it, and return the result of `enqueue`.
 
-        `has_ended` asks the framework's storage, for work that another process may take or cancel.
+        Give `has_ended` if another process may take or cancel the work. It is polled, to release the slot.
         """
         self._waiting[key] = work
         try:

@@ -23,7 +23,10 @@ def identifier(
     header: Callable[[S, bytes], bytes | None],
     driver: Driver,
 ) -> Callable[[S], str | None] | None:
-    """`user` and `header` are the adapter's ways to the authenticated user's name and to a header."""
+    """Turn the `tenant` option into a function that names a request's tenant, or None if unset.
+
+    `user` and `header` are the adapter's functions to read the authenticated user's name and a header.
+    """
     if tenant is None:
         return None
     find: Any = user if tenant == "user" else tenant
@@ -47,6 +50,9 @@ def identifier(
 
 
 def _conceal(credential: str, driver: Driver) -> str:
-    """One such as "pro:abc" keeps its group, if that has a plan and the credential has none of its own."""
+    """A tenant's name that does not reveal its credential.
+
+    "pro:abc" keeps the prefix "pro:" if there is a plan for "pro:*" and none for this very credential.
+    """
     plans, name, group = driver.policy.tenants, concealed(credential), credential.partition(":")[0]
     return f"{group}:{name}" if f"{group}:*" in plans and ":" in credential and name not in plans else name

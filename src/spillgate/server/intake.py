@@ -25,7 +25,7 @@ class Intake(Generic[S]):
         *,
         named_later: bool = False,
     ) -> None:
-        """If requests are `named_later`, by `identify()`, they pass their quotas then."""
+        """With `named_later`, the app names the tenant by `identify()`, and quotas are checked only then."""
         allowed = "True, False or a plain function of the request"
         require(isinstance(trust, bool) or is_plain_function(trust), "trust", allowed, trust)
         self._driver = driver
@@ -36,10 +36,11 @@ class Intake(Generic[S]):
     def requests(
         self, source: S, ruled: Request, tier_is_ruled: bool, claims: Claims | None, now: float
     ) -> tuple[Request, Request]:
-        """The request to admit, and the one that its handler sees and passes on.
+        """Returns the request to admit, and the `vouched` one, which its handler sees and passes on.
 
-        A stranger may only hold its own request back. Were its deadline passed on, it could abort a handler
-        between two of that handler's calls.
+        `ruled` is the request as the operator's rules alone make it. An untrusted caller may only lower its
+        tier or shorten its wait. If its deadline were passed on, it could abort a handler between two of that
+        handler's calls.
         """
         plans = self._driver.policy.tenants
         if claims is None and self._identify is None and not plans:

@@ -39,7 +39,7 @@ def is_probe(path: str) -> bool:
 
 
 def is_readiness(path: str) -> bool:
-    """Of an exempt path.
+    """Whether an exempt path is a readiness probe, which fails while the process drains.
 
     Any other health check may be a liveness probe, whose failure would kill the process.
     """
@@ -70,7 +70,7 @@ class Rule:
         require(isinstance(self.exempt, bool | None), "exempt", "True or False", self.exempt)
 
     def request(self, route: str, lane: str) -> Request:
-        """`route` stands where the rule names none."""
+        """A request with this rule's tier. `route` is used only if the rule names no route."""
         criticality = Criticality.CRITICAL if self.criticality is None else tier(self.criticality)
         return Request(self.route or route, criticality, lane)
 
@@ -111,7 +111,7 @@ class RuleTable:
 
 
 def _may_overlap(pattern: str, template: str) -> bool:
-    """By their segments. One with a hole, in any framework's spelling, may be anything."""
+    """Whether one path could match both, by their segments. A path parameter may match anything."""
     ours, theirs = (each.strip().strip("/").split("/") for each in (pattern, template))
     for pair in zip_longest(ours, theirs, fillvalue=""):
         if any(re.search(r"[*(\[\\?]|:path}|<\w+:", each.replace("<int:", "<")) for each in pair):

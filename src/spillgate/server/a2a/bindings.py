@@ -1,4 +1,4 @@
-"""What the guard needs of the way by which a call came. `http` and `grpc` are the other two ways."""
+"""What the guard needs of a call's transport. `Direct` is here; `http` and `grpc` have the others."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
@@ -12,12 +12,12 @@ from spillgate.wire.claims import Claims
 
 
 class Binding(Protocol):
-    """The way by which a call came."""
+    """The transport by which one call came: HTTP, gRPC, or a direct call in this process."""
 
     def claims(self) -> Claims | None: ...
 
     async def admit(self, driver: Driver, request: Request, paced: bool) -> Permit | Refusal | None:
-        """None if the caller left meanwhile."""
+        """Wait for the gate's answer. Returns None if the caller hangs up first."""
 
     def on_hang_up(self, callback: Callable[[], None]) -> None: ...
 

@@ -30,7 +30,7 @@ from spillgate.terms import Outcome, Reason, Refusal, Refused
 from spillgate.wire.a2a import EXTENSION_URI, PAUSED, TERMINAL
 from spillgate.wire.failures import failure_fields, failure_text
 
-EXECUTION = "spillgate.execution"  # its key in the call's state
+EXECUTION = "spillgate.execution"  # the key of a call's `Execution` in its context's state
 
 Execute = Callable[[sdk.RequestContext, EventQueue], Awaitable[None]]
 
@@ -44,6 +44,8 @@ class Line:
 
 
 class Execution:
+    """One admitted message's permit, from admission until the executor has finished with the message."""
+
     def __init__(
         self, driver: Driver, admitted: Admitted, lines: MutableMapping[str, Line], cancel: bool
     ) -> None:
@@ -59,6 +61,7 @@ class Execution:
         self._has_task = self._over = self._ended = False
 
     def join_line(self, task_id: str) -> None:
+        """Line up for the task. A message that must wait behind another gives up its slot meanwhile."""
         self._line = line = self._lines.setdefault(task_id, Line())
         if line.executing or line.waiting:
             self._give_up_slot()
@@ -120,7 +123,9 @@ class Execution:
             serving.finish()
 
     async def observe(self, event: Event) -> Event:
-        """Returns the event to publish in its place."""
+        """Update the permit from the task's state. Returns the event, with the cause if a refusal failed
+        it.
+        """
         self._over |= isinstance(event, Message)
         if not isinstance(event, Task | TaskStatusUpdateEvent) or self._ended:
             return event
@@ -151,6 +156,8 @@ def _explained(event: Event, cause: Refusal) -> Event:
 
 
 class _Events(EventQueue):
+    """The executor's event queue, wrapped so that the `Execution` sees each event first."""
+
     def __init__(self, inner: EventQueue, execution: Execution) -> None:
         self._inner = inner
         self._execution = execution

@@ -1,4 +1,4 @@
-"""Guards FastA2A, which Pydantic AI serves agents with. It has no use for a2a-sdk.
+"""Guards FastA2A, which Pydantic AI serves agents with, and which does not use a2a-sdk.
 
 Its task manager stores a message's task and hands it to a broker. A worker, which runs outside any request,
 takes it from there. So the slot is detached from the call, and the worker finds it again by the task's id.
@@ -64,7 +64,7 @@ class _Tasks:
         self._guard = guard
         self._storage = storage = manager.storage
         self._is_local = isinstance(broker := manager.broker, InMemoryBroker)
-        self._admitted: dict[int, Serving] = {}  # by the id of its message's object, until the broker has it
+        self._admitted: dict[int, Serving] = {}  # by `id()` of the message, until it is submitted
         self._handover = Handover()
         self._running: dict[str, _Running] = {}
         self._run_task, broker.run_task = broker.run_task, self._submit
@@ -118,7 +118,7 @@ class _Tasks:
         if (serving := self._admitted.pop(id(params["message"]), None)) is None:
             await self._run_task(params)
             return
-        with serving:  # so that a look finds it, should it wait for a worker
+        with serving:  # so that a look at the stacks finds the request while it waits for a worker
             watch = None if self._is_local else has_ended
             await self._handover.submit(params["id"], detach(), self._run_task(params), watch)
         serving.finish()  # a stream that is read slowly must not keep the slot after its task
@@ -183,7 +183,7 @@ def _wrap_workers() -> None:
 
 
 def _call_context(request: Any) -> Any:
-    """With what functions that were written for a2a-sdk's ServerCallContext read most."""
+    """A stand-in for a2a-sdk's ServerCallContext, with the `state` and `user` that hooks usually read."""
     scope = exchange.scope if (exchange := EXCHANGE.get(None)) is not None else {}
     known = getattr(user := scope.get("user"), "is_authenticated", False)
     state = {"request_id": request.get("id")}
@@ -196,9 +196,10 @@ def _call_context(request: Any) -> Any:
 
 
 def _task_time(claims: Claims) -> float:
-    """FastA2A always answers at once, so a proxy's timeout never bounds the task.
+    """Seconds that a task may take, or infinity.
 
-    The caller's own does, unless it asked for that.
+    FastA2A always answers at once, so a proxy's timeout never bounds the task. The caller's own timeout does,
+    unless the caller asked for an immediate answer.
     """
     if claims.result_time_left == inf or asks_to_return_at_once(EXCHANGE.get().parsed_body()):
         return inf
@@ -216,7 +217,7 @@ def _note(cause: Refusal) -> dict[str, Any]:
 
 
 def _with_status_message(response: Any) -> Any:
-    """A failed task's note is shown where other agents have it."""
+    """Copy a failure's note from the task's history into its status, where other agents put it."""
     task = response.get("result", {})
     last = (task.get("history") or [{}])[-1]
     if last.get("role") != "agent" or EXTENSION_URI not in (last.get("metadata") or ()):

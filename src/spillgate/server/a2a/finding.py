@@ -22,8 +22,8 @@ from spillgate.server.http.wrapping import has_a_shedder, routers_under, unfolde
 from spillgate.server.rules import is_readiness
 from spillgate.system.log import logger
 
-GRACE = 20.0  # seconds, within Kubernetes' 30
-STORING = 0.1  # seconds: the SDK stores an execution's last events after it has returned
+GRACE = 20.0  # seconds that shutdown waits for running tasks; Kubernetes allows 30 in all
+STORING = 0.1  # further seconds to wait, as the SDK stores an execution's last events after it returns
 
 NO_AGENT = (
     "protect() found no A2A agent among this app's routes. If your own code calls the request handler, "
@@ -63,7 +63,7 @@ class Protection:
     """A layer just outside an app's router, which guards each agent that appears in the app.
 
     Args:
-        terms: Or else what to tell the operator, if there are agents and they cannot be guarded.
+        terms: How to guard agents; or, as a string, why they cannot be guarded.
         only: The one agent to guard, which is guarded already.
         on_news: Called when another agent has been guarded.
     """
@@ -95,6 +95,7 @@ class Protection:
         _wrap_lifespans()
 
     def look(self) -> None:
+        """Search the app's routes, and guard each agent that has no guard yet."""
         for inner in _protections_under(self._router):
             if inner.explicit and inner._router is not self._router:  # its own options come first
                 inner.look()
@@ -123,6 +124,7 @@ class Protection:
             self._on_news()
 
     def insist(self) -> None:
+        """Raise if `protect()` was called on this app and no agent has been found."""
         if self.explicit and not self._found_any:
             if "a2a" in sys.modules:
                 from spillgate import a2a_sdk  # noqa: F401 (a version that we cannot serve would explain it)
@@ -143,6 +145,7 @@ class Protection:
 
 
 def _word_refusals(router: Router) -> None:
+    """Put a `RefusalLayer` around the router, unless it has one."""
     if _WORDS_REFUSALS not in vars(router):
         vars(router).update(
             {"middleware_stack": RefusalLayer(router.middleware_stack), _WORDS_REFUSALS: True}
@@ -184,7 +187,7 @@ def _wrap_lifespans() -> None:
 
 
 async def _finish_tasks(shedder: Shedder) -> None:
-    """A server waits for connections to close, but tasks outlive those."""
+    """Wait at shutdown for running tasks. The server waits only for connections, which tasks outlive."""
     driver, was_draining = shedder.driver, shedder.driver.draining
     if not (was_draining and driver.waited_to_drain):
         await shedder.drained(GRACE)

@@ -39,7 +39,7 @@ class AgentCall:
 
 
 def binding_of(context: Any) -> Binding:
-    """Ask once for each call, as an HTTP request is claimed by its first."""
+    """Returns the call's transport. Ask only once: the first call to ask claims the HTTP request."""
     if "grpc_context" in context.state:
         from spillgate.server.a2a.grpc import GrpcBinding  # only such an agent has grpcio
 
@@ -57,17 +57,17 @@ class Terms:
     # `Intake.requests`, with the call's context for its source.
     requests: Callable[[Any, Request, bool, Claims | None, float], tuple[Request, Request]]
     cancel: bool
-    explicit: bool  # they were given to `protect()`, which wants to hear of any call that goes round it
+    explicit: bool  # given to `protect()`, so a faulty set-up is an error and not just a warning
 
 
 class Admitted(NamedTuple):
     permit: Permit
-    vouched: Request  # what its work sees, and passes on
+    vouched: Request  # the request as the task sees it and passes it on; see `Intake.requests`
 
 
 class AgentGuard:
     def __init__(self, terms: Terms, name: str) -> None:
-        """`name` tells its routes from those of other agents under the same shedder."""
+        """`name` prefixes this agent's routes, to tell them from other agents' under the same shedder."""
         self.terms = terms
         self.driver = terms.driver
         self._name = name
@@ -85,12 +85,12 @@ class AgentGuard:
         follow_up: bool = False,
         crowded: bool = False,
     ) -> Admitted | None:
-        """None for a call that needs no permit. A refusal is answered, and then raises.
+        """Admit a call, or return None if it needs no permit. A refusal is sent to the caller, then raises.
 
         Args:
             task_time: Which of the call's timeouts also bounds the task that it starts.
-            follow_up: It is for a task that is open.
-            crowded: Too many wait for that task already.
+            follow_up: The message is for a task that has not ended.
+            crowded: Too many messages wait for that task already, so this one is refused.
         """
         driver, rule = self.driver, self.terms.rule_for(call)
         if call.method in NEVER_REFUSED or rule.exempt:
@@ -112,14 +112,17 @@ class AgentGuard:
             attempt_id = claims.attempt_id if claims else None
             await binding.refuse(answer or Refusal(Reason.STALE), attempt_id, call.context)
         if is_message:
-            # With no job from its caller a task is one itself, so that the calls it fans out share a fate.
+            # If the caller names no job, the task gets its own, so its calls are kept or shed together.
             vouched = replace(vouched, job=vouched.job or token_hex(8))
         return Admitted(answer, vouched)
 
     def _requests(
         self, call: ServerRequest, rule: Rule, claims: Claims | None, task_time: Callable[[Claims], float]
     ) -> tuple[Request, Request]:
-        """Where a task outlives its call, the call's timeout bounds only its wait."""
+        """Returns the request to admit, and the one that the task sees.
+
+        Where a task outlives its call, the call's timeout bounds only the wait for a slot.
+        """
         now, wait_left = self.driver.clock(), inf
         if claims is not None:
             wait_left, seconds = claims.time_left, min(task_time(claims), claims.task_time_left)

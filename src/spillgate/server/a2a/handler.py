@@ -78,7 +78,7 @@ class _Hooks:
             binding.on_hang_up(execution.hung_up)
 
     async def _is_open(self, task_id: Any, context: ServerCallContext) -> bool:
-        """Anyone can write a task id, so only the store's word earns a place in front."""
+        """Whether the store has this task, unfinished. A made-up id must not earn a follow-up's priority."""
         task = await a2a_sdk.stored_task(self._store, task_id, context)
         return task is not None and a2a_sdk.state_of(task) not in TERMINAL
 
@@ -111,7 +111,7 @@ def _add_plugin(handler: Any, hooks: _Hooks) -> None:
 
 
 def _hooked(original: Callable[..., Any], method: str, hooks: _Hooks) -> Callable[..., Any]:
-    """For a handler that takes no plugins."""
+    """Wrap one method of a handler in the hooks, for an a2a-sdk that has no plugins."""
 
     @asynccontextmanager
     async def admitted(params: Any, given: ServerCallContext | None) -> AsyncIterator[ServerCallContext]:

@@ -1,4 +1,7 @@
-"""A refusal over JSON-RPC or REST. A framework would answer 200 or 500, so an ASGI layer answers for it."""
+"""A2A's HTTP bindings, JSON-RPC and REST.
+
+A framework would turn a refusal into a 200 or a 500, so an ASGI layer sends the refusal instead.
+"""
 
 import json
 import logging
@@ -23,7 +26,7 @@ from spillgate.wire.claims import Claims, read_claims
 from spillgate.wire.refusals import RefusalWriter, with_body
 
 _WRITER = RefusalWriter(429)
-_CALL = "spillgate.a2a"  # its key in the scope
+_CALL = "spillgate.a2a"  # the key of a request's `HttpBinding` in its scope
 
 
 class _Answered(Exception):
@@ -48,13 +51,13 @@ class HttpBinding:
         return message
 
     def parsed_body(self) -> Any:
-        """For what a framework does not pass on to its handler. None if it is not known."""
+        """The body as JSON, or None. It has fields that a framework does not pass on to its handler."""
         with suppress(ValueError, RecursionError):
             return json.loads(b"".join(self._body))
         return None
 
     def claim(self, context: Any) -> bool:
-        """True for the request's own call, and not for one that an executor or an ordinary route makes."""
+        """Whether this is the call that the HTTP request carries, rather than one made by the app's code."""
         if self._claimed or not (self.is_the_agents or "headers" in context.state):
             return False
         self._claimed = True
@@ -127,7 +130,7 @@ EXCHANGE: ContextVar[HttpBinding] = ContextVar(_CALL)
 
 
 class RefusalLayer:
-    """It stands just outside a router, so that a refusal passes through CORS and the like."""
+    """Gives each request an `HttpBinding`. It wraps only the router, so refusals pass through CORS."""
 
     def __init__(self, app: App) -> None:
         self.app = app
@@ -152,7 +155,7 @@ class RefusalLayer:
 
 
 def hush_refusals(loggers: Iterable[str]) -> None:
-    """The SDK logs each error that it answers, which under overload would be a flood of its own."""
+    """Keep refusals out of the SDK's error logs, which they would flood under overload."""
     for name in loggers:
         logging.getLogger(name).addFilter(_is_no_refusal)
 

@@ -10,11 +10,11 @@ from spillgate.wire.refusals import CLOSE, Headers, RefusalWriter
 
 TRY_AGAIN_LATER = 1013  # a WebSocket close code
 
-MOST_HELD = 1000  # further refusals go out at once
+MOST_HELD = 1000  # refusals delayed at one time; further ones go out at once
 
 
 def reporting_load(send: Send, report: LoadReport) -> Send:
-    """`send`, which puts our report in place of any that the app is relaying."""
+    """Wrap `send` to add our load report, in place of any that the app is relaying."""
 
     async def forward(message: Message) -> None:
         if message["type"] == "http.response.start":
@@ -49,14 +49,14 @@ async def send_answer(scope: Scope, send: Send, status: int, headers: Headers, b
 
 
 class RefusalDelay:
-    """The `hold` option. A caller that retries at once can then do so only that often."""
+    """Delays refusals for the `hold` option, which slows a caller that retries at once."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._held = 0
 
     async def keep(self, refusal: Refusal, time_left: float) -> Refusal:
-        """Returns the refusal with what is left of its hint. Half of the caller's time stays its own."""
+        """Sleep, for at most half of `time_left`. Returns the refusal with its retry hint shortened."""
         if refusal.retry_after is None or self._held >= MOST_HELD:
             return refusal
         seconds = max(0.0, min(self._seconds, time_left / 2))

@@ -30,7 +30,7 @@ async def answer_through(cors: Any, answer: App, scope: Scope, send: Send) -> No
 
 
 def headers_without_origin(cors: Any) -> Headers:
-    """Those that it adds to the answer to a request that is not from a browser, such as `Vary`."""
+    """The headers, such as `Vary`, that the CORS middleware adds when a request has no `Origin`."""
     added: Headers = []
 
     async def answer(scope: Scope, receive: object, send: Send) -> None:

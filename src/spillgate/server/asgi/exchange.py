@@ -17,11 +17,12 @@ from spillgate.terms import SERVED, Outcome
 from spillgate.wire.promise import REFUSED
 from spillgate.wire.refusals import DO_NOT_RETRY
 
-SWEEP = 0.025  # seconds
+SWEEP = 0.025  # seconds between checks for requests that are waiting on their caller
 
 GRACE = 2  # sweeps that may find a request waiting before it gives up its slot; a body often lags its headers
 BODIES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
-PROMISED = "spillgate.promised"  # in a start message of the proxy's: it knows that no work began anywhere
+# A key that the proxy sets in a start message when no work began on any upstream.
+PROMISED = "spillgate.promised"
 
 
 class SlowRequest(Protocol):
@@ -57,7 +58,7 @@ class Stalls:
 
 
 def without_promise(message: Message) -> Message:
-    """The app has run, so a relayed `Spillgate-Refused` would be a false promise."""
+    """Remove `Spillgate-Refused`. It promises that no work began, which is false once the app has run."""
     if message.get(PROMISED):
         return message
     headers = [pair for pair in message.get("headers", ()) if pair[0].lower() != REFUSED]
@@ -65,14 +66,14 @@ def without_promise(message: Message) -> Message:
 
 
 def _not_to_be_retried(message: Message) -> Message:
-    """Unless the app has its own advice."""
+    """Add `x-should-retry: false`, unless the app has set that header itself."""
     headers = list(message.get("headers", ()))
     advised = any(name.lower() == DO_NOT_RETRY[0] for name, _ in headers)
     return {**message, "headers": headers if advised else [*headers, DO_NOT_RETRY]}
 
 
 def promising_nothing(send: Send) -> Send:
-    """`send`, for an app that runs without an `Exchange`."""
+    """Wrap `send` to remove `Spillgate-Refused`, for an app that runs without an `Exchange`."""
 
     async def forward(message: Message) -> None:
         await send(without_promise(message) if message["type"].endswith("response.start") else message)
@@ -81,11 +82,13 @@ def promising_nothing(send: Send) -> Send:
 
 
 class Exchange:
+    """Wraps one request's `receive` and `send`, to note its outcome and free its slot while it stalls."""
+
     # Every request has one, so what seldom changes is left to the class.
     answering = answered = _body_read = False
-    withheld: list[Message] | None = None
-    _strikes = 0
-    _waits = 0  # on the caller just now: one task may read while another sends
+    withheld: list[Message] | None = None  # a 500 held back, in case the app raises and a refusal replaces it
+    _strikes = 0  # sweeps that have found this request waiting
+    _waits = 0  # calls now waiting on the caller; one task may read while another sends
     _outcome = SERVED  # as the status tells it, once the answer is complete
     _unread: Message | None = None
     _lane: str | None = None  # the idle lane that it has moved to
@@ -100,7 +103,9 @@ class Exchange:
         receive: Receive,
         send: Send,
     ) -> None:
-        """With no `permit`, the request runs on a pass for as long as nothing is unusual about it."""
+        """`permit` is None for a request on a calm route's pass, which takes a permit only if it needs
+        one.
+        """
         self._driver = driver
         self._stalls = stalls
         self._held = permit
@@ -196,11 +201,14 @@ class Exchange:
         return None
 
     def _for_a_refusal(self) -> bool:
-        """A framework that we wrap sends its 500 while it handles the error, and then raises that again."""
+        """Whether the app is sending a 500 because a refusal escaped from its handler.
+
+        A framework that we wrap sends its 500 while it handles the error, and then raises the error again.
+        """
         return escaped_refusal(sys.exception(), self._permit.met_refusal) is not None
 
     async def flush(self) -> None:
-        """The app did not raise, so the answer that was withheld is one that it meant."""
+        """Send the withheld messages after all, since no refusal replaces them."""
         messages, self.withheld = self.withheld or [], []
         for message in messages:
             await self.send(message)
@@ -249,7 +257,9 @@ class Exchange:
                 raise
 
     def _force_back(self) -> None:
-        """The app stopped waiting and is at work again. There is no chance to queue for a slot."""
+        """Move a stalled request back to its lane without queueing, since the app is already at work
+        again.
+        """
         if self._lane is STALLED and self._move(self._permit.request.lane):
             self._lane = None
 

@@ -11,7 +11,7 @@ from spillgate.server.asgi.types import Message, Receive, Scope
 from spillgate.server.http.headers import body_length, expects_continue
 from spillgate.terms import Refusal
 
-READ_AHEAD = 64 * 1024  # bytes
+READ_AHEAD = 64 * 1024  # bytes of a body, past which no more is read ahead of the app
 MESSAGE_COST = 256  # bytes charged for each message, so that empty ones are bounded too
 
 # uvicorn stops reading a body once it holds over 64 KiB of it, and the last read may have brought 256 KiB.
@@ -113,7 +113,10 @@ async def peek(receive: Receive, limit: int) -> tuple[bytes, bool, Receive]:
 async def wait_in_queue(
     driver: Driver, ticket: Ticket, scope: Scope, receive: Receive
 ) -> tuple[Permit | Refusal | None, Inbox | None]:
-    """A permit may come with an inbox, which the app must read through and which must be closed."""
+    """Wait for a ticket's answer, which is None if the caller leaves.
+
+    A permit may come with an inbox, which the app must read through and which must be closed.
+    """
     connection, answer = _Connection(scope, receive), None
     try:
         answer = await wait_for_turn(driver, ticket, connection)
@@ -142,8 +145,9 @@ class _Connection:
             self.inbox.listen(on_gone)
 
     def _may_read_ahead(self) -> bool:
-        """A hang-up comes after the body, so reading part of a long one would only hold more of it in memory.
+        """Whether to read ahead, which is the only way to hear a hang-up.
 
-        And reading would tell a caller that expects `100 Continue` to send its body.
+        A hang-up comes after the body, so reading part of a long body would only fill memory. And reading
+        would tell a caller that expects `100 Continue` to send its body.
         """
         return (self._length is None or self._length <= READ_AHEAD) and not expects_continue(self._scope)

@@ -55,7 +55,7 @@ class ShedMiddleware:
         hold: Seconds to keep a refusal back, which slows callers that retry at once.
     """
 
-    spillgate_sheds = True  # so that one further out leaves the agents in this app to it
+    spillgate_sheds = True  # tells an outer ShedMiddleware to leave this app's agents to this one
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class ShedMiddleware:
         self._driver = self.shedder.driver
         self.classify: Callable[[Scope, Scope], RequestKind] = self._classifier.classify
         self.writer = RefusalWriter(options.status)
-        self.offered: dict[int, Offer] = {}  # at the door, by the id of the request's scope
+        self.offered: dict[int, Offer] = {}  # requests that the door has offered, by `id()` of scope
         self._holding = RefusalDelay(options.hold) if options.hold else None
         self._cancel = options.cancel
         self._seeks_agents = False
@@ -183,7 +183,7 @@ class ShedMiddleware:
                 inbox.close()
 
     def _guard_agents(self) -> None:
-        """An A2A agent's tasks outlive their requests, so a limit on requests would leave them uncapped."""
+        """Guard the app's A2A agents. Their tasks outlive requests, so a limit on requests misses them."""
         if agents_are_possible() and not (self._seeks_agents or self.shedder.config.sources.switched_off):
             self._seeks_agents = True
             if next(routers_under(self.app, has_a_shedder), None) is not None:
@@ -196,7 +196,7 @@ class ShedMiddleware:
     def reword(
         self, scope: Scope, refusal: Refusal, answer: tuple[int, Headers, bytes]
     ) -> tuple[int, Headers, bytes]:
-        """For a protocol on top of HTTP that has an error shape of its own."""
+        """Returns the answer to send. A subclass overrides this to use its protocol's error shape."""
         return answer
 
     def _refuse(
@@ -227,6 +227,7 @@ class ShedMiddleware:
                 await self._refuse(scope, send, EXPIRED, self.writer.write_unfinished(EXPIRED))
 
     async def _pass(self, request: Request, scope: Scope, receive: Receive, send: Send) -> None:
+        """Run an exempt request, with a context but no permit."""
         serving = Serving(self._driver, None, request)
         serving.begin(None, None)
         try:

@@ -7,7 +7,7 @@ from spillgate.server.http.headers import without_root
 
 
 class Dispatcher:
-    """Sends some HTTP requests elsewhere than to `app`. The door asks it which, and leaves those alone."""
+    """Sends some HTTP requests elsewhere than to `app`. The door calls `at`, and leaves those alone."""
 
     app: App
 

@@ -19,7 +19,7 @@ def check_names(shedder: object, unknown: Mapping[str, object]) -> None:
 
 
 def built_by_starlette() -> bool:
-    """Starlette builds its middleware inside the lifespan call.
+    """Whether Starlette is building this middleware, which it does inside the lifespan call.
 
     Servers take an exception there to mean "no lifespan" and carry on. Only a failed start-up stops them.
     """

@@ -71,7 +71,7 @@ class AioShedInterceptor(grpc.aio.ServerInterceptor):
         if inspect.isasyncgenfunction(behaviour):
             return with_behaviour(handler, _closed_with_the_call(generated))
 
-        # A plain function runs on a pool, whose queue we cannot see. So it is decided here, before that.
+        # A plain function runs on a pool whose queue we cannot see, so admit the call before it gets there.
         call, claim = self._admissions.early_call(details, rule), threading.Lock()
         permit = call.answer = await admit(call.driver, call.request, call.driver.paced)
 
@@ -91,7 +91,10 @@ class AioShedInterceptor(grpc.aio.ServerInterceptor):
 
 
 def _when_the_call_ends(function: Callable[[], object]) -> None:
-    """The server neither closes the generator of a cancelled call nor tells its thread."""
+    """Call `function` when the call's task ends.
+
+    The server neither closes the generator of a cancelled call nor tells its thread.
+    """
     task = asyncio.current_task()
     assert task is not None
     task.add_done_callback(lambda _: function())
@@ -117,7 +120,10 @@ _closing: set[asyncio.Future[None]] = set()
 
 
 def _on_a_thread(behaviour: Behaviour) -> Behaviour:
-    """The server calls a plain streaming handler on its loop, and only iterates on a thread."""
+    """Defer a plain streaming handler to its first iteration, which the server runs on a thread.
+
+    The server would otherwise call the handler on its event loop.
+    """
 
     def start(argument: Any, context: Any) -> Iterator[Any]:
         def pieces() -> Generator[Any, None, None]:

@@ -63,7 +63,7 @@ class Admissions:
         self._intake = Intake(self.driver, trust, identify)
 
     def rule_for(self, details: Details, handler: Any) -> Rule | None:
-        """None for a call that is not ours to guard."""
+        """The call's rule, or None if the call is to pass unguarded."""
         if handler is None or self.driver.off or is_guarded(agent_behind(behaviour_of(handler))):
             return None
         rule = NO_RULE if self._rule is None else self._rule(details)
@@ -102,7 +102,10 @@ class ServerCall:
         )
 
     def learn_deadline(self, time_remaining: float | None) -> None:
-        """Only a trusted caller's request is vouched for as it stands, and only its deadline is passed on."""
+        """Give the handler a deadline that is known only after admission, if the caller is trusted.
+
+        `vouched` is the same object as `request` only for a trusted caller.
+        """
         request = self.request
         if self.vouched is request and time_remaining is not None and time_remaining < NO_DEADLINE:
             deadline = self.driver.clock() + time_remaining - request.age
@@ -115,7 +118,7 @@ class ServerCall:
         return Serving(self.driver, self.answer, self.vouched)
 
     def run(self, behaviour: Behaviour, streams: bool, argument: Any, context: Any) -> Any:
-        """On a thread. A call that has not been offered yet waits for its turn here."""
+        """Run the handler on this thread, after waiting for admission if the call has no answer yet."""
         if self.answer is None:
             self.answer = self.driver.offer(self.request, self.driver.clock())
         if isinstance(self.answer, Ticket):
@@ -139,7 +142,7 @@ class ServerCall:
 
 @dataclass(slots=True)
 class _Concluding:
-    """Ends a call on a thread. One that a refusal has let down gets that refusal's status."""
+    """Ends a call on a thread. If a refusal made the handler fail, the call gets that refusal's status."""
 
     serving: Serving
     context: Any
@@ -160,7 +163,7 @@ def load_trailers(driver: Driver) -> tuple[tuple[str, str], ...]:
 
 
 def unfinished(refusal: Refusal) -> tuple[Any, str, tuple[Any, ...]]:
-    """For work that began, and was let down by a call that it made."""
+    """The code, details and trailers for a handler that began, and then failed because of a refusal."""
     return *_status(refusal), (DO_NOT_RETRY,)
 
 

@@ -89,7 +89,10 @@ class ShedInterceptor(grpc.ServerInterceptor):
 
 
 class _Door(ThreadPoolExecutor):
-    """One call's way into a pool. It has no threads; grpcio only insists on the class."""
+    """A stand-in pool for one call, which passes it to the real pool once admitted.
+
+    A refused call goes to the side pool. This class has no threads; grpcio only insists on its base class.
+    """
 
     def __init__(
         self,
@@ -120,7 +123,7 @@ class _Door(ThreadPoolExecutor):
         answer = call.answer = call.answer.answer if isinstance(call.answer, Ticket) else call.answer
 
         def finish(_: object) -> None:
-            if isinstance(answer, Permit) and answer.route is not None:  # its caller left, at some point
+            if isinstance(answer, Permit) and answer.route is not None:  # still held, so the caller left
                 answer.outcome = Outcome.ABANDONED
                 call.driver.release(answer)
             done.set_result(None)

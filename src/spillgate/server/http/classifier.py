@@ -23,10 +23,10 @@ from spillgate.server.rules import (
 )
 from spillgate.system.log import Hook, logger
 
-CACHE = 4096  # paths
-LONGEST_CACHED = 256  # characters
+CACHE = 4096  # entries in each cache, which is cleared when full
+LONGEST_CACHED = 256  # characters in the longest path that is cached
 
-WEBSOCKET = "WEBSOCKET"  # stands for the method that it lacks
+WEBSOCKET = "WEBSOCKET"  # stands in for the method, which a WebSocket's scope lacks
 
 KIND = "spillgate.kind"  # where the scope of an unguarded request has its `RequestKind`, for an agent's guard
 
@@ -36,19 +36,21 @@ Rules = Mapping[str, Ruling] | Callable[[Scope], Ruling | None]
 
 @dataclass(frozen=True, slots=True)
 class RequestKind:
+    """How to treat all requests that have the same method, route and rule."""
+
     request: Request  # shared by all requests of this kind, and never changed
-    exempt: Callable[[Scope], bool] | None  # a further test on the request's headers
+    exempt: Callable[[Scope], bool] | None  # tells from its headers whether a request is exempt
     rule: Rule
     tier_is_ruled: bool
     unguarded: bool  # it is the status page, or goes to an A2A agent that has a guard of its own
-    note_success: Callable[[], None] | None = None  # to call, while it is not known to be a real route
+    note_success: Callable[[], None] | None = None  # call on success, so that a new route earns its name
 
     @property
     def own_lane(self) -> str | None:
         return None if self.request.lane == DEFAULT_LANE else self.request.lane
 
     def rule_for(self, scope: Scope) -> Rule:
-        """For an agent's guard, which names the route and the lane by itself."""
+        """The rule, with `exempt` decided for this request. An agent's guard picks route and lane itself."""
         return replace(self.rule, exempt=bool(self.exempt and self.exempt(scope)))
 
 
@@ -71,9 +73,9 @@ class Classifier:
     def classify(
         self, scope: Scope, source: Any, rule: Rule | None = None, route: str | None = None
     ) -> RequestKind:
-        """`source` is what the operator's function takes.
+        """Returns the request's kind. `source` is the argument for the operator's `rules` function.
 
-        An adapter that knows more gives a `rule` or a `route`.
+        An adapter that knows more than the path, as MCP's does, gives a `rule` or a `route`.
         """
         if self._function is not None and rule is None and (rule := self._function(source)) is NO_RULE:
             rule = None
@@ -119,7 +121,7 @@ class Classifier:
         return RequestKind(request, exempt, rule, rule.criticality is not None, unguarded, note_success)
 
     def _look_at_app(self, scope: Scope) -> Router:
-        """Not before the first request, as routes may be added after the middleware."""
+        """Read the app's routes. This waits for a request, as routes may be added after the middleware."""
         if self._prepare is not None:
             self._prepare()
         router = self._router = router_of(self._app, scope.get("app"))

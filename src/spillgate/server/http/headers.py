@@ -17,7 +17,7 @@ def header(scope: Scope, name: bytes) -> bytes | None:
 
 
 def last_header(scope: Scope, name: bytes) -> bytes | None:
-    """A gateway that adds its value puts it after any that the caller sent."""
+    """A header's last value. A gateway that adds a value puts it after any that the caller sent."""
     return next(
         (bytes(value) for key, value in reversed(list(scope["headers"])) if key.lower() == name), None
     )
@@ -29,7 +29,7 @@ def expects_continue(scope: Scope) -> bool:
 
 
 def body_length(scope: Scope) -> int | None:
-    """In bytes; None if there may be a body, but the headers do not say how long it is."""
+    """The body's length in bytes; None if there may be a body, but the headers do not say how long."""
     length = None
     for key, value in scope["headers"]:
         name = key.lower()

@@ -10,7 +10,7 @@ from functools import reduce
 from operator import and_
 from typing import NamedTuple
 
-# Holes that are known to match no slash, as Starlette, Flask and Django spell them.
+# A hole is a path parameter. These match no slash, as Starlette, Flask and Django spell them.
 _NARROW_HOLE = re.compile(r"\{\w+(:(str|int|float|uuid))?\}|<((str|string|int|float|uuid|slug):)?\w+>")
 _ANY_HOLE = re.compile(r"[{<*]")
 
@@ -51,14 +51,17 @@ class Shortlist:
         )
 
     def of(self, method: str, path: str) -> int:
-        """The lowest bit stands for the first route."""
+        """The routes that may match, as bits. The lowest bit stands for the first route."""
         words = path.rstrip("/").split("/", self._depth)
         found = self._by_length[len(words)] & self._methods.get(method, self._any_method)
         return reduce(and_, map(dict.get, self._words, words, self._any_word), found)
 
 
 def _table(wanted: Sequence[Collection[str]]) -> tuple[dict[str, int], int]:
-    """The routes that accept each word, and those that accept any, as a route that wants none does."""
+    """Returns the bits of the routes that accept each word, and of those that accept any word.
+
+    A route whose entry in `wanted` is empty accepts any word.
+    """
     otherwise, table = _bits(not each for each in wanted), dict[str, int]()
     for number, words in enumerate(wanted):
         for word in words:

@@ -16,10 +16,10 @@ from spillgate.server.http.shortlist import Outline, Shortlist, outline_of
 from spillgate.server.http.wrapping import layers_of, unfolded
 from spillgate.server.rules import HEALTH_PATHS
 
-FIRST_SHAPES = 64  # are routes at first sight; a later one must earn its place
-MAX_SHAPES = 256
-PROOF = 3  # successful answers that earn it
-MOST_CANDIDATES = 1024
+FIRST_SHAPES = 64  # names that become routes at first sight; later ones need `PROOF`
+MAX_SHAPES = 256  # names that may become routes, in all
+PROOF = 3  # successful answers that make a later name a route
+MOST_CANDIDATES = 1024  # names whose successes are counted at one time
 
 _LANGUAGE = "(?#language)^"  # marks the pattern of Django's `i18n_patterns`
 _WORD = re.compile(r"[a-zA-Z_.-]{0,32}|v\d")
@@ -188,12 +188,12 @@ def _reach_of(name: str, steps: tuple[re.Pattern[str], ...]) -> str:
 
 
 def _prefix_length(path: str) -> int:
-    """Of a start such as /api/v1, which is surely no part of any route's arguments."""
+    """The length of a prefix such as /api/v1, which surely holds none of a route's arguments."""
     return match.end() if (match := _USUAL_PREFIX.match(path)) else 0
 
 
 class RouteNames:
-    """Routes that are named from what callers send. Made-up names push out no real one."""
+    """A bounded set of route names taken from what callers send. Made-up names push out no real one."""
 
     def __init__(self) -> None:
         self._known: set[str] = set()
@@ -209,7 +209,7 @@ class RouteNames:
         return name in self._known
 
     def note_success(self, name: str) -> bool:
-        """True if that has made it a route. A scanner's paths get 404s, and never become one."""
+        """Count a success, and return whether the name is now a route. A scanner's 404s never count."""
         if len(self._answered) >= MOST_CANDIDATES:
             self._answered.clear()
         self._answered[name] += 1
@@ -219,7 +219,7 @@ class RouteNames:
 
 
 class Shapes(RouteNames):
-    """For an app with no router that we know: the path's first segments, less those that look like ids."""
+    """Names routes for an unknown router by their shape: the first segments, with `*` for ids."""
 
     def __init__(self) -> None:
         super().__init__()

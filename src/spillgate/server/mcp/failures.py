@@ -1,4 +1,4 @@
-"""An MCP server turns a tool's exception into an error result. This adds why, if it was overload."""
+"""An MCP server turns a tool's exception into an error result. If a refusal caused it, we say so."""
 
 import re
 
@@ -9,13 +9,13 @@ from spillgate.server.asgi.types import App, Message, Receive, Scope, Send
 from spillgate.terms import Outcome
 from spillgate.wire.mcp import with_cause
 
-ENVELOPE = "spillgate.mcp"  # its key in the scope
+ENVELOPE = "spillgate.mcp"  # the key of a request's `Envelope` in its scope
 
 _DATA = re.compile(rb"(?m)^(data: ?)(\{.*\})(?=\r?$)")
 
 
 class ExplainingFailures:
-    """It stands between the middleware and the app."""
+    """An ASGI layer just outside the app, which adds the cause to a tool's error result."""
 
     def __init__(self, app: App) -> None:
         self.app = app

@@ -1,4 +1,4 @@
-"""All of MCP goes to one path, so the message says what kind of request it is."""
+"""`ShedMiddleware` for MCP. All requests go to one path, so the JSON-RPC message decides the route."""
 
 import sys
 from collections.abc import Mapping
@@ -86,7 +86,7 @@ class ShedMiddleware(middleware.ShedMiddleware):
     def reword(
         self, scope: Scope, refusal: Refusal, answer: tuple[int, Headers, bytes]
     ) -> tuple[int, Headers, bytes]:
-        """MCP's clients show their callers only the body."""
+        """Word the refusal as a JSON-RPC error, since MCP's clients show their callers only the body."""
         if (envelope := scope.get(ENVELOPE)) is None:
             return answer
         body = rpc_error(refusal, answer[0], envelope.id)
@@ -94,7 +94,11 @@ class ShedMiddleware(middleware.ShedMiddleware):
 
 
 async def _peek_at_envelope(receive: Receive, needs_tool: bool) -> tuple[Envelope, Receive]:
-    """The start of a long body will do, unless it claims to need no slot, or lacks the tool of a rule."""
+    """Read enough of the body to classify it. Returns the envelope, and a `receive` that starts over.
+
+    The start of a long body is enough, unless it claims to be housekeeping or a poll, or does not yet name
+    the tool that a rule may need.
+    """
     body, whole, receive = await peek(receive, READ_AHEAD)
     if whole:
         return read_envelope(body, from_json), receive

@@ -15,7 +15,7 @@ from spillgate.server.asgi.types import App, Message, Receive, Scope, Send
 from spillgate.wire.mcp import LARGEST_BODY, RequestId, cancelled_error, read_envelope
 
 LONGEST_UNHEARD = 300.0  # seconds that a slot is kept for a tool whose caller has gone
-MOST_CANCELS = 100
+MOST_CANCELS = 100  # cancellations remembered for one open request
 
 _OPEN = "spillgate.mcp.open"
 
@@ -23,12 +23,12 @@ _OPEN = "spillgate.mcp.open"
 class OpenRequest:
     def __init__(self, request_id: RequestId | None) -> None:
         self.id = request_id  # None until it is admitted, if it comes at the end of a long body
-        self.cancels: deque[RequestId] = deque(maxlen=MOST_CANCELS)  # that name it, or may
+        self.cancels: deque[RequestId] = deque(maxlen=MOST_CANCELS)  # cancelled ids that may be this one's
         self.unanswerable = asyncio.Event()  # no answer will come on its own connection
 
 
 class Sessions:
-    """It stands between the middleware and the app."""
+    """An ASGI layer that drops cancelled requests, and hides a disconnect until the tool has answered."""
 
     def __init__(self, app: App) -> None:
         self.app = app

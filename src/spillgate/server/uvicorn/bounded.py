@@ -18,10 +18,10 @@ from spillgate.wire.forwarding import gateway_error
 from spillgate.wire.refusals import CLOSE, as_lines
 
 LARGEST_HEAD = 64 * 1024  # bytes
-SENDING = 30.0  # seconds for a caller to send a whole head, or so many bytes more of a body:
-PROGRESS = 1024
+SENDING = 30.0  # seconds for a caller to send a whole head, or `PROGRESS` more bytes of a body
+PROGRESS = 1024  # bytes
 READING = 60.0  # seconds for a caller to take any of an answer that is waiting for it
-CHECKS = 6  # in each `SENDING`
+CHECKS = 6  # checks of a caller's pace in each `SENDING` seconds
 
 
 class BoundedDoor(Door):
@@ -105,7 +105,10 @@ class BoundedDoor(Door):
             super().send_400_response(msg)
 
     def _unsupported_upgrade_warning(self) -> None:
-        """The parser has stopped after the head. The request is read again, as if it had made no offer."""
+        """Parse a request again without its `Upgrade` header, so that its body is not lost.
+
+        uvicorn calls this when the parser has stopped after the head, at an upgrade that it does not support.
+        """
         if self._offers_upgrade and isinstance(upgrade := sys.exception(), HttpParserUpgrade):
             method, version = self.parser.get_method(), self.parser.get_http_version().encode()
             lines = as_lines([pair for pair in self.headers if pair[0] != b"upgrade"])
@@ -128,6 +131,7 @@ class BoundedDoor(Door):
         return None
 
     def _is_our_turn(self) -> bool:
+        """Whether the caller cannot be blamed for sending nothing just now."""
         if (cycle := self.cycle) is None or cycle.response_complete:
             return self.timeout_keep_alive_task is not None  # which closes it, if nothing more comes
         return self.flow.read_paused or cycle.waiting_for_100_continue or not cycle.more_body
@@ -141,7 +145,7 @@ class BoundedDoor(Door):
 
 
 def _send_without_chunks(cycle: Any) -> None:
-    """The end of the connection ends such an answer."""
+    """Send an HTTP/1.0 answer with no chunked encoding. Closing the connection marks its end."""
     send, cycle.chunked_encoding = cycle.send, False
 
     async def send_as_it_is(message: Any) -> None:
@@ -152,7 +156,10 @@ def _send_without_chunks(cycle: Any) -> None:
 
 
 def _unsent_in_kernel(transport: Any) -> int:
-    """A slow reader first drains megabytes there, while our own buffer stays as it is. Only Linux tells."""
+    """Bytes in the socket's send buffer; 0 except on Linux.
+
+    A slow reader first drains megabytes there, while our own buffer stays as it is.
+    """
     if sys.platform == "linux":
         from fcntl import ioctl
         from termios import TIOCOUTQ

@@ -44,7 +44,8 @@ class Doorkeeper:
     def __init__(self, app: App, loop: AbstractEventLoop) -> None:
         self._app = app
         self._loop = loop
-        # The door asks only while this has a spell of refusals. Until the middleware is found, it always has.
+        # The door calls `offer` only during a spell of refusals. This stand-in tally is always in one, so
+        # that `offer` runs until it has found the middleware.
         self.tally = Tally(False)
         self.tally.spell_ends = 0.0
         self._refused, self._expected_until = NO_REQUEST, 0.0
@@ -52,7 +53,7 @@ class Doorkeeper:
         self._middleware: ShedMiddleware
         self.writer: RefusalWriter
         self.pacer: Pacer | None = None
-        self._cors_lines = b""  # the headers that such a layer before the middleware adds to each answer
+        self._cors_lines = b""  # what an outer CORS middleware adds to each answer
         self._dispatchers: list[Dispatcher] = []
         self._has_cors = False
         self._set_by_app: dict[str, object] = {}  # in the scope, before the middleware sees it
@@ -62,6 +63,7 @@ class Doorkeeper:
         say_it_steps_aside(obstacle)
 
     def _seek(self) -> None:
+        """Walk down the app's layers to the middleware. Step aside if an unknown layer comes first."""
         layer: Any = self._app
         self._has_cors, self._dispatchers = False, []
         for _ in range(DEEPEST):
@@ -99,7 +101,7 @@ class Doorkeeper:
         return None
 
     def offer(self, scope: Scope) -> Offer | None:
-        """None if the request is to go the ordinary way."""
+        """Offer the request to the gate, or return None to leave it to the middleware."""
         driver, pacer = self._driver, self.pacer
         if driver is None or pacer is None:
             self._seek()

@@ -17,8 +17,8 @@ from uvicorn import Config, Server
 from spillgate.runtime.pacer import Pacer
 from spillgate.system.log import logger
 
-FEWEST, MOST = 8, 128  # of each socket, with the original; they double while connections still pile up
-REVIEW = 0.2  # seconds
+FEWEST, MOST = 8, 128  # listeners for each socket, counting the original; doubled while callers pile up
+REVIEW = 0.2  # seconds between reviews of how many copies are needed
 KEPT = 25  # reviews with no use for the copies, after which they are closed
 
 

@@ -36,7 +36,7 @@ class _Answered:
 
 
 class _Answers(dict[Reason, tuple[bytes, bytes, bool]]):
-    """Refusals as bytes: the first lines; the empty line and the body; and whether the connection closes."""
+    """Each reason's refusal: its status line and headers; the blank line and body; whether to close."""
 
     servers_headers: Headers | None = None  # which change once a second, with the date
 

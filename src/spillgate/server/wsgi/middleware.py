@@ -29,9 +29,9 @@ from spillgate.wire.refusals import CLOSE, DO_NOT_RETRY, Headers, RefusalWriter
 
 # A server may put two functions here, to run requests and health checks on threads of its choice.
 RUNNERS = "spillgate.runners"
-SUBSCRIBED = "spillgate.subscribed"  # tells that server that the answer holds no slot,
-SIZED = "spillgate.sized"  # that its length is known,
-NOT_RUN = "spillgate.not_run"  # and that the app was never called
+SUBSCRIBED = "spillgate.subscribed"  # for that server: the answer is a subscription, with no slot
+SIZED = "spillgate.sized"  # for that server: the answer's length is known
+NOT_RUN = "spillgate.not_run"  # for that server: the app was never called
 
 Runner = Callable[[Callable[[StartResponse], Iterable[bytes]], StartResponse], Iterable[bytes]]
 Rules = Mapping[str, Ruling] | Callable[[WSGIEnvironment], Ruling | None]
@@ -184,7 +184,7 @@ def _header_in(environ: WSGIEnvironment, name: bytes) -> bytes:
 
 
 def _has_left(environ: WSGIEnvironment) -> bool:
-    """WSGI has no way to ask, but gunicorn shows its socket."""
+    """Whether the caller has hung up. WSGI has no way to ask, but gunicorn shows its socket."""
     try:
         caller, poller = environ["gunicorn.socket"], select.poll()
         poller.register(caller, select.POLLIN)  # gevent's sockets wait in spite of MSG_DONTWAIT
@@ -215,7 +215,7 @@ def _reporting_load(start_response: StartResponse, report: LoadReport) -> Any:
 
 
 def _as_text(headers: Headers) -> list[tuple[str, str]]:
-    """The connection is the server's business."""
+    """Headers as WSGI takes them, without `Connection: close`, which only the server may send."""
     return [(name.decode(), value.decode()) for name, value in headers if (name, value) != CLOSE]
 
 

@@ -60,7 +60,7 @@ class Threads:
         self.put(thread)
 
     def _stop_at_exit(self) -> None:
-        """The main thread ends once the server's pool has, and the process then waits for these."""
+        """Stop the app's threads once the main thread has ended, or the process would wait for them."""
         threading.main_thread().join()
         for thread in list(self._all):
             thread.stop()
