@@ -17,7 +17,7 @@ from spillgate.runtime.driver import Driver
 from spillgate.system.threads import PeriodicTask
 from spillgate.system.workers import find_siblings, make_private
 
-INTERVAL = 1.0  # seconds
+INTERVAL = 1.0  # seconds between posts
 STALE = 5.0  # seconds without a post, after which a worker is taken to have gone
 
 _numbers = count()  # workers make their boards in the same order
@@ -40,9 +40,9 @@ class Board:
             self._periodic.start()
 
     def read(self, topic: str) -> list[tuple[float, Any]]:
-        """What each worker says, with its age in seconds. This one comes first."""
+        """Each worker's post on the topic, after its age in seconds. This worker's comes first."""
         posts = [(0.0, self.topics[topic]())]
-        with suppress(OSError):  # the periodic logs what is wrong with the folder
+        with suppress(OSError):  # the posting task logs what is wrong with the folder
             files = make_private(self._siblings.folder).glob(f"{self._name}-*.json") if self._siblings else ()
             for file in files:
                 with suppress(OSError, ValueError, KeyError):  # it has just gone, or is just starting

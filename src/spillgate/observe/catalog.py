@@ -106,7 +106,7 @@ Readings = dict[str, dict[Labels, Any]]  # by name: a number, or a Histogram
 
 
 class Source:
-    """Several shedders of one process count as one."""
+    """Reads all metrics of some shedders, combined as if they were one, and of this process's clients."""
 
     def __init__(self, shedders: Sequence[Shedder]) -> None:
         for shedder in shedders:
@@ -154,7 +154,10 @@ def _read_shedder(shedder: Shedder, ratio: float | None, readings: Readings) -> 
 
 
 def _read_lane(record: LaneRecord, key: Labels, readings: Readings) -> None:
-    """Series that alerts need exist from the start, since a rate does not see a counter's first value."""
+    """Add one lane's counts to `readings`.
+
+    Series that alerts need start at 0, since a rate does not see a counter's first value.
+    """
     for tier in Criticality:
         if record.offered[tier]:
             for name in ("offered", "admitted", "abandoned"):

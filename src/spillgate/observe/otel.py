@@ -24,7 +24,7 @@ with needs("otel"):
 
 __all__ = ["export"]
 
-INTERVAL = 1.0  # seconds
+INTERVAL = 1.0  # seconds between recordings of the histograms
 MOST_SAMPLES = 100  # of one series in an interval
 ONE_COLLECTION = 0.05  # seconds within which callbacks share a reading
 
@@ -37,7 +37,7 @@ def export(*shedders: Shedder, meter_provider: metrics.MeterProvider | None = No
 
 
 class _Exporter:
-    """The meter's callbacks keep it alive."""
+    """Registers the instruments. Only the meter's callbacks keep this object alive."""
 
     def __init__(self, source: Source, meter: metrics.Meter) -> None:
         self._source = source

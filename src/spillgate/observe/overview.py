@@ -20,7 +20,7 @@ Report = dict[str, Any]
 
 
 def report_of(shedder: Shedder) -> Report:
-    """Its times are seconds before now, as negative numbers."""
+    """One worker's figures. Times are in seconds relative to now, so they are negative."""
     snapshot, driver, plans = shedder.snapshot(), shedder.driver, shedder.policy.tenants
     with driver.lock:
         now = driver.clock()
@@ -53,7 +53,7 @@ def report_of(shedder: Shedder) -> Report:
 
 
 def combine(posts: Sequence[tuple[float, Report]]) -> Report:
-    """Each report comes with its age."""
+    """Add up the workers' reports. Each comes after its age in seconds."""
     reports = [report for _, report in posts]
     uses = _added_up((use for each in reports for use in each["uses"]), ("rank", "tenant"), USE)
     changes = [{**change, "ago": age - change["at"]} for age, each in posts for change in each["changes"]]
@@ -89,7 +89,10 @@ def _added_up(rows: Iterable[Report], by: tuple[str, ...], amounts: tuple[str, .
 
 
 def _history(posts: Sequence[tuple[float, Report]]) -> list[Report]:
-    """A moment for each second. A worker's own fall at other times, and each covers the time before it."""
+    """The workers' histories added up, with one entry for each second.
+
+    Workers sample at different times. Each sample covers the time before it, so the next one is used.
+    """
     history = []
     for at in range(1 - HISTORY, 1):
         moments = [

@@ -27,7 +27,7 @@ with needs("prometheus"):
 
 __all__ = ["export", "metrics_app"]
 
-INTERVAL = 1.0  # seconds
+INTERVAL = 1.0  # seconds between writes to the shared files
 FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 
 _writers: list["_Writer"] = []
@@ -61,7 +61,7 @@ class _Collector(Collector):
         self._source = source
 
     def describe(self) -> Iterator[core.Metric]:
-        """By this a registry notices a second export, and finds the names that a scrape asks for."""
+        """List the metrics, so that a registry can notice a second export and filter a scrape by name."""
         return map(_family, METRICS)
 
     def collect(self) -> Iterator[core.Metric]:
@@ -107,7 +107,7 @@ class _Writer:
         self._has_forked = True
 
     def _in_child(self) -> None:
-        """The counts so far are the parent's to write."""
+        """After a fork, start from the current counts, which are the parent's to write."""
         self._last, self._has_forked = self._source.read(), False
         self._periodic.start()
 
@@ -151,7 +151,7 @@ def _write(metric: Metric, instrument: Any, values: dict[Labels, Any], last: dic
 
 
 def _forget_dead_workers() -> None:
-    """A worker that is killed cannot remove its gauges, and uvicorn has no hook for its death."""
+    """Remove the gauges of dead workers. A killed worker cannot, and uvicorn has no hook for its death."""
     for file in Path(os.environ[FOLDER]).glob("gauge_live*_*.db") if os.name == "posix" else ():
         pid = file.stem.rpartition("_")[2]
         try:

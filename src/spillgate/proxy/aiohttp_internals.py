@@ -20,7 +20,7 @@ _UNMASK = {0xF700 + byte: 0xDC00 + byte for byte in range(0x80, 0x100)}
 
 
 def as_text(value: bytes) -> str:
-    """For a header or a query, which then goes out as these very bytes."""
+    """A header's value or a query, as text that aiohttp then sends as these very bytes."""
     return value.decode() if value.isascii() else value.decode("latin-1").translate(_DISGUISE)
 
 

@@ -31,7 +31,7 @@ _CLIMBS = re.compile(r"[/\\]\.\.([/\\;]|$)")
 
 
 class Proxy(Dispatcher):
-    """The options of its middleware come from the shedder's settings.
+    """Sheds and forwards requests to `urls`. Its middleware's options come from the shedder's settings.
 
     Args:
         timeout: Seconds for which an upstream may be silent.
@@ -73,6 +73,7 @@ class Proxy(Dispatcher):
         return await (app or self.app)(scope, receive, send)
 
     def _fault_in(self, scope: Scope) -> str | None:
+        """Why the request must get a 400, or None if it may be forwarded."""
         if scope["raw_path"][len(scope["root_path"]) :][:1] != b"/" or scope.get("method") == "CONNECT":
             return "The request's target is no path."
         if self._prefix and _CLIMBS.search(scope["path"]):

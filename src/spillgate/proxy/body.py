@@ -8,7 +8,7 @@ from spillgate.server.asgi.types import Receive
 
 MOST_KEPT = 2**20  # bytes of a streamed body that are kept, so that another upstream can have it
 LARGEST_READ = 4 * 2**20  # bytes of one body that are read before admission, to learn what it asks for
-ALL_READ = 64 * 2**20  # and of all bodies together, beyond the first 64 KiB of each
+ALL_READ = 64 * 2**20  # the same for all bodies together, beyond the first 64 KiB of each
 
 
 class CallerLeft(Exception):
@@ -23,7 +23,10 @@ class Body:
     _size = 0
 
     def __init__(self, receive: Receive, length: int | None, keep: bool, clock: Callable[[], float]) -> None:
-        """`length` is None if it is not known. A short body is kept in any case."""
+        """`length` is None if unknown. `keep` saves up to `MOST_KEPT` bytes for another attempt.
+
+        A short body is kept in any case.
+        """
         self._receive = receive
         self._clock = clock
         self._is_short = length is not None and length <= READ_AHEAD
@@ -37,7 +40,7 @@ class Body:
         return self._kept is not None
 
     def forget(self) -> None:
-        """No other upstream will need it."""
+        """Drop the kept copy, once no other attempt will need it."""
         self._kept = None
 
     async def for_attempt(self) -> bytes | AsyncIterator[bytes] | None:
@@ -84,7 +87,7 @@ class ReadBudget:
 
 
 class EarlyRead:
-    """A `with` block around one request, which gives its share of the budget back."""
+    """One request's share of the `ReadBudget`, which it gives back at the end of a `with` block."""
 
     def __init__(self, budget: ReadBudget) -> None:
         self._budget = budget

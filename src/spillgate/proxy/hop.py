@@ -1,4 +1,4 @@
-"""Carries one request to an upstream, and its answer back. The protocols override its public methods.
+"""Carries one request to an upstream, and its answer back. Each protocol overrides `Hop`'s public methods.
 
 What must stay true:
 
@@ -38,8 +38,8 @@ from spillgate.wire.refusals import ATTEMPT_ID, Headers
 from spillgate.wire.replies import ACCEPTED, IDEMPOTENT, read_reply
 
 ARRIVED = "spillgate.arrived"  # where the scope has the time at which its request reached the proxy
-UNWANTED = 30.0  # seconds for which an upstream that has answered may take none of the rest of an upload
-UNZIPPED = 64 * 1024  # bytes at a time
+UNWANTED = 30.0  # seconds that an upload may stall after the upstream has answered, before it is cancelled
+UNZIPPED = 64 * 1024  # bytes of a gzipped answer that are unpacked at a time
 
 _NO_CLAIMS = Claims()
 
@@ -73,9 +73,9 @@ class Hop:
     # Every request has one, so what seldom changes is left to the class.
     upstream: Upstream | None = None  # the last that was tried
     home: Upstream | None = None  # it holds the request's state, so others are tried only if it is down
-    gone = answering = False
+    gone = answering = False  # the caller has hung up; the answer to it has begun
     untouched = True  # no attempt can have begun any work
-    answer_by = inf
+    answer_by = inf  # a trusted caller's deadline for the answer to begin
     _counted = False  # among the upstream's calls in flight
     _response: ClientResponse | None = None
     _listener: asyncio.Task[None] | None = None
@@ -116,6 +116,7 @@ class Hop:
     # The way there.
 
     async def candidates(self) -> list[Upstream]:
+        """The upstreams to try, in order."""
         ordered = self.setup.upstreams.order(self._clock())
         return ordered if self.home is None else sorted(ordered, key=lambda each: each is not self.home)
 
@@ -127,7 +128,7 @@ class Hop:
         return False
 
     async def _find_answer(self) -> ClientResponse | None:
-        """None if no upstream could be reached."""
+        """Try upstreams until one gives an answer to relay. Returns None if none could be reached."""
         untried, refuser, may_resend = await self.candidates(), None, self.method in IDEMPOTENT
         ask_again = True
         while untried:
@@ -136,11 +137,11 @@ class Hop:
                 response, reply = await self._attempt(upstream)
             except UNREACHABLE as error:
                 self.setup.upstreams.turned_away(upstream, None, self._clock())
-                if self._clock() - self._sent_at > FAIR_TIME:  # its callers wait, where no host answers
+                if self._clock() - self._sent_at > FAIR_TIME:  # a slow failure also costs callers time
                     self.setup.upstreams.lost(upstream, self._clock())
                 upstream.is_down = True
                 upstream.log("cannot be reached", error)
-                if not untried and refuser is not None and ask_again:  # its answer says more than a 502
+                if not untried and refuser is not None and ask_again:  # ask it again: a refusal beats a 502
                     untried, ask_again = [refuser], False
                 continue
             except BROKEN:  # as when it closes an idle connection just as we use it
@@ -171,7 +172,7 @@ class Hop:
             upstream.url(self.raw_path, self.scope["query_string"]),
             upstream.headers(self.headers, claims),
         )
-        if self.answer_by != inf:  # its age has been taken off the timeout already
+        if self.answer_by != inf:  # the timeout passed on already allows for the request's age
             headers.popall("x-request-start", None)
         response = self._response = await self.ask(url, headers, body)
         self._heard_at, upstream.is_down = self._clock(), False
@@ -183,7 +184,10 @@ class Hop:
         return response, reply
 
     def _claims_to_pass(self, attempt: str) -> list[tuple[str, str]]:
-        """What a trusted caller said, less the time spent here, and a tier that the operator has set."""
+        """The `Spillgate-*` headers for one attempt. This also sets `answer_by`.
+
+        They carry what a trusted caller said, less the time spent so far, and any tier that the operator set.
+        """
         claims, context = self._claims if self.setup.trusts_callers else _NO_CLAIMS, current()
         tier = context.criticality if context.stated else claims.criticality
         if claims.criticality is None and tier is Criticality.CRITICAL:
@@ -196,6 +200,7 @@ class Hop:
         return passed + forwarding.task_timeout(claims.task_time_left - spent)
 
     def _judge(self, upstream: Upstream, reply: Reply, refused: bool, goes_on: bool) -> None:
+        """Tell the balancer whether the upstream turned the request away, lost it or served it."""
         upstreams, now = self.setup.upstreams, self._heard_at
         if refused and (goes_on or reply.untouched):
             upstreams.turned_away(upstream, reply.retry_after, now)
@@ -239,13 +244,13 @@ class Hop:
             await self._finish_upload(response)
         self.answering = True
         await send(start)
-        if self.method == "GET" and is_event_stream(response):  # it mostly idles, and takes no room
+        if self.method == "GET" and is_event_stream(response):  # an idle subscription is no load
             self.stop_counting()
         more = True
         while more:
             self._heard_at = self._clock()
             piece = await content.readany()
-            more, self._heard_at = not content.at_eof(), inf  # the caller's own pace is no silence
+            more, self._heard_at = not content.at_eof(), inf  # a slow caller is not upstream silence
             if reader is not None:
                 reader.feed(piece)
                 if not more:
@@ -255,7 +260,7 @@ class Hop:
             await send({"type": "http.response.body", "body": piece, "more_body": more})
 
     async def _finish_upload(self, response: ClientResponse) -> None:
-        """An upstream may answer before it has the whole body. A caller with that answer might leave."""
+        """Wait for the rest of the upload before ending the answer, since the caller may leave after that."""
         self._heard_at = inf
         while response.status < 300 and (upload := upload_of(response)) is not None:
             await asyncio.wait([upload], timeout=UNWANTED)
@@ -263,6 +268,7 @@ class Hop:
                 upload.cancel()
 
     async def _give_up(self, error: Exception) -> None:
+        """End a hop that broke, timed out or lost its caller. A caller that is still there gets an error."""
         upstream, now = self.upstream, self._clock()
         left = self.gone or self.body.is_cut
         waited_in_vain = not (self.answering or self.body.is_cut) and now - self._sent_at > FAIR_TIME
@@ -283,13 +289,13 @@ class Hop:
         return await self._fail(status, f"The upstream {trouble}.")
 
     async def _fail(self, status: int, detail: str) -> None:
-        """An answer that has begun is left unfinished, and the server then closes the connection."""
+        """Send a gateway error. If an answer has begun, leave it unfinished, so the connection closes."""
         _count_as(Outcome.FAILED)
         if not self.answering:
             may_have_run = not self.untouched and self.method not in IDEMPOTENT
             await send_answer(self.scope, self.send, *forwarding.gateway_error(status, detail, may_have_run))
 
-    # The watch for a hang-up and for silence. Most requests have ended before it would begin.
+    # The watch for a hang-up and for silence. It starts at a `Stalls` sweep, so quick requests skip it.
 
     def found_waiting(self) -> None:
         self.check_silence()

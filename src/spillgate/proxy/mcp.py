@@ -1,4 +1,4 @@
-"""MCP's own middleware does the rest. This keeps a session with the upstream that holds it."""
+"""Keeps an MCP session with the upstream that holds it. `server.mcp` does the shedding."""
 
 from aiohttp import ClientResponse
 

@@ -19,7 +19,7 @@ from spillgate.wire.models import UsageReader, error_body, says_finished
 from spillgate.wire.refusals import Headers, with_body
 from spillgate.wire.topics import topic_of
 
-USAGE_LAG = 2.0  # seconds
+USAGE_LAG = 2.0  # seconds to keep reading for `usage`, when a caller leaves after the last token
 
 _ROUTE, _EARLY = "spillgate.model", "spillgate.early"  # keys in the scope
 
@@ -82,7 +82,7 @@ class _ModelHop(Hop):
         self._usage.end()
 
     def caller_left(self) -> None:
-        """Many callers stop reading at the last token, and the usage comes after that."""
+        """Stop; but after the last token, read on briefly, since the usage comes after that."""
         if self._is_finished:
             self._leaves_at = self.setup.clock() + USAGE_LAG
             self.stop_watching()

@@ -9,7 +9,7 @@ V = TypeVar("V")
 
 
 class Recent(Generic[V]):
-    """It keeps only a hash of each name, as callers choose some of those."""
+    """A bounded map of recently used names. It keeps only their hashes, as callers choose some names."""
 
     def __init__(self) -> None:
         self._table: OrderedDict[int, V] = OrderedDict()

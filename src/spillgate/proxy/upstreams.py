@@ -13,11 +13,11 @@ from spillgate.proxy.aiohttp_internals import as_text, new_connector, new_sessio
 from spillgate.system.log import logger
 from spillgate.wire.refusals import Headers
 
-CONNECTING = 5.0  # seconds
+CONNECTING = 5.0  # seconds allowed for connecting to an upstream
 # Seconds that an idle connection is kept. A POST is lost if it is sent just as the server closes the
 # connection, which gunicorn does after 2 s, and uvicorn and Node after 5 s.
 KEPT_IDLE = 1.5
-BUFFER = 32 * 1024  # bytes of an answer, past twice which no more is read until its caller has caught up
+BUFFER = 32 * 1024  # bytes; reading an answer pauses while twice this much waits for the caller
 LARGEST_HEADER, MOST_HEADERS = 64 * 1024, 256  # of an answer
 QUIET = 10.0  # seconds between two lines in the log about one upstream
 
@@ -61,7 +61,10 @@ class Upstream(Backend):
         return headers
 
     def log(self, trouble: str, error: BaseException | None = None) -> None:
-        """Only an error in connecting is quoted. Others may hold the request's URL, and a secret in that."""
+        """Warn, at most once in `QUIET` seconds.
+
+        Only an error in connecting is quoted, since others may hold the request's URL, and so a secret.
+        """
         if (now := time.monotonic()) - self._logged_at > QUIET:
             self._logged_at = now
             cause = error if isinstance(error, aiohttp.ClientConnectorError) else type(error).__name__
@@ -76,7 +79,7 @@ class Upstreams(Balancer[Upstream]):
         self._session: aiohttp.ClientSession
 
     def open(self) -> None:
-        """Call on the loop. The shedder is the only limit on connections."""
+        """Make the client, on the running loop. It has no limit on connections: that is the shedder's job."""
         self._connector = new_connector(limit=0, keepalive_timeout=KEPT_IDLE)
         self._session = self.new_session()
 
@@ -85,7 +88,7 @@ class Upstreams(Balancer[Upstream]):
         await self._connector.close()
 
     def new_session(self, *middlewares: aiohttp.ClientMiddlewareType) -> aiohttp.ClientSession:
-        """One that adds nothing to a request, changes nothing in an answer, and remembers nothing."""
+        """A session that adds nothing to a request, changes nothing in an answer, and keeps no cookies."""
         return new_session(
             connector=self._connector,
             connector_owner=False,
@@ -107,7 +110,7 @@ class Upstreams(Balancer[Upstream]):
 
 
 async def read_up_to(response: aiohttp.ClientResponse, limit: int) -> bytes:
-    """The body; or if that is longer than `limit`, its start, which is longer too."""
+    """The whole body, or a start of it. A result longer than `limit` means that the body is too long."""
     body = bytearray()
     while len(body) <= limit and (piece := await response.content.readany()):
         body += piece

@@ -71,7 +71,7 @@ class WebSocketHop(Hop):
         await self.send({"type": "websocket.http.response.body", "body": body})
 
     async def _to_upstream(self, link: ClientWebSocketResponse) -> None:
-        """It ends when the caller's side has closed, whoever closed it."""
+        """Pass the caller's messages on until its side closes, and then close the upstream's side."""
         while (message := await self.receive())["type"] != "websocket.disconnect":
             with suppress(*BROKEN):  # the other direction tells the caller
                 if message.get("text") is not None:

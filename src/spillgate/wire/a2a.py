@@ -35,7 +35,7 @@ class CallKind(StrEnum):
 
 
 def _method_of(body: bytes) -> bytes:
-    """Only the envelope's own method counts, and that stands before any nested object."""
+    """The JSON-RPC method, or b"". Only one that stands before any nested object counts."""
     found = _RPC_METHOD.search(body[1:PEEK].partition(b"{")[0])
     return found[1] if found else b""
 
@@ -46,7 +46,7 @@ def is_old_call(body: bytes) -> bool:
 
 
 def asks_to_return_at_once(request: Any) -> bool:
-    """Of a parsed JSON-RPC request that sends a message, at either version of the protocol."""
+    """Whether a parsed JSON-RPC message asks for an answer before its task ends, at 1.0 or 0.3."""
     try:
         configuration = request["params"]["configuration"]
         return configuration.get("returnImmediately") is True or configuration.get("blocking") is False
@@ -60,7 +60,7 @@ def state_name(state: str) -> str:
 
 
 def kind_of(http_method: str, path: str, body: bytes) -> CallKind:
-    """Of a request that an A2A client made. When in doubt it is a message, which is never sent twice."""
+    """Classify an A2A client's request. When in doubt it is a message, the kind least safe to resend."""
     path = path.partition("?")[0]
     if http_method == "GET" or _REST_READ.search(path):
         return CallKind.READ

@@ -75,7 +75,7 @@ class AgentRequest:
     at_once: bool = False  # it asks for an answer before its task has ended
 
     def read_body(self, body: object, whole: bool) -> None:
-        """`body` is parsed JSON. If that is only its start, it cannot claim to need no slot."""
+        """Fill in the fields from parsed JSON. A JSON-RPC body that is not `whole` counts as a message."""
         params = fields = _fields(body)
         if self.rest_base is None:
             method, params = _id(fields.get("method")) or "", _fields(fields.get("params"))
@@ -108,7 +108,10 @@ class AgentRequest:
 
 
 def request_at(verb: str, path: str, base: str) -> AgentRequest | None:
-    """If the path is an interface's own, or a REST route under it. `base` has no slash at its end."""
+    """The A2A request at this path, or None if it is no call to the interface at `base`.
+
+    A POST to `base` itself is JSON-RPC, and REST routes lie under it. `base` has no slash at its end.
+    """
     if path[: len(base)].lower() != base.lower():
         return None
     if (rest := path[len(base) :]) in ("", "/"):
@@ -123,7 +126,7 @@ class TaskReport(NamedTuple):
     task_id: str | None
     context_id: str | None
     state: str | None  # None for an artifact
-    is_update: bool  # a change of state, where a task is only a picture of it
+    is_update: bool  # it is an update event, rather than a snapshot of the whole task
     stamp: str | None = None  # the time of that state, in the agent's words
 
 
@@ -132,7 +135,7 @@ def is_running(state: str | None) -> bool:
 
 
 def report_in(document: object) -> TaskReport | None:
-    """Of a parsed answer or event. An agent's direct reply counts as a completed task with no id."""
+    """What a parsed answer or event says of its task. A direct reply is a completed task with no id."""
     fields = _fields(document)
     fields = _fields(fields.get("result", fields))
     kind = fields.get("kind")
@@ -170,5 +173,5 @@ def _id(value: object) -> str | None:
 
 
 def _named(fields: dict[str, Any], what: str) -> str | None:
-    """Protocol buffers accept both spellings."""
+    """The id in a field such as `taskId` or `task_id`; protocol buffers accept both spellings."""
     return _id(fields.get(f"{what}Id") or fields.get(f"{what}_id"))

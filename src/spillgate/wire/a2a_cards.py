@@ -26,7 +26,7 @@ def carried(card: object, port: int) -> list[SplitResult]:
 
 
 def pointed_at_proxy(card: Any, port: int, move: Callable[[SplitResult], str | None]) -> Any:
-    """`move` gives a carried URL's place on the proxy, if it has one.
+    """Returns the card with its URLs on the proxy. `move` gives a carried URL's place there, or None.
 
     Other interfaces, such as gRPC, are left out, as they would lead round the limit. A card that changes
     loses its signatures, which would no longer hold. One with nothing to carry stays as it is.

@@ -10,7 +10,7 @@ from spillgate.wire.jobs import digest_of
 
 LONGEST_VALUE = 128  # bytes
 OLDEST_STAMP = 3600.0  # seconds: an older X-Request-Start comes from a wrong clock, not from a queue
-LONGEST_TIME_LEFT = 1e9  # seconds: more is written as none
+LONGEST_TIME_LEFT = 1e9  # seconds; a longer timeout is not written at all
 
 _NUMBER = re.compile(rb"[0-9]{1,19}(\.[0-9]{1,9})?")
 _COUNT = re.compile(rb"[0-9]{1,9}")
@@ -22,6 +22,8 @@ _GRPC_UNITS = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n"
 
 @dataclass(slots=True)
 class Claims:
+    """What a caller's headers claim, before anyone decides whether to trust them. Times are in seconds."""
+
     criticality: Criticality | None = None
     time_left: float = inf
     result_time_left: float = inf  # the same without a proxy's timeout, which covers only the answer
@@ -33,7 +35,7 @@ class Claims:
     malformed: int = 0
 
     def limit_time(self, seconds: float) -> None:
-        """The caller itself has no use for a result after this long."""
+        """Apply a timeout of the caller's own, which bounds both the answer and the result."""
         self.time_left = min(self.time_left, seconds)
         self.result_time_left = min(self.result_time_left, seconds)
 
@@ -113,7 +115,7 @@ CLAIM_HEADERS = frozenset(_READERS)
 
 
 def read_claims(headers: Iterable[tuple[bytes, bytes]]) -> Claims | None:
-    """None when no header concerns us, which is the common case."""
+    """Parse a request's claims. Returns None if it has none of these headers, which is the common case."""
     claims = None
     for name, value in headers:
         if (reader := _READERS.get(name.lower())) is None:

@@ -11,19 +11,19 @@ _TEXTS = {Reason.EXPIRED: "The deadline passed.", Reason.QUOTA: "The caller has 
 
 
 def failure_text(cause: Refusal) -> str:
-    """For people and models."""
+    """The cause as a sentence, for people and models."""
     text = _TEXTS.get(cause.reason, "A service that it needs is overloaded.")
     return text if cause.retry_after is None else f"{text} Try again in {ceil(cause.retry_after)} s."
 
 
 def failure_fields(cause: Refusal) -> dict[str, Any]:
-    """For programs. There is no `retryAfterMs` when a retry cannot help."""
+    """The cause as JSON fields, for programs. There is no `retryAfterMs` when a retry cannot help."""
     hint = {} if cause.retry_after is None else {"retryAfterMs": cause.retry_after_ms}
     return {"reason": cause.reason.value, **hint}
 
 
 def read_failure(fields: object) -> Refusal | None:
-    """A malformed value is ignored, and never raises."""
+    """The inverse of `failure_fields`. A malformed value is ignored, and never raises."""
     if not isinstance(fields, Mapping) or fields.get("reason") not in list(Reason):
         return None
     wait = fields.get("retryAfterMs")

@@ -39,7 +39,7 @@ def values(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> list[bytes]:
 
 
 def end_to_end(headers: Headers) -> Headers:
-    """Without those that concern only one connection, or that `Connection` says do."""
+    """The headers less the hop-by-hop ones, and less any that `Connection` names."""
     passing = [pair for pair in headers if pair[0] not in _HOP_BY_HOP]
     if len(passing) < len(headers) and (named := {each.lower() for each in values(headers, b"connection")}):
         return [pair for pair in passing if pair[0] not in named]
@@ -47,7 +47,10 @@ def end_to_end(headers: Headers) -> Headers:
 
 
 def has_other_coding(headers: Headers) -> bool:
-    """Whether `Transfer-Encoding` names more than chunks. Without that header, the body would be garbage."""
+    """Whether `Transfer-Encoding` names a coding besides chunked.
+
+    The proxy drops that header, so the other side could not decode such a body.
+    """
     return any(each.lower() != b"chunked" for each in values(headers, b"transfer-encoding"))
 
 
@@ -59,7 +62,7 @@ def are_well_formed(headers: Headers) -> bool:
 
 
 def for_upstream(headers: Headers, *, caller_is_trusted: bool, peer_is_a_proxy: bool) -> Headers:
-    """A request's own headers that go on. Ours never do: the proxy writes them anew."""
+    """The request's headers that go to the upstream. The proxy writes the `Spillgate-*` ones anew."""
     passing = []
     for pair in end_to_end(headers):
         name = pair[0].replace(b"_", b"-")  # which CGI and WSGI servers take for the same
@@ -71,7 +74,7 @@ def for_upstream(headers: Headers, *, caller_is_trusted: bool, peer_is_a_proxy: 
 
 
 def add_forwarding(headers: Headers, peer: bytes, scheme: bytes) -> None:
-    """What a proxy further out has said stays."""
+    """Add the `X-Forwarded-*` headers in place, keeping what a proxy further out has set."""
     given = dict(headers)
     if peer and b"x-forwarded-for" in given:
         peer = b", ".join([*values(headers, b"x-forwarded-for"), peer])
@@ -85,7 +88,7 @@ def add_forwarding(headers: Headers, peer: bytes, scheme: bytes) -> None:
 
 
 def asking_for_readable(headers: Headers) -> Headers:
-    """For an answer that the proxy must read. Of the codings that the caller accepts, it keeps gzip."""
+    """Narrow `Accept-Encoding` to gzip and identity, so that the proxy can read the answer."""
     accepted = values(headers, b"accept-encoding")
     readable = [each for each in accepted if each.partition(b";")[0].strip().lower() in _READABLE]
     if len(readable) == len(accepted):
@@ -99,7 +102,10 @@ def task_timeout(seconds: float) -> list[tuple[str, str]]:
 
 
 def gateway_error(status: int, detail: str, may_have_run: bool) -> tuple[int, Headers, bytes]:
-    """It never has the promise that no work began. SDKs resend a 502 by themselves, unless told not to."""
+    """An error of the proxy's own. It never promises that no work began.
+
+    If the request `may_have_run`, it says not to retry, since SDKs resend after a 502 by themselves.
+    """
     body = json.dumps({"title": HTTPStatus(status).phrase, "status": status, "detail": detail}).encode()
     headers = [(b"content-type", PROBLEM), (b"content-length", b"%d" % len(body))]
     return status, [*headers, (b"cache-control", b"no-store"), *[DO_NOT_RETRY] * may_have_run], body

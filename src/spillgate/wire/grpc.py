@@ -25,7 +25,7 @@ def status_name(refusal: Refusal) -> str:
 
 
 def refusal_trailers(refusal: Refusal, attempt_id: bytes | None) -> list[tuple[str, str | bytes]]:
-    """For a call of which no work began."""
+    """The trailers of a refusal, with the promise that no work began."""
     trailers: list[tuple[str, str | bytes]] = [("spillgate-refused", refusal.reason.value)]
     if refusal.retry_after is not None:
         trailers.append((PUSHBACK, str(refusal.retry_after_ms)))
@@ -35,7 +35,7 @@ def refusal_trailers(refusal: Refusal, attempt_id: bytes | None) -> list[tuple[s
 
 
 def read_metadata(metadata: Metadata | None, time_remaining: float | None) -> Claims | None:
-    """The library keeps `grpc-timeout` to itself, and gives `time_remaining` instead."""
+    """Parse a call's claims. grpcio hides `grpc-timeout`, and gives `time_remaining` instead."""
     pairs = ((key.encode(), value.encode()) for key, value in metadata or () if isinstance(value, str))
     claims = read_claims(pairs)
     if time_remaining is not None and time_remaining < NO_DEADLINE:

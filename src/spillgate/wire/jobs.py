@@ -5,13 +5,13 @@ from functools import lru_cache
 from hashlib import blake2b, sha256
 from ipaddress import ip_address
 
-PERIOD = 300  # seconds
+PERIOD = 300  # seconds for which a job keeps its luck
 # No stranger can register a name under these.
 _PRIVATE_ENDINGS = (".internal", ".local", ".localhost", ".svc", ".home.arpa", ".test")
 
 
 def digest_of(job: str) -> str:
-    """A digest is its own digest, so a job has one luck whichever way it is passed on."""
+    """Hash a job's name. A digest stays as it is, so a job has the same luck by name or by digest."""
     return job if re.fullmatch("[0-9a-f]{32}", job) else sha256(job.encode(errors="replace")).hexdigest()[:32]
 
 
@@ -25,7 +25,9 @@ def is_private(host: str) -> bool:
 
 
 def luck_of(job: str, unix_time: float) -> float:
-    """From 0, the best, to 1. It is the same in every process, and drawn anew every few minutes.
+    """A job's draw in the lottery of which jobs are kept under overload: from 0, the best, to 1.
+
+    It is the same in every process, and drawn anew every `PERIOD`.
 
     Each job changes its luck at a moment of its own, so all never do at once.
     """

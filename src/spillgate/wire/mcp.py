@@ -9,9 +9,9 @@ from spillgate.wire.failures import failure_fields, failure_text
 from spillgate.wire.refusals import DETAILS
 
 LARGEST_BODY = 4 * 2**20  # bytes, as the SDK allows by default
-CANCELLED = -32800  # the error code that the Language Server Protocol gave to that, as MCP has none
-LONGEST_NAME = 128
-FAILURE = "spillgate/failure"  # its key in a result's `_meta`
+CANCELLED = -32800  # the Language Server Protocol's code for a cancelled request, as MCP has none
+LONGEST_NAME = 128  # characters in the name of a method or tool
+FAILURE = "spillgate/failure"  # the key of a failure's cause in a result's `_meta`
 # The SDK's client takes any error to `server/discover` for an old server, and keeps to the old protocol.
 HOUSEKEEPING = ("ping", "tasks/cancel", "server/discover")
 POLLS = ("tasks/get", "tasks/result", "tasks/list")  # a limit that is meant for tasks must not bind these
@@ -49,12 +49,12 @@ def read_envelope(body: bytes, load: Callable[[bytes], object] = json.loads) -> 
 
 
 def is_rpc(body: bytes) -> bool:
-    """A quick look at any request's body."""
+    """Whether a body looks like JSON-RPC, judged by its start alone."""
     return b'"jsonrpc"' in body[:256]
 
 
 def is_housekeeping(body: bytes) -> bool:
-    """It parses only what may well be."""
+    """Whether the message is housekeeping. A body that starts as a tool call is not even parsed."""
     return b'"tools/call"' not in body[:256] and read_envelope(body).is_housekeeping
 
 
@@ -85,7 +85,7 @@ def cancelled_error(request_id: RequestId) -> bytes:
 
 
 def rpc_error(refusal: Refusal, status: int, request_id: RequestId | None) -> bytes:
-    """The code is the HTTP status, as MCP gives JSON-RPC's codes for servers other meanings."""
+    """A refusal as a JSON-RPC error. Its code is the HTTP status, as MCP uses JSON-RPC's server codes."""
     error = {
         "code": status,
         "message": DETAILS[refusal.reason],

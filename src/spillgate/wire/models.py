@@ -15,8 +15,8 @@ _FINISHED = re.compile(rb'"finish_reason": ?"')
 _TYPES = {Reason.QUOTA: "rate_limit_error", Reason.EXPIRED: "timeout_error"}
 
 LONGEST_TAIL = 2**20  # bytes from `usage` to the end of its body or line
-MOST_TRIES = 4  # places that look like it
-MOST_TOKENS = 10**9
+MOST_TRIES = 4  # occurrences of "usage" that are tried, from the end
+MOST_TOKENS = 10**9  # a larger count is ignored
 
 _USAGE = re.compile(rb'"usage"\s*:\s*\{')
 _IN_BODY = (b"{",)
@@ -48,7 +48,7 @@ class UsageReader:
     """
 
     def __init__(self, is_event_stream: bool, report: Callable[[int, int], None]) -> None:
-        """`report` gets the input and output tokens that it has not been told of yet."""
+        """`report` is called with the input and output tokens counted since its last call."""
         self._is_event_stream = is_event_stream
         self._report = report
         self._tail = bytearray()

@@ -19,7 +19,7 @@ DETAILS = {
     Reason.QUOTA: "The caller has used up a quota.",
     Reason.EXPIRED: "The request could not finish before its deadline.",
 }
-# A caller can cause these at will, and proxies eject hosts for 5xx.
+# Reasons that get a 4xx: a caller can cause them at will, and proxies eject hosts for 5xx.
 _OWN_DOING = {Reason.QUOTA: 429, Reason.EXPIRED: 408}
 
 PROBLEM = b"application/problem+json"
@@ -80,7 +80,11 @@ class RefusalWriter:
         return status, headers, body
 
     def write_unfinished(self, refusal: Refusal) -> tuple[int, Headers, bytes]:
-        """The same without the promise that no work began. Any retrying was for the layer below to do."""
+        """The answer when work began and then met a refusal: no promise, and advice not to retry.
+
+        Any retrying was for the call that met the refusal to do. A 408 becomes a 504, as clients resend a
+        408.
+        """
         status, headers, body = self.write(refusal, None)
         if status == HTTPStatus.REQUEST_TIMEOUT:
             status, body = (

@@ -23,7 +23,7 @@ Header = Callable[[str], str | None]  # finds a value by its name in lower case
 
 
 def read_reply(status: int, header: Header, attempt_id: str | None, unix_time: float) -> Reply:
-    """`attempt_id` is the one that the request carried, if any."""
+    """Classify a response for the retry logic. `attempt_id` is the id that the request carried, if any."""
     if status < 400:
         return ACCEPTED
     promise = header("spillgate-refused")

@@ -18,9 +18,9 @@ _FILLER = re.compile(
     % (_LINE, _ANNOUNCEMENTS, _LINE, _NO_TOKEN, _LINE)
 )
 
-LARGE = 256 * 1024  # bytes
-LONGEST_STRING = 1024
-LARGEST_DOCUMENT = 4 * 2**20  # without its long strings; a larger one is passed over
+LARGE = 256 * 1024  # bytes of a document, past which its long strings are left out
+LONGEST_STRING = 1024  # bytes of a string that a large document keeps
+LARGEST_DOCUMENT = 4 * 2**20  # bytes without its long strings; a larger document is skipped
 
 _END_OF_EVENT = re.compile(rb"\r\n\r\n|\n\r?\n|\r\r")
 _DATA = re.compile(rb"(?:^|[\r\n])data: ?([^\r\n]*)")
@@ -32,7 +32,7 @@ def has_content(piece: bytes) -> bool:
 
 
 def _shortened(string: re.Match[bytes]) -> bytes:
-    """One that has not ended stays just too long, so that its rest will be left out too."""
+    """Empty a long JSON string. An unfinished one is left just too long, so its rest is dropped too."""
     if string.end() - string.start() <= LONGEST_STRING:
         return bytes(string[0])
     return b'""' if string[1] == b'"' else b'"' + b"." * LONGEST_STRING + string[1]

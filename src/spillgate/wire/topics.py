@@ -1,4 +1,4 @@
-"""What a request's body asks for, where one path serves things that fail apart: a model, or an MCP tool."""
+"""A request's topic: the model or MCP tool that its body names. Topics on one path can fail apart."""
 
 import json
 import re

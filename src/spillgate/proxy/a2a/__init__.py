@@ -1,1 +1,1 @@
-"""A2A on the wire. `cards` finds the agent, `calls` admits and forwards, and `tasks` holds the slots."""
+"""A2A in the proxy. `cards` finds the agent, `calls` admits and forwards, and `tasks` holds the slots."""

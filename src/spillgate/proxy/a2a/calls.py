@@ -1,4 +1,4 @@
-"""Each call to an agent. The guard of `protect()` admits it, and it goes to the upstream with its task."""
+"""Admits each A2A call with the guard of `protect()`, and forwards it to the upstream that has its task."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -52,7 +52,7 @@ class _Caller(HttpBinding):
 
 class Agents:
     def __init__(self, setup: Setup, middleware: ShedMiddleware) -> None:
-        """Rules, trust and tenants are the middleware's."""
+        """Rules, trust and tenants come from `middleware`."""
         driver = self._driver = middleware.shedder.driver
         self.interfaces = Interfaces(setup, partial(setattr, driver, "runs_tasks", True))
         self.tasks = Tasks(setup.clock, setup.upstreams.are_several)
@@ -81,7 +81,7 @@ class Agents:
                 admitted = None if self._driver.off else await self._admit(request, caller)
                 await self._forward(request, admitted, early, scope, caller.inbox.receive, send)
             except Exception:
-                if not caller.refused:  # which raises, once it has answered
+                if not caller.refused:  # the guard raises after it has sent a refusal
                     raise
             finally:
                 caller.inbox.close()
@@ -124,15 +124,20 @@ class Agents:
 
 
 async def _read(request: AgentRequest, early: EarlyRead, receive: Receive) -> Receive:
-    """All of the body, within bounds: some SDKs write a message's task after its parts."""
+    """Fill in `request` from its body, and return a `receive` that starts over.
+
+    This reads as much as the bounds allow, since some SDKs write a message's task id after its parts.
+    """
     body, whole, receive = await early.peek(receive, lambda start: False)
     request.read_body(_parsed(body, whole), whole)
     return receive
 
 
 class _AgentHop(Hop):
-    _task_id: str | None = None  # that the answer has named,
-    _runs = False  # and whether that still runs
+    """Forwards one A2A call, and reads the task's state from the answer as it passes."""
+
+    _task_id: str | None = None  # the task that the answer has named
+    _runs = False  # whether that task is still running
     _was_read = False  # the answer has had a document that was not too large
 
     def __init__(
@@ -153,7 +158,7 @@ class _AgentHop(Hop):
             slot.on_lost = lambda: self.stop() if self.gone else None
 
     async def candidates(self) -> list[Upstream]:
-        """Another agent would say that a task does not exist, which is worse than a 502."""
+        """Only the task's own upstream, if known. Another would deny the task, which is worse than a 502."""
         servers, request = self.setup.upstreams.servers, self._request
         if self._tasks.has_several_agents and request.task_id is not None:
             home = self._tasks.homes.find(request.task_id)
@@ -166,12 +171,14 @@ class _AgentHop(Hop):
         return await super().candidates()
 
     def ask(self, url: URL, headers: CIMultiDict[str], body: object) -> Awaitable[ClientResponse]:
-        """A message's context has its home from now on, since the answer may be long in coming."""
+        """Tie a message's context to this upstream before sending, as the answer may take long."""
         if self._tasks.has_several_agents and self._request.is_message and self.upstream is not None:
             self._tasks.contexts.note(self._request.context_id, self.upstream)
         return super().ask(url, headers, body)
 
     async def _search(self, task_id: str) -> Upstream | None:
+        """Ask all upstreams for the task, and return the first that has it."""
+
         async def has_it(upstream: Upstream) -> Upstream | None:
             polled = await self._poller(task_id, upstream)()
             return upstream if polled is not None and polled.report is not None else None
@@ -211,7 +218,7 @@ class _AgentHop(Hop):
         if slot is None:
             return
         self._task_id, state = report.task_id or self._task_id, report.state or "working"
-        # A follow-up's first answer may show its task as that was before the message.
+        # A follow-up's first answer may still show the paused state from before the message.
         early = self._request.task_id is not None and (self._is_stream or self._request.at_once)
         self._runs = is_running(state) or (state in PAUSED and early and not report.is_update)
         slot.follow("working" if self._runs else state)
@@ -222,14 +229,14 @@ class _AgentHop(Hop):
         return super().waits_until() if self._slot is None else inf
 
     def caller_left(self) -> None:
-        """A task outlives its caller. Until an answer names it, only this connection tells of its end."""
+        """Stop, unless a task may be running whose id is not known yet and so cannot be polled."""
         if self._slot is not None and self._slot.is_held and self._task_id is None:
             self._slot.hung_up()
         else:
             self.stop()
 
     def hand_over(self, slot: Slot) -> None:
-        """Call when a message's hop has ended, however it did."""
+        """Pass the slot to `Tasks` if the task still runs, or else release it. Call when the hop ends."""
         if self._runs and slot.is_held and self._task_id is not None and self.upstream is not None:
             self._tasks.follow(self._task_id, slot, self.upstream, self._poller(self._task_id, self.upstream))
         else:  # a document that names no task is an error, with the status 200

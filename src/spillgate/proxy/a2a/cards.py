@@ -19,7 +19,7 @@ from spillgate.wire.forwarding import values
 LARGEST_CARD = 4 * 2**20  # bytes
 MOST_INTERFACES = 64
 ASKING = 10.0  # seconds for an upstream to give its card
-FIRST_PAUSE, LONGEST_PAUSE = 0.25, 30.0  # seconds before it is asked again
+FIRST_PAUSE, LONGEST_PAUSE = 0.25, 30.0  # seconds between requests for a card
 
 
 class Interfaces:
@@ -45,14 +45,14 @@ class Interfaces:
             self._on_found()
 
     async def seek(self, upstream: Upstream) -> None:
-        """Ask until it gives a card, or says that it has none."""
+        """Ask the upstream for its card until it gives one, or says that it has none."""
         pause = FIRST_PAUSE
         while True:
             try:
                 async with asyncio.timeout(ASKING):
                     if await self._ask(upstream):
                         return
-            except UNREACHABLE:  # which costs it nothing, and it may be about to start
+            except UNREACHABLE:  # no backoff: trying costs it nothing, and it may be starting
                 await asyncio.sleep(FIRST_PAUSE)
                 continue
             except BROKEN:
@@ -61,6 +61,7 @@ class Interfaces:
             pause = min(LONGEST_PAUSE, 2 * pause)
 
     async def _ask(self, upstream: Upstream) -> bool:
+        """Fetch and learn the card. Returns False if the upstream is too busy to tell."""
         for path in CARD_PATHS:
             headers = upstream.headers([(b"accept", b"application/json"), (b"a2a-version", b"1.0")])
             async with await self._upstreams.request("GET", upstream.url(path, b""), headers) as response:
@@ -73,7 +74,7 @@ class Interfaces:
 
 
 class CardHop(Hop):
-    """For a card, or a JSON-RPC answer whose result is one."""
+    """Forwards a request for a card, bare or in a JSON-RPC result, and points its URLs at the proxy."""
 
     def __init__(
         self, setup: Setup, interfaces: Interfaces, scope: Scope, receive: Receive, send: Send
@@ -101,7 +102,7 @@ class CardHop(Hop):
         return await self.send({"type": "http.response.body", "body": body})
 
     def _on_proxy(self, url: SplitResult, upstream: Upstream) -> str:
-        """As this caller reaches the proxy."""
+        """An interface's URL, rewritten to the address by which this caller reaches the proxy."""
         host, scheme = (
             next(iter(values(self.headers, name)), b"").decode("latin-1")
             for name in (b"x-forwarded-host", b"x-forwarded-proto")

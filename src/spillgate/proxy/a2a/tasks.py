@@ -22,8 +22,8 @@ from spillgate.wire.a2a_calls import TaskReport, is_running
 PACE = 1 / 8  # of a task's age: the pause between polls, and so the most that its slot is held too long
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.025, 5.0  # seconds
 MOST_MISSES = 5  # polls in a row that do not find the task
-STALE_PAUSE = 60.0  # seconds for which a follow-up may work without changing its task's state
-DRIFT = 1 / 16
+STALE_PAUSE = 60.0  # seconds after a follow-up in which its task may still show the old paused state
+DRIFT = 1 / 16  # the share of the gap by which `Tasks._quickest` rises towards a slower task's time
 
 
 class Polled(NamedTuple):
@@ -35,7 +35,7 @@ Poll = Callable[[], Awaitable[Polled | None]]  # None if the upstream is too bus
 
 
 class Slot:
-    """A message's permit, which its task's states take and give back.
+    """A message's permit, held while its task runs and released when the task pauses or ends.
 
     It is lost for good once the task has shown no progress for `timeout` seconds, or has run for very long.
     """
@@ -43,7 +43,7 @@ class Slot:
     on_lost: Callable[[], object]  # whoever is watching the task sets this
 
     def __init__(self, driver: Driver, permit: Permit, timeout: float, earlier_stamp: str | None) -> None:
-        """`earlier_stamp` is that of the state in which a follow-up found its task."""
+        """For a follow-up, `earlier_stamp` is the timestamp of the task's state before the message."""
         self._driver, self._permit, self._timeout = driver, permit, timeout
         self._earlier_stamp = earlier_stamp
         self._ticket: Ticket | None = None
@@ -60,7 +60,7 @@ class Slot:
         self._progress_at = self._driver.clock()
 
     def is_old_news(self, report: TaskReport) -> bool:
-        """Whether it shows the very pause that this message answers."""
+        """Whether the report still shows the paused state from before this follow-up was sent."""
         is_same = report.stamp is not None and report.stamp == self._earlier_stamp
         return is_same and report.state in PAUSED and self._driver.clock() < self.began + STALE_PAUSE
 
@@ -90,22 +90,24 @@ class Slot:
             self._timer = asyncio.get_running_loop().call_later(left, self._check_progress)
         else:
             self.is_lost = True
-            self.release(Outcome.DECLINED)  # the time for which it was held is no latency
+            self.release(Outcome.DECLINED)  # so that the time held does not count as latency
             self.on_lost()
 
 
 class Tasks:
+    """What the proxy knows of tasks: their upstreams, which are open, and which are being polled."""
+
     def __init__(self, clock: Callable[[], float], has_several_agents: bool) -> None:
         self.has_several_agents = has_several_agents
         self.homes, self.contexts = Recent[Upstream](), Recent[Upstream]()
-        # Anyone can write a task id, so only an upstream's word earns a follow-up its place in front.
+        # Only tasks that an upstream reports as open: a made-up id must not earn a follow-up's priority.
         self.open = Recent[str]()  # each with the stamp of its last state, which may be empty
         self._clock = clock
         self._followers: dict[str, tuple[Slot, asyncio.Task[None]]] = {}
-        self._quickest = inf  # tracks the low end of how long the tasks that were followed took
+        self._quickest = inf  # seconds: the low end of how long polled tasks have taken
 
     def note(self, report: TaskReport, upstream: Upstream) -> None:
-        """Call for whatever any answer says of a task."""
+        """Record what an answer says of a task. A task that has ended gives up the slot held for it."""
         if self.has_several_agents:
             self.homes.note(report.task_id, upstream)
             self.contexts.note(report.context_id, upstream)
@@ -117,7 +119,7 @@ class Tasks:
                 follower[0].follow(report.state)
 
     def follow(self, task_id: str, slot: Slot, upstream: Upstream, poll: Poll) -> None:
-        """Take over the slot of a task that still runs. A task that has one already needs no second."""
+        """Hold the slot and poll until the task stops running. A task that has a slot gets no second."""
         if task_id in self._followers and self._followers[task_id][0].is_held:
             return slot.release(Outcome.DECLINED)
 
@@ -156,7 +158,11 @@ class Tasks:
         return None
 
     def _pause(self, age: float) -> float:
-        """While a task is younger than any has lately been at its end, the pauses may double its age."""
+        """Seconds until the next poll: `PACE` of the task's age, within bounds.
+
+        While the task is well short of the time that the quickest recent ones took, the pause may be its
+        whole age.
+        """
         until_likely = 0.0 if self._quickest == inf else 0.75 * self._quickest - age
         return min(LONGEST_PAUSE, max(SHORTEST_PAUSE, PACE * age, min(age, until_likely)))
 
