@@ -12,18 +12,22 @@ from collections.abc import Sequence
 from math import inf
 from typing import Generic, TypeVar
 
-LOSS, SUCCESS, MOST_DOUBT = 2, 1, 8  # doublings of a server's count
-CALLS_TO_FADE = 100  # that take one doubling away,
-QUICKEST_FADE, SLOWEST_FADE = 1.0, 10.0  # in no fewer and no more seconds than these
-LONGEST_REST = 1.0  # seconds: trying again costs no call, since that goes on to another server
+# A server's *doubt* is how many times its count of calls in flight is doubled: a doubt of 3 makes 2 calls
+# count as 16. These are what a loss adds, what a success takes off, and the most that it can reach.
+LOSS, SUCCESS, MOST_DOUBT = 2, 1, 8
+CALLS_TO_FADE = 100  # calls, to any server, that take 1 off the doubt
+QUICKEST_FADE, SLOWEST_FADE = 1.0, 10.0  # the least and most seconds that taking 1 off may last
+# The most seconds for which a server goes last after turning a call away. It can be short, since a call that
+# is turned away again just goes on to another server.
+LONGEST_REST = 1.0
 
 
 class Backend:
     def __init__(self) -> None:
         self.in_flight = 0
         self.rests_until = -inf
-        self.doubt = 0.0  # doublings,
-        self.judged_at, self.judged_after = 0.0, 0  # as of this time and this number of calls
+        self.doubt = 0.0  # as last judged; `Balancer._doubt` applies the fading
+        self.judged_at, self.judged_after = 0.0, 0  # the time and the balancer's count of calls then
 
 
 S = TypeVar("S", bound=Backend)
@@ -35,7 +39,7 @@ class Balancer(Generic[S]):
         self._calls = 0
 
     def order(self, now: float) -> list[S]:
-        """For the next call, with the most room first. Equals take turns."""
+        """The servers in the order to try for the next call: most room first. Equals take turns."""
         if len(self.servers) == 1:
             return self.servers.copy()
         self._calls += 1
@@ -50,11 +54,11 @@ class Balancer(Generic[S]):
             self._judge(server, -SUCCESS, now)
 
     def lost(self, server: S, now: float) -> None:
-        """Its caller got an error, or gave up waiting."""
+        """Record that a call to the server ended in an error, or that its caller gave up waiting."""
         self._judge(server, LOSS, now)
 
     def turned_away(self, server: S, hint: float | None, now: float) -> None:
-        """It refused a call or could not be reached, so it goes last for a moment."""
+        """Put a server last for a moment, because it refused a call or could not be reached."""
         server.rests_until = now + min(LONGEST_REST, hint or LONGEST_REST)
 
     def _doubt(self, server: S, now: float) -> float:

@@ -6,8 +6,8 @@ Refusals are the throttle's business: a destination that refuses is alive.
 from itertools import count
 from math import inf
 
-FAILURES = 10  # calls in a row
-FIRST_REST, LONGEST_REST = 1.0, 4.0  # seconds
+FAILURES = 10  # calls that must fail in a row to open the breaker
+FIRST_REST, LONGEST_REST = 1.0, 4.0  # seconds until the next probe; doubles with each failed probe
 
 next_serial = count(1).__next__  # numbers attempts in the order in which they are sent
 
@@ -35,7 +35,7 @@ class Breaker:
             self.open_until, self.failures, self._rest = -inf, 0, FIRST_REST
 
     def failed(self, serial: int, first: bool, now: float, chance: float) -> None:
-        """Only a call's `first` attempt counts towards opening, or a few calls would be enough."""
+        """Count a failure. Only `first` attempts count towards opening, or a few retried calls would do."""
         if serial < self._changed:
             return
         self.failures += first
@@ -45,5 +45,6 @@ class Breaker:
             self._rest = min(LONGEST_REST, 2 * self._rest)
 
     def abandoned(self, serial: int, now: float) -> None:
+        """An attempt ended with no verdict. If it was a probe, the next may go at once."""
         if serial > self._changed and self.is_open:
             self.open_until = now

@@ -3,9 +3,9 @@
 from math import exp
 
 RATIO = 0.09  # retries earned by a first attempt; the reserve makes up the rest of a tenth
-MEMORY = 10.0  # seconds: a long calm buys no storm
+MEMORY = 10.0  # seconds in which earnings fade to 1/e, so that a long calm cannot save up a retry storm
 RESERVE = 8.0  # retries
-REFILL = 0.2  # retries a second
+REFILL = 0.2  # retries added to the reserve each second
 
 
 class Earnings:
@@ -29,7 +29,10 @@ class Earnings:
 
 
 class Reserve:
-    """For callers too slow to earn. Tenants share it, so that their number does not multiply it."""
+    """Retries for callers that send too little to earn any.
+
+    All tenants of a destination and tier share one reserve, so that more tenants do not mean more retries.
+    """
 
     __slots__ = ("_updated", "tokens")
 

@@ -1,7 +1,8 @@
 """One call, from its first attempt to its end.
 
-The driver asks for the `next` step and carries it out, and tells the call what each attempt `heard`. Attempts
-come in rounds. A round tries each equivalent endpoint at once; between rounds come a wait and the budget.
+The caller asks for the `next` step, carries it out, and reports each attempt's reply to `heard`. Attempts
+come in rounds. A round tries the equivalent endpoints in turn, with no wait between them. Each further round
+comes after a wait, and costs one retry from the budget.
 
 What must stay true:
 
@@ -25,9 +26,10 @@ LOCAL_HINT = 1.0  # seconds, where the destination has given none
 TICK = 1e-6  # seconds: a shorter wait might not move the clock
 LEAST_ROOM = 0.01  # seconds past the hint, below which no attempt would fit
 
-AFTER_FAILURE = 0.05, 0.3  # seconds: the least jitter, and the least that it may reach
+# The range of a retry's jitter, in seconds. `jitter` raises the top after long hints and earlier waits.
+AFTER_FAILURE = 0.05, 0.3
 AFTER_REFUSAL = 0.0, 2.0  # a crowd that was refused together must not come back together
-LONGEST = 10.0
+LONGEST = 10.0  # seconds: the most jitter
 
 
 class Cause(StrEnum):
@@ -61,7 +63,9 @@ class CallSpec:
     vital: bool = False  # it is sent despite any deadline, throttle or breaker, as a cancel is
     attempt: int = 1  # above 1 when a layer above is retrying
     retried_above: bool = False  # a layer above retries errors, as the openai and anthropic SDKs do
-    luck: float | None = None  # its job's, so that the throttle keeps or refuses siblings together
+    # From 0 to 1, and the same for all calls of a job. It replaces the throttle's random draw, so that a
+    # job's calls are sent or refused together.
+    luck: float | None = None
     destinations: Destinations | None = None  # its own equivalents, in place of the rules'
     pinned: bool = False  # no other endpoint will do
     home: str | None = None  # the endpoint that it is pinned to, if not the one addressed
@@ -73,7 +77,7 @@ class CallSpec:
         return self._trail
 
     def subject(self) -> Hashable:
-        """What it asks for, so that one model's or tool's answer is not taken for another's."""
+        """A key for what is called, so that one model's or tool's answer is not taken for another's."""
         return self.address.origin, self.kind, self.trail()
 
     def key(self, destination: str) -> Key:
@@ -129,7 +133,7 @@ def calm_channel(spec: CallSpec, rules: RetryRules, channels: Channels, now: flo
 
 
 def _personal(key: Key, spec: CallSpec) -> Key:
-    """A credential that has met a rate limit is a tenant of its own."""
+    """The key of the credential's own channel, which exists once that credential has met a rate limit."""
     return Key(key.destination, key.tier, (key.tenant, spec.credential), key.kind)
 
 
@@ -138,7 +142,8 @@ class Call:
         self, spec: CallSpec, rules: RetryRules, channels: Channels, chance: Callable[[], float], now: float
     ) -> None:
         self.spec = spec
-        self.settled = False  # retrying it further, at any layer, would only add load
+        # True once this layer has taken on the call's retries. Layers above must then not retry it.
+        self.settled = False
         self._rules = rules
         self._channels = channels
         self._chance = chance
@@ -179,7 +184,7 @@ class Call:
         return Attempt(endpoint.address, self._number - 1, endpoint.key.destination, channel.is_guarded)
 
     def take_over(self, channel: Channel, serial: int) -> None:
-        """Its first attempt was sent calmly, as it began, and has not simply been accepted."""
+        """Adopt a first attempt that was sent on a calm channel, with no `Call`, and now needs a decision."""
         endpoint = self._untried.pop()
         endpoint.tried, self._number = True, self._number + 1
         self._sending = endpoint, channel, Sending(serial, True, self._began, self.spec.trail)
@@ -227,7 +232,10 @@ class Call:
         return channel.open_until(channel.scopes.find(self.spec.trail)) != -inf
 
     def _put_off(self, channel: Channel, now: float) -> float | None:
-        """The throttle and the budget are there for floods. A burst that is getting through only waits."""
+        """Seconds to wait in place of a local refusal, or None to refuse.
+
+        The throttle and the budget are for floods. A call in a burst that is getting through only waits.
+        """
         hopeful = channel.in_flight or channel.last_accept > self._slept
         if not (hopeful and channel.in_burst(self._began) and self._plan_wait(True, now)):
             return None
@@ -246,7 +254,8 @@ class Call:
             or not self._plan_wait(refused, now)
         ):
             return False
-        # A burst may wait unpaid: its first retries, once accepted, pay for the rest.
+        # A refused call in a burst may wait even if the budget is empty, and pay later: the burst's first
+        # retries are refunded when they are accepted, which pays for the rest.
         self._unpaid = not channel.pay(now)
         if self._unpaid and not (refused and channel.in_burst(self._began)):
             return False
@@ -257,7 +266,7 @@ class Call:
         return True
 
     def _plan_wait(self, refused: bool, now: float) -> bool:
-        """False when the wait would outlast the deadline or the cap."""
+        """Set when the next round starts. False if the wait would outlast the deadline or `max_wait`."""
         hint = max(0.0, min((each.not_before for each in self._endpoints if each.tried), default=now) - now)
         room = min(self.spec.deadline - now, self._rules.max_wait - self._waited) - hint
         if room < LEAST_ROOM:
@@ -300,7 +309,10 @@ class Call:
 
 
 def jitter(refused: bool, hint: float, last: float, room: float, chance: float) -> float:
-    """`last` is the call's previous jitter, and `room` the most that it could still wait past the hint."""
+    """Random seconds to wait on top of the hint.
+
+    `last` is the call's previous jitter, and `room` the most that it could still wait past the hint.
+    """
     low, high = AFTER_REFUSAL if refused else AFTER_FAILURE
     high = min(max(high, 3 * last, hint / 2), LONGEST, room / 2)
     low = min(low, high)

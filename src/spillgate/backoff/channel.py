@@ -1,4 +1,7 @@
-"""What is known of one destination, for one tier and tenant. The table of them is bounded."""
+"""A *channel* is what the caller knows of one destination, for one tier, tenant and kind of call.
+
+It holds the retry budget, the throttle and the breakers for those calls. The table of channels is bounded.
+"""
 
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -12,13 +15,13 @@ from spillgate.backoff.throttle import Throttle
 from spillgate.terms import Criticality, Heard, Reply
 
 MAX_CHANNELS = 4096  # the one used longest ago is forgotten
-WELL = 0.9  # of recent attempts accepted
-SMOOTHING = 1 / 16
-FAIR_TIME = 0.25  # seconds
+WELL = 0.9  # an accepted retry is refunded if more than this share of recent attempts was accepted
+SMOOTHING = 1 / 16  # how much the slowest recent latency fades with each accepted attempt
+FAIR_TIME = 0.25  # seconds: an attempt that a deadline ends sooner is not the destination's failure
 LONG_WAIT = 1.0  # seconds: a call that is cancelled sooner says nothing of its destination
 TOGETHER = 0.05  # seconds: cancels this close are one caller giving up on a batch
-BRANCHES = 3  # of one prefix that must fail, for its other branches to be taken as down too
-MEMORY = 60.0  # seconds
+BRANCHES = 3  # paths under a prefix that must fail before new paths under it are taken as down too
+MEMORY = 60.0  # seconds for which a channel stays troubled after an attempt that was not accepted
 QUIET = 10.0  # seconds without a refusal that end an overload
 BURST = 0.5  # seconds: calls that begin this soon after an overload's first refusal belong to its burst
 LATECOMERS = 20  # refused calls that began after the burst, and show that the overload is here to stay
@@ -35,8 +38,8 @@ class Sending(NamedTuple):
     """An attempt that is under way."""
 
     serial: int
-    first: bool  # of its call, at this destination
-    began: float  # when its call did
+    first: bool  # whether it is its call's first attempt at this destination
+    began: float  # when its call began
     trail: Trail
 
 
@@ -52,7 +55,8 @@ class Channel:
         self.last_accept = -inf
         self.is_guarded = False  # it has refused with Spillgate's promise
         self._failures = 0  # calls in a row, on any path
-        self._next_probe = self._next_trial = -inf  # while all is down: of known trails, and of new ones
+        # While nothing is answered: when the next probe may go to a path known to fail, and to a new path.
+        self._next_probe = self._next_trial = -inf
         self._cancelled_at = -inf
         self._retries_fail = False
         self._refused_at = self._troubled_at = self._burst_ends = -inf
@@ -67,7 +71,10 @@ class Channel:
         return max(own, self._next_probe if scope.is_leaf else self._next_trial)
 
     def _is_down(self, scope: Scope) -> bool:
-        """While nothing at all is answered, each scope need not gather ten failures of its own."""
+        """Whether a failing scope is held back because the channel's last ten calls all failed.
+
+        The scope then need not gather ten failures of its own.
+        """
         if self._failures < FAILURES or not scope.failing:
             return False
         return scope.is_leaf or scope.failed_branches() >= BRANCHES
@@ -83,7 +90,7 @@ class Channel:
             if scope.is_leaf:
                 self._next_probe = (
                     now + LONGEST_REST / 2
-                )  # sooner than any one's own, so that they take turns
+                )  # shorter than a scope's longest rest, so that the scopes take turns
             else:
                 self._next_trial = now + LONGEST_REST
         scope.breaker.sent(now)
@@ -92,7 +99,7 @@ class Channel:
             self.earnings.add(RATIO, now)
 
     def sent_calmly(self, now: float) -> int:
-        """What `sent` comes to while it is `calm`. Returns the attempt's serial."""
+        """A quicker `sent`, for a `calm` channel. Returns the attempt's serial."""
         self.in_flight += 1
         self.throttle.sent(now)
         self.earnings.add(RATIO, now)
@@ -112,14 +119,14 @@ class Channel:
         return waited < max(FAIR_TIME, 2 * self._slowest)
 
     def counts_as_timeout(self, waited: float, now: float) -> bool:
-        """Call when a caller cancels an attempt. It may only have changed its mind."""
+        """Whether a cancel counts as a timeout, and not as a change of mind. Call once for each cancel."""
         if waited < LONG_WAIT or self.is_hasty(waited) or now - self._cancelled_at < TOGETHER:
             return False
         self._cancelled_at = now
         return True
 
     def troubled(self, now: float) -> bool:
-        """Retries can make no storm at a destination that accepts everything."""
+        """Whether an attempt was refused or failed lately. If none was, retries can make no storm."""
         return now - self._troubled_at < MEMORY
 
     def budget(self, now: float) -> float:
@@ -127,7 +134,10 @@ class Channel:
         return self.earnings.tokens + self.reserve.left(now)
 
     def pay(self, now: float) -> bool:
-        """For a retry. One whose retries do not help leaves half of the reserve to the others."""
+        """Take one retry from the budget. False if it has none.
+
+        A channel whose last retry was not accepted leaves half of the shared reserve to the other channels.
+        """
         return self.earnings.spend(now) or self.reserve.spend(now, self._retries_fail * RESERVE / 2)
 
     def hear(self, reply: Reply, sending: Sending, now: float, chance: float) -> None:

@@ -1,9 +1,11 @@
 """Which of a destination's calls are in trouble: one path or model, all under a prefix, or all of them.
 
-A call has a *trail*: its path's segments less their ids, what its body asks for, and last the ids. Each
-prefix of a trail may have a *scope*, with a breaker and a record of refusals. A call goes by the narrowest
-scope on its trail, and its answer counts there and opens a scope one step narrower. So a scope hears each of
-its branches only once:
+A call's *trail* is a list of steps from general to specific: its path's segments with ids masked, then the
+model or tool that its body names, if any, then the ids. For /users/42 it is `users`, `*`, `users/42`.
+
+Each prefix of a trail may have a *scope*, with a breaker and a record of refusals. A call is judged by the
+narrowest scope on its trail. Its answer counts there, and opens a scope one step narrower for later calls
+like it. So a scope hears from each of its branches only once:
 
 - When /v1/models/a keeps failing, /v1/models has heard one failure, and /v1/models/b is sent.
 - When /users/ann, /users/bob and so on all fail, /users has heard many, and holds back /users/eve.
@@ -22,11 +24,13 @@ from spillgate.backoff.breaker import Breaker
 from spillgate.terms import Heard, Reply
 
 MOST_SCOPES = 64  # of one channel; the one used longest ago is forgotten
-MOST_IDS = 4  # of one route that are told apart, as shards are; with more, it counts as one
+# Ids of one route that get their own scope, as /shards/1 to /shards/4 would. Further ids share the route's.
+MOST_IDS = 4
 DEEPEST = 8  # segments; the last takes the rest of the path
 
-SMOOTHING = 1 / 16
-# Shares accepted: the throttle binds a scope from below one of the first two until it passes the last.
+SMOOTHING = 1 / 16  # the weight of each answer in `Scope.accepting`
+# Thresholds for `Scope.accepting`. The throttle applies to a scope once that falls below STRAINED (for a
+# whole trail) or STRAINED_PREFIX (for a prefix), and until it rises above WELL_AGAIN.
 STRAINED, STRAINED_PREFIX, WELL_AGAIN = 0.75, 0.65, 0.95
 
 _ID = re.compile(r"[0-9]+|[0-9a-fA-F-]{16,}(:\w+)?|(?=\D*\d)\w{12,}")
@@ -34,7 +38,7 @@ _ID = re.compile(r"[0-9]+|[0-9a-fA-F-]{16,}(:\w+)?|(?=\D*\d)\w{12,}")
 
 class Steps(NamedTuple):
     prefixes: tuple[int, ...]  # a hash of each, so that a long path takes no memory
-    has_ids: bool  # which are its last step
+    has_ids: bool  # whether the path has ids, which are then the last step
 
 
 Trail = Callable[[], Steps]
@@ -57,18 +61,18 @@ class Scope:
         self.wider = wider
         self.breaker = Breaker()
         self.is_leaf = is_leaf  # it stands for one whole trail
-        self.ids = 0  # that it has seen, if it is a route with ids
-        self.accepting = 1.0  # the share of recent attempts
+        self.ids = 0  # how many ids it has seen, if it is a route with ids
+        self.accepting = 1.0  # the share of recent attempts that were accepted
         self.throttled = False
         self.failing = False  # its last answer was a failure
-        self.last_refusal: Reply | None = None  # a local refusal takes after it
+        self.last_refusal: Reply | None = None  # local refusals copy its status, reason and hint
 
     @property
     def is_refused_lately(self) -> bool:
         return self.last_refusal is not None and self.accepting < 0.99
 
     def failed_branches(self) -> int:
-        """The most that have failed in a row, here or under a wider prefix."""
+        """The longest current run of failures in this scope or any wider one."""
         return max(self.breaker.failures, self.wider.failed_branches() if self.wider else 0)
 
     def hear(self, reply: Reply) -> None:
@@ -81,7 +85,11 @@ class Scope:
             self.throttled = False
 
     def narrowed(self, is_leaf: bool, accepted: bool) -> "Scope":
-        """After an answer. One that was accepted goes free, but a refusal or two will change that."""
+        """A new scope one step narrower than this one, for a call that has just been answered.
+
+        If the call was accepted, the new scope starts unthrottled, though a refusal or two may change that.
+        Otherwise it inherits this scope's throttling and breaker.
+        """
         scope = Scope(self, is_leaf)
         if is_leaf or self.throttled:  # or one deep path would count against each prefix again and again
             scope.accepting = max(self.accepting, STRAINED) if accepted else self.accepting

@@ -8,11 +8,15 @@ directly, in place of counting over a window, lets it recover in a second or two
 
 from math import exp, log
 
-WEIGHT = 1.15  # of a refusal, against an accept
-GRACE = 0.6  # how far the level may rise above "all": ten refusals at a low rate
-LEAST, AMPLE = 0.02, 0.2  # the share falls no lower than the share accepted, taken between these
+WEIGHT = 1.15  # a refusal moves the level this many times as far as an accept does
+# The highest level. The level is the logarithm of the share let through, so from 0 up every call is sent. At
+# a low rate of calls, this margin absorbs ten refusals.
+GRACE = 0.6
+# The share let through never falls below the share that the destination accepts, clamped to this range. If
+# 10% are accepted the floor is 10%; if 50% are, it is 20%.
+LEAST, AMPLE = 0.02, 0.2
 PACE = 1.0  # seconds in which nothing but refusals divide the share by e
-FEW = 20  # answers that it takes at least, however rare the calls
+FEW = 20  # an accept moves the level by at most 1/FEW, however rare the calls
 FORGET = 30.0  # seconds in which the share grows by e with no answers at all
 STREAK = 5  # accepts in a row, beyond a second's worth, that end the throttling
 
@@ -44,6 +48,6 @@ class Throttle:
                 self._level = 0.0
 
     def refused(self, accepting: float) -> None:
-        """The floor keeps a caller from yielding everything to others that do not hold back."""
+        """Lower the share. Its floor keeps this caller from yielding all to others that never hold back."""
         self._streak = 0
         self._level = max(log(min(AMPLE, max(LEAST, accepting))), self._level - WEIGHT / (FEW + self._recent))

@@ -31,7 +31,9 @@ with needs("a2a"):
 
 __all__ = ["connect", "overload_in"]
 
-REMEMBERED = 50_000  # tasks and contexts; the home of any other task is found by asking each agent
+# Tasks and contexts whose *home*, the agent that holds them, is remembered. The home of any other task is
+# found by asking each agent.
+REMEMBERED = 50_000
 
 RETRY_CARDS = 5.0  # seconds between looks for an agent whose card could not be read
 
@@ -84,7 +86,7 @@ def overload_in(event: Any) -> Refused | None:
     if cause is None:
         return None
     refused = Refused(cause.reason, cause.retry_after)
-    refused.midway = True  # so that `guard()` does not take it for a promise, should it be raised
+    refused.midway = True  # if it is raised, `guard()` must not take it to mean that no work began
     return refused
 
 
@@ -104,7 +106,7 @@ class _Group:
         self._next_look = 0.0
 
     async def read_cards(self) -> list[BaseException]:
-        """Returns why those that are still missing could not be read."""
+        """Read the cards of the missing agents. Returns the errors of those that still cannot be read."""
         results = await asyncio.gather(*map(self._card_of, self.missing), return_exceptions=True)
         clients = self.clients + [self._client_for(each) for each in results if isinstance(each, AgentCard)]
         pairs = zip(self.missing, results, strict=True)
@@ -118,7 +120,9 @@ class _Group:
         return await A2ACardResolver(self._http, agent).get_agent_card()
 
     def look_for_missing(self, *, urgently: bool) -> "asyncio.Task[list[BaseException]] | None":
-        """In the background, and one look at a time."""
+        """Read the missing cards in the background, if due. Returns the latest such task while any is
+        missing.
+        """
         due = urgently or time.monotonic() >= self._next_look
         if self.missing and due and (self._look is None or self._look.done()):
             self._next_look = time.monotonic() + RETRY_CARDS
@@ -128,7 +132,7 @@ class _Group:
     async def _read_quietly(self) -> list[BaseException]:
         try:
             return await self.read_cards()
-        except ValueError as error:  # it is back, but speaks otherwise than the rest
+        except ValueError as error:  # the agent is back, but its binding, version or tenant differs
             logger.warning("an agent will not be called: %s", error)
             return []
 
@@ -138,7 +142,7 @@ class _Group:
 
 
 def _bases(clients: list[Any]) -> list[Address]:
-    """A request is resent as it is, so the agents must speak alike."""
+    """The agents' base addresses. Requests are resent unchanged, so all must use the same protocol."""
     interfaces = [a2a_sdk.interface_of(client) for client in clients]
     dialects = {(binding, tenant) for _, binding, tenant in interfaces}
     if len(dialects) > 1 or (len(clients) > 1 and interfaces[0][0] is None):
@@ -150,7 +154,7 @@ def _bases(clients: list[Any]) -> list[Address]:
 
 @dataclass(slots=True)
 class _Steering:
-    """One call's way between the router, which sees tasks, and the sender, which sees endpoints."""
+    """What the router, which knows tasks, and the sender, which knows endpoints, share about one call."""
 
     http: object  # an interceptor's own calls, through another client, must not be steered
     destinations: Destinations
@@ -250,14 +254,14 @@ class _Router:
         if home is None:
             home, later_doubt = await self._ask_around(question, asked, context, vital)
             doubt = later_doubt or doubt
-        if home is None and doubt is not None:  # the agent that could not say may be the one
+        if home is None and doubt is not None:  # the agent that gave the error may hold the task
             raise doubt
         return home
 
     async def _ask_around(
         self, question: Any, asked: set[Address], context: Any, vital: bool
     ) -> tuple[str | None, BaseException | None]:
-        """The agent that has the task, among those not `asked` yet; or else why one could not say."""
+        """Ask each agent not yet `asked` for the task. Returns (its holder, None), or (None, any error)."""
         destinations, doubt = self._group.destinations, None
         for base in [each for each in destinations.groups[0] if each not in asked]:
             asked.add(base)
@@ -272,7 +276,7 @@ class _Router:
 
     def _learn(self, result: Any, steering: _Steering) -> Any:
         event = a2a_sdk.event_in(result)
-        if (overload := overload_in(event)) is not None:  # should the task that called it fail for that
+        if (overload := overload_in(event)) is not None:  # in case the calling task fails because of it
             note_refused_call(self, overload.reason, overload.retry_after)
         if steering.answered_by is not None and not self._group.is_single:
             task_id = event.id if isinstance(event, Task) else getattr(event, "task_id", "")

@@ -23,7 +23,7 @@ from spillgate.wire.replies import ACCEPTED
 Fallback = Callable[[Refused], Any] | None
 
 _SETTLED = "spillgate_settled"  # marks an exception that has had its retries
-# By the names of their base classes: Python's own, and those of requests, httpx and the SDKs built on it.
+# Connection errors and timeouts, by class name: those of Python, requests, httpx and SDKs built on httpx.
 _BROKEN = {"ConnectionError", "NetworkError", "RemoteProtocolError", "APIConnectionError"}
 _SILENT = {"TimeoutError", "Timeout", "TimeoutException", "APITimeoutError"}
 
@@ -39,7 +39,10 @@ def _was_retried(error: Exception) -> bool:
 
 
 class _Sender:
-    """`sleep` is None for an async function. Results are boxed, as a function may return an exception."""
+    """Sends a call by calling a guarded function. `sleep` is None if that function is async.
+
+    Each result is wrapped in a list, since a function may return an exception as its value.
+    """
 
     def __init__(
         self, function: Callable[[], Any], sleep: Callable[[float], object] | None, fallback: Fallback
@@ -125,7 +128,7 @@ def guard_callable(
         try:
             return (await caller.run(spec, context, sender))[0]
         except Refused as refused:
-            refused.midway = True  # to a guard further out, it says nothing of that one's own function
+            refused.midway = True  # an outer guard must not take this to mean that its function did nothing
             raise
 
     @wraps(function)
@@ -216,6 +219,6 @@ def _addresses(option: str, texts: Any, *, names: bool = False) -> list[Address]
             addresses.append(Address.parse(text))
         except ValueError as error:
             raise ValueError(f"{option} must be {allowed}, got {text!r}: {error}") from None
-        if "://" not in text:  # it may well be a host's name
+        if "://" not in text:  # a bare name may be a host's, so match its URLs too
             addresses += [Address(f"{scheme}://{text.lower()}") for scheme in ("https", "http")]
     return list(dict.fromkeys(addresses))

@@ -24,12 +24,12 @@ R = TypeVar("R")
 
 NOTHING = Reply(Heard.NOTHING)
 
-MOST_DESTINATIONS = 50
+MOST_DESTINATIONS = 50  # counted by name in metrics; any more are counted together as OTHERS
 OTHERS = "(other)"
 
 
 class Sender(Protocol[R]):
-    """One call in some library, whose answers are of type R."""
+    """What an HTTP or RPC library's adapter supplies to make one call. R is the type of its answers."""
 
     async def send(self, attempt: Attempt, time_left: float) -> R: ...
 
@@ -67,7 +67,7 @@ class Caller:
         with lock:
             calm = calm_channel(spec, self.rules, self.channels, now)
             serial = 0 if calm is None else calm.sent_calmly(now)
-        call: Call | None = None  # until there is something to decide
+        call: Call | None = None  # not made while a calm channel's first attempt may simply succeed
         while True:
             if call is None and calm is not None:
                 step = Attempt(spec.address, 1, spec.address.origin, calm.is_guarded)
@@ -120,7 +120,7 @@ class Caller:
         return call
 
     def hear_late(self, spec: CallSpec, context: RequestContext, reply: Reply) -> None:
-        """For an attempt that was still under way when its call returned, as a stream is."""
+        """Report the end of an attempt that was still under way when its call returned, such as a stream."""
         with self.lock:
             now = self.clock()
             channel = self.channels.find(spec.key(spec.address.origin), now)
@@ -137,7 +137,11 @@ class Caller:
         context: RequestContext,
         sender: Sender[R],
     ) -> R:
-        """An answer comes in a tuple, since it may be an exception itself, as gRPC's streams are."""
+        """End a call: return the fallback's answer or the last answer, or raise the last error.
+
+        An answer in `ending` is wrapped in a tuple, since it may itself be an exception, as gRPC's streams
+        are.
+        """
         if reply.turned_away:
             try:
                 substitute = await sender.fall_back(Refused(reply.reason, reply.retry_after))
@@ -177,7 +181,7 @@ async def _drop(ending: tuple[R] | Exception, sender: Sender[R]) -> None:
 
 
 def finish(call: Coroutine[Any, Any, R]) -> R:
-    """Run a call whose sender blocks."""
+    """Run a call's coroutine to its end, with no event loop. Its sender must block and never suspend."""
     try:
         call.send(None)
     except StopIteration as done:

@@ -44,7 +44,7 @@ def aio_interceptors(name: str, *, backoff: Backoff | None = None) -> list[Any]:
 
 
 class _Sender:
-    """An answer is a call of grpcio's. One that is still under way is heard of when it ends."""
+    """Its answers are grpcio's call objects. A call that is still under way is reported when it ends."""
 
     def __init__(self, owner: "_Interceptor", send: Callable[[Any], Any], details: Any, waits: bool) -> None:
         self.context = context = current()
@@ -66,7 +66,7 @@ class _Sender:
         spec.vital = spec.kind.rstrip("'").endswith("A2AService/CancelTask")
 
     def _details_for(self, attempt: Attempt, time_left: float) -> dict[str, Any]:
-        """Our own header repeats the deadline, since gRPC rounds its own up."""
+        """An attempt's timeout and metadata. Our header repeats the deadline, as gRPC rounds its own up."""
         self._attempt_id = attempt_id()
         claims = write_claims(self._tier, time_left, attempt.number, self._attempt_id, self._job)
         ours = {name for name, _ in claims}
@@ -96,7 +96,7 @@ class _Sender:
         return call
 
     def _listen(self, reference: Callable[[], Any]) -> None:
-        """Weakly, since grpcio cancels a call that its user has dropped."""
+        """Report the call when it ends. The reference is weak, so that grpcio can cancel a dropped call."""
 
         def hear() -> None:
             if (call := reference()) is not None:
@@ -167,7 +167,7 @@ def _status_of(local: LocalRefusal) -> tuple[Any, str, tuple[Any, ...]]:
 
 
 class _LocalError(grpc.RpcError):
-    """Like grpcio's own errors, it is also the finished call, its future and its stream of answers."""
+    """A local refusal. Like grpcio's own errors, it also acts as the finished call, future and stream."""
 
     def __init__(self, code: Any, details: str, trailers: tuple[Any, ...]) -> None:
         super().__init__(code, details)

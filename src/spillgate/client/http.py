@@ -31,7 +31,9 @@ R = TypeVar("R")
 MOST_DRAINED = 64 * 1024  # bytes of a discarded answer that are read, to keep its connection
 
 BROKEN = Reply(Heard.FAILED, retryable=True)
-SILENT = Reply(Heard.FAILED)  # a retry would multiply the user's timeout, and add to a slow server's load
+# A timeout, or another failure that is not retried. Retrying a timeout would multiply the user's wait, and
+# add to a slow server's load.
+SILENT = Reply(Heard.FAILED)
 UNREACHABLE = Reply(Heard.FAILED, retryable=True, untouched=True, unreachable=True)
 
 _CREDENTIALS = frozenset({b"authorization", b"x-api-key", b"api-key", b"x-goog-api-key"})
@@ -47,7 +49,7 @@ def check_options(backoff: object, fallback: object, *, blocking: bool) -> None:
 
 
 def is_bad_certificate(error: BaseException | None) -> bool:
-    """No retry will mend that."""
+    """Whether the error, or one of its causes, is a failed certificate check, which no retry can mend."""
     for _ in range(8):
         if error is None or isinstance(error, ssl.SSLCertVerificationError):
             break
@@ -56,7 +58,10 @@ def is_bad_certificate(error: BaseException | None) -> bool:
 
 
 def for_the_whole_call(request: Any, answer: R) -> R:
-    """A refusal of a later step, such as a redirect's GET, does not say that the call's POST never ran."""
+    """Remove the promise that no work began if it covers only a later step of the call.
+
+    When a POST is redirected and the GET that follows is refused, the POST may well have run.
+    """
     final: Any = answer
     if final.history and request.method not in IDEMPOTENT and REFUSED.decode() in final.headers:
         del final.headers[REFUSED.decode()]
@@ -90,7 +95,7 @@ class HttpSender(ABC, Generic[R]):
         if context is not OUTSIDE:
             self._tier_stated, self._job = context.stated, context.job
             spec.criticality, spec.tenant = context.criticality, context.tenant
-            if request.method == "POST":  # a GET only shows again what an earlier call has used
+            if request.method == "POST":  # a GET only repeats usage that an earlier call was charged for
                 self._charge = context.token_meter()
         spec.kind = "read" if request.method in ("GET", "HEAD") else "write"
         self._body = body or b""
@@ -123,7 +128,7 @@ class HttpSender(ABC, Generic[R]):
                 self.note_agent_call()
 
     def note_agent_call(self) -> None:
-        """A task lives with one agent, and only `client.a2a` knows which."""
+        """Treat this as an A2A call, and pin it to its endpoint: only `client.a2a` knows who holds a task."""
         spec = self.spec
         kind = kind_of(self.request.method, spec.address.path, self._body)
         spec.kind, spec.pinned, spec.vital = kind.value, True, kind is CallKind.CANCEL
@@ -136,7 +141,10 @@ class HttpSender(ABC, Generic[R]):
         return write_claims(tier, time_left, attempt.number, self._attempt_id, job)
 
     def _job_for(self, attempt: Attempt) -> str | None:
-        """A job's name may be an order's or a person's, so a third party is not told it."""
+        """The job to send: its name to our own hosts, a digest to other Spillgate servers, and else None.
+
+        The name may identify an order or a person. One that the request's own header gives is always sent.
+        """
         if self._job is None or self._job_stated or is_private(attempt.address.host):
             return self._job
         if any(is_under(attempt.address, group) for group in self._backoff.caller.rules.destinations.groups):
@@ -188,5 +196,6 @@ class HttpSender(ABC, Generic[R]):
 
 
 def is_short(content_length: str | None) -> bool:
+    """Whether a discarded answer is small enough to read to its end, which keeps its connection open."""
     text = content_length or ""
     return text.isascii() and text.isdigit() and len(text) < 10 and int(text) <= MOST_DRAINED

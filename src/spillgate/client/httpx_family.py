@@ -44,7 +44,10 @@ def _twin(request: Any, library: ModuleType) -> Any:
 
 
 def _body_of(request: Any, library: ModuleType) -> bytes | None:
-    """None if it cannot be sent again. A multipart body in memory can, and is not copied to be looked at."""
+    """The request's body, or None if it cannot be sent again.
+
+    A multipart body in memory can be sent again, and is given as `b""` to save copying it.
+    """
     stream = request.stream
     if isinstance(stream, library.ByteStream):
         return bytes(request.read())
@@ -75,7 +78,10 @@ class HttpxSender(HttpSender[Any]):
         return self._send(self._copy(attempt, time_left))
 
     def _copy(self, attempt: Attempt, time_left: float) -> Any:
-        """The user's request stays as it is: redirects are built from it, and it may be sent again."""
+        """The request to send for one attempt.
+
+        Changes go into a copy, since redirects are built from the user's request, and it may be sent again.
+        """
         request, claims = self.request, self.claims(attempt, time_left)
         if not claims and attempt.address is self.spec.address:
             return request
@@ -200,6 +206,6 @@ class AsyncGuarded(_Guarded):
         return for_the_whole_call(request, await super().send(request, **options))  # type: ignore[misc]
 
     def _send_single_request(self, request: Any) -> Any:
-        """It returns the coroutine, as each further one would be resumed for every step of the call."""
+        """Not `async def`: a coroutine wrapped around the call's would have to be resumed at every step."""
         sender = self.sender(self, super()._send_single_request, request)  # type: ignore[misc]
         return self.backoff.caller.run(sender.spec, sender.context, sender)

@@ -66,7 +66,7 @@ class Session(requests.Session):
 
 
 class _Guard:
-    """Stands for a mounted adapter in everything but `send`."""
+    """Wraps a mounted adapter: `send` backs off, and everything else goes straight to the adapter."""
 
     _session: Session
     _adapter: BaseAdapter
@@ -114,7 +114,8 @@ class _Sender(HttpSender[Response]):
             options["timeout"] = _within(options.get("timeout"), time_left)
         adapter = self._adapter = requests.Session.get_adapter(self._session, copy.url)
         answer = adapter.send(copy, **options)
-        # Auth handlers send this request again, through this adapter. It has none of our headers.
+        # Auth handlers resend `answer.request` through `answer.connection`. So give them a request without
+        # our headers, and a guarded adapter.
         answer.request, answer.connection = self.request.copy(), _Guard(self._session, adapter)  # type: ignore[assignment]
         answer.request.url = copy.url
         return answer
@@ -128,7 +129,7 @@ class _Sender(HttpSender[Response]):
         tap(answer, ["iter_content"], reader)
 
     def _proxies_for(self, copy: PreparedRequest) -> dict[str, str]:
-        """The call's proxies, with those that the environment chose for its first endpoint chosen anew."""
+        """The proxies for another endpoint: the user's stay, and the environment's are chosen anew."""
         chosen = self._session.merge_environment_settings(self.request.url, {}, None, None, None)["proxies"]
         given = {key: value for key, value in self._options["proxies"].items() if chosen.get(key) != value}
         return dict(
@@ -144,7 +145,8 @@ class _Sender(HttpSender[Response]):
         unreachable = isinstance(reason, urllib3.exceptions.ConnectTimeoutError)
         if getattr(retries := getattr(self._adapter, "max_retries", None), "total", 0) == 0:
             return UNREACHABLE if unreachable else BROKEN
-        # urllib3 reports only its last try. If it may resend this method, an earlier one may have been read.
+        # The adapter has its own retries, and urllib3 reports only the last try. If it may resend this
+        # method, an earlier try may have reached the server.
         allowed = getattr(retries, "allowed_methods", None)
         untouched = bool(allowed) and self.request.method not in (allowed or ())
         return replace(UNREACHABLE, untouched=untouched, retried_below=True) if unreachable else SILENT

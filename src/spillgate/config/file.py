@@ -95,7 +95,7 @@ def read_file(path: Path) -> dict[str, Any]:
 
 
 def says_off(path: Path) -> bool:
-    """Whether it has the line `mode = "off"` before any table. The rest need not even be TOML."""
+    """Whether the file has the line `mode = "off"` before any table. The rest need not be valid TOML."""
     with suppress(ValueError):
         text = read_bytes(path, MAX_BYTES).decode("utf-8-sig", errors="replace")
         top = re.split(r"(?m)^\s*\[", text, maxsplit=1)[0]
@@ -113,6 +113,6 @@ def read_variables(variables: dict[str, str]) -> dict[str, Any]:
             table[part] = table[part] if isinstance(table.get(part), dict) else {}
             table = table[part]
         table[key] = text
-        with suppress(ValueError, RecursionError):  # the model will say that it is no table
+        with suppress(ValueError, RecursionError):  # bad JSON stays text, which validation then rejects
             table[key] = json.loads(text) if text.startswith("{") else text
     return validate(values, Settings, "the SPILLGATE_* variables").given()

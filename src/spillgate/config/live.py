@@ -11,7 +11,7 @@ from spillgate.config.options import AT_START_ONLY, NAMES, Options, Sources, bas
 from spillgate.system.log import logger
 from spillgate.system.threads import PeriodicTask, fork_safe_lock
 
-POLL = 0.5  # seconds
+POLL = 0.5  # seconds between checks of the settings file
 
 
 class LiveConfig:
@@ -50,7 +50,9 @@ class LiveConfig:
             self._take(replace(self.sources, room=room))
 
     def poll(self) -> None:
-        """A file is read once it has stayed the same for two looks, since an editor may be part way."""
+        """Reload a changed file once it is the same at two checks in a row, as an editor may still be
+        writing.
+        """
         with self._lock:
             stamp, seen = self._stamp(), self._seen
             self._seen = stamp

@@ -32,7 +32,8 @@ class Options:
     tenants: Mapping[str, Tenant] | None = None
     fleet: str | None = field(default=None, repr=False)
     report_load: bool = False
-    http: Mapping[str, Any] = field(default_factory=dict)  # for the middleware, where its code gives none
+    # the middleware's options, unless its code sets them
+    http: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require(self.mode in get_args(Mode), "mode", _MODES, self.mode)
@@ -50,7 +51,7 @@ class Options:
         )
         plans_from(self.tenants)
         require(isinstance(self.report_load, bool), "report_load", "True or False", self.report_load)
-        if self.fleet is not None:  # past its scheme, it may hold a password
+        if self.fleet is not None:  # only the scheme goes into the error, as the rest may hold a password
             scheme = self.fleet.partition(":")[0] if isinstance(self.fleet, str) else self.fleet
             require(
                 scheme in ("redis", "rediss", "unix"), "fleet", "a redis://, rediss:// or unix:// URL", scheme
@@ -64,12 +65,12 @@ class Options:
 
 NAMES = tuple(each.name for each in fields(Options))
 AT_START_ONLY = ("fleet", "http")
-TABLES = {"lanes", "tenants", "http"}  # a variable sets one of their keys, and leaves the file's others
+TABLES = {"lanes", "tenants", "http"}  # a variable overrides single keys of these; the file's other keys stay
 
 
 @dataclass(frozen=True, slots=True)
 class Sources:
-    """From the weakest to the strongest."""
+    """The options that each source gives. A later source overrides an earlier one."""
 
     file: Mapping[str, Any]
     environment: Mapping[str, Any]
@@ -78,7 +79,7 @@ class Sources:
     room: int | None = None  # the most waiters that the server can hold, whatever the options say
 
     def options(self) -> Options:
-        """The environment's mode overrules the code's, or it would be no off switch."""
+        """Merge the sources. SPILLGATE_MODE alone overrides the code, so that it works as an off switch."""
         both = TABLES & self.file.keys() & self.environment.keys()
         merged = {name: {**self.file[name], **self.environment[name]} for name in both}
         options = Options(**{**self.file, **self.environment, **merged, **self.code})
@@ -93,7 +94,7 @@ class Sources:
 
 
 def variables() -> dict[str, str]:
-    """The SPILLGATE_* variables that are set, by the rest of their names."""
+    """The SPILLGATE_* variables that are set, keyed without the prefix: SPILLGATE_MAX_WAIT as `max_wait`."""
     found = {
         name.removeprefix(PREFIX): text.strip()
         for name, text in os.environ.items()
@@ -103,13 +104,17 @@ def variables() -> dict[str, str]:
 
 
 def _as_key(name: str) -> str:
-    """A tenant's or a lane's name in mixed case is meant as it is written."""
+    """Lower-case a variable's name, but keep a tenant or lane in mixed case: `LANES__Gpu` is `lanes__Gpu`."""
     head, *rest = name.split("__")
     return "__".join([head.lower(), *(part.lower() if part.isupper() else part for part in rest)])
 
 
 def basic_variables(found: dict[str, str], limit_in_code: bool) -> dict[str, Any]:
-    """Takes out the two that need no extra, and those that Kubernetes adds for a service of our name."""
+    """Remove `mode` and `limit` from `found`, and return them as options. These two need no extra.
+
+    It also removes the variables that Kubernetes sets for a service named spillgate, such as SPILLGATE_PORT,
+    and raises for any other unknown name. With the mode "off", it removes everything.
+    """
     values: dict[str, Any] = {}
     if mode := found.pop("mode", ""):
         require(mode.lower() in get_args(Mode), "SPILLGATE_MODE", _MODES, mode)

@@ -98,7 +98,8 @@ def plans_from(tenants: Mapping[str, Tenant] | None) -> dict[str, Plan]:
         require(isinstance(tenant, Tenant), f"tenants[{name!r}]", "a Tenant", tenant)
     default = _plan(tenants[EVERYONE], PLAIN) if EVERYONE in tenants else PLAIN
     plans = {bounded(name): _plan(tenant, default) for name, tenant in tenants.items()}
-    # Any name may be that of an API key, which requests carry concealed.
+    # A configured name may be an API key, which requests carry only as a hash. So list each under its hash
+    # too.
     return {concealed(name): plans[bounded(name)] for name in tenants if not name.endswith(EVERYONE)} | plans
 
 
@@ -107,7 +108,10 @@ def concealed(credential: str) -> str:
 
 
 def bounded(name: str) -> str:
-    """A long name keeps its start, and stays distinct by a hash. A credential keeps nothing."""
+    """A tenant's name, made safe to store and log.
+
+    A name that looks like a credential is replaced by a hash. A long one is cut short, and ends in a hash.
+    """
     if _CREDENTIAL.match(name):
         return concealed(name)
     if len(name) <= LONGEST_NAME:

@@ -36,14 +36,15 @@ class AdmitOptions:
 
 
 class Guard:
-    """May be kept and entered by many tasks and threads at once."""
+    """Admits work on entry and releases it on exit. Many tasks and threads may be inside one at once."""
 
     __slots__ = ("_driver", "_entries", "_work")
 
     def __init__(self, driver: Driver, work: AdmitOptions) -> None:
         self._driver = driver
         self._work = work
-        # By the frame of the `with` statement, since a generator may be resumed by any task or thread.
+        # Open entries, keyed by the frame of their `with` statement. The task or thread would not do as a
+        # key, since a generator may be resumed by another one.
         self._entries: dict[FrameType, list[tuple[object, Serving]]] = {}
 
     async def __aenter__(self) -> RequestContext:
@@ -101,11 +102,12 @@ class Guard:
         return request
 
     def _offer(self, owner: object, request: Request) -> Permit | Ticket | Refusal | None:
-        """None when no permit is needed."""
+        """The gate's answer. None if the shedder is off, or `owner` already holds a permit to run under."""
         if self._driver.off or current().held_permit(self._driver, self._work.lane, owner):
             return None
         parent = current().parent_permit(self._driver, self._work.lane)
-        # A framework runs its routes in tasks and threads of its choice. A block's own tasks are its fan-out.
+        # A framework may move a request's handler to another task or thread, so such work may use the
+        # request's slot. Tasks started inside an `admit()` block are parallel work, and need their own.
         if parent is not None and not (parent.request.block and isinstance(owner, asyncio.Task)):
             return self._driver.offer_inner(request, parent)
         return self._driver.offer(request, self._driver.clock())
@@ -131,7 +133,7 @@ class Guard:
         _, serving = self._entries[frame].pop()
         if not self._entries[frame]:
             del self._entries[frame]
-        if error is not None:  # it goes on to the caller as it is, so there is no refusal to relay
+        if error is not None:  # the error propagates unchanged, so only its outcome is recorded
             serving.count_as(outcome_of(error))
         serving.finish()
 

@@ -19,7 +19,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def decorate(function: F, name: str, manager: Callable[[], Any]) -> F:
-    """`manager` makes one for each call, which must work with both `with` and `async with`."""
+    """Wrap `function` so that each call runs inside a new context manager from `manager()`.
+
+    The context manager must support both `with` and `async with`. `name` is for the error message.
+    """
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError(f"{name} cannot decorate a generator; use it as a `with` block inside the generator")
 
@@ -37,7 +40,11 @@ def decorate(function: F, name: str, manager: Callable[[], Any]) -> F:
 
 
 class _Block(RequestContext):
-    """What it leaves unsaid is read from the context around it each time, since that may end first."""
+    """The context inside a `context()` block.
+
+    Values that the block does not set are read from the parent each time, not copied, since the parent's
+    request may end before the block does.
+    """
 
     __slots__ = ("_clock", "_criticality", "_deadline", "_job", "_parent", "_tenant")
 
@@ -103,7 +110,7 @@ class _Setting:
 
     def __exit__(self, *error: object) -> None:
         for token in reversed(self._tokens):
-            with suppress(ValueError):  # another task's, should several have entered this one
+            with suppress(ValueError):  # the token is another task's, which entered this same object
                 CURRENT.reset(token)
                 self._tokens.remove(token)
                 return

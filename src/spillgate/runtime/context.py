@@ -22,7 +22,10 @@ NO_REQUEST = Request()
 
 
 class RequestContext:
-    """Holds only what a trusted caller or the service's own rules said, as it is passed on to other calls."""
+    """What `current()` returns: the criticality, tenant, job and deadline of the running work.
+
+    Outgoing calls inherit these, so they come only from a trusted caller or the service's own rules.
+    """
 
     __slots__ = ("_driver", "_outer", "_owner", "_permit", "_request", "_token_payer")
 
@@ -44,7 +47,7 @@ class RequestContext:
         self._start_metering()
 
     def _start_metering(self) -> None:
-        """Call before it becomes current, so that the time until now goes to whatever was."""
+        """Bill the CPU time so far to the previous context. Call before this one becomes current."""
         if self._permit is not None and self._driver is not None and (meter := self._driver.meter):
             meter.install()
             meter.settle(_payer())
@@ -90,7 +93,7 @@ class RequestContext:
         return self._driver.quota_left(self._permit, resource)
 
     def token_meter(self) -> Callable[[int, int], None] | None:
-        """For Spillgate's own use: charges input and output tokens. None unless some quota counts those.
+        """For Spillgate's own use: a function that charges input and output tokens, if a quota counts them.
 
         Work that has ended pays no more, since a task that it started may now be serving other tenants.
         """
@@ -116,7 +119,11 @@ class RequestContext:
             )
 
     def note_call(self, *, pushed_back: bool = False, met_refusal: bool = False) -> None:
-        """How a call made for this request fared. `pushed_back` says that a shared upstream refused it."""
+        """Record how an outgoing call made for this request fared.
+
+        `pushed_back`: a shared upstream refused an attempt, which may lower this work's limit. `met_refusal`:
+        the call ended turned away or out of retries, so an HTTP error that escapes the work may be overload.
+        """
         if (pushed_back or met_refusal) and self._driver is not None and self._permit is not None:
             self._permit.met_refusal |= met_refusal
             if pushed_back:
@@ -159,13 +166,13 @@ class RequestContext:
         return None
 
     def parent_permit(self, driver: Driver, lane: str | None) -> Permit | None:
-        """The same, of the task or thread that has started this one."""
+        """Like `held_permit`, but for this context's owner, which may have started the running task."""
         return self.held_permit(driver, lane, self._owner)
 
 
 OUTSIDE = RequestContext()
 CURRENT: ContextVar[RequestContext] = ContextVar("spillgate")
-ON_THREADS: dict[int, RequestContext] = {}  # a thread's own context cannot be read from another
+ON_THREADS: dict[int, RequestContext] = {}  # by thread id, as one thread cannot read another's `CURRENT`
 
 
 class PermitHolders:
@@ -190,6 +197,7 @@ def owner() -> object:
 
 
 def refused_midway(refusal: Refusal) -> Refused:
+    """The exception for a refusal inside running work. It makes no promise that no work began."""
     note_last_refusal(None, refusal)
     refused = Refused(refusal.reason, refusal.retry_after)
     refused.midway = True

@@ -42,9 +42,10 @@ class Meter:
             bill(now - mark)
 
     def run(self, bill: Bill | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """With no `bill`, the payer is whoever is current when the function returns."""
+        """Call `function` and bill its CPU time: to `bill`, or else to the request current at its end."""
         thread, now = self._thread, thread_time()
-        # An eager task takes its first step inside its parent's, which has time of its own still to pay for.
+        # An eager task takes its first step inside a step of its parent. The parent's unbilled time is set
+        # aside here, and restored afterwards.
         unbilled = now - thread.mark if thread.running and thread.mark is not None else None
         thread.mark, thread.running = now, True
         try:
@@ -67,7 +68,7 @@ class Meter:
             self._wrap_anyio(to_thread)
 
     def _task_factory(self, factory: Any) -> Any:
-        # anyio's task groups break if their tasks start eagerly. To avoid that, anyio knows an eager factory
+        # anyio's task groups break if their tasks start eagerly. To avoid that, anyio spots an eager factory
         # by its code and calls the constructor inside it, so ours must be such a factory too.
         if sys.version_info >= (3, 12):
             if getattr(factory, "__code__", None) is asyncio.eager_task_factory.__code__:

@@ -25,7 +25,7 @@ class Detached:
         """Give the slot back, since the work will never run. Once it has begun, this does nothing."""
         if self._unused.acquire(blocking=False):
             if isinstance(self._scope, Serving) and self._scope.permit and not self._scope.permit.sharers:
-                self._scope.count_as(Outcome.DECLINED)  # the time for which it held the slot is no latency
+                self._scope.count_as(Outcome.DECLINED)  # no work ran, so record no latency
             self._finish()
 
     def _finish(self) -> None:

@@ -16,7 +16,9 @@ from spillgate.system.log import logger
 from spillgate.system.workers import port_stays_open
 
 POLL = 0.05  # seconds
-ECHO = 2.0  # seconds: a signal to a whole group comes again from the supervisor, and is no second one
+# Seconds within which a repeated SIGTERM is ignored. A signal to a whole process group reaches a worker
+# twice: directly, and again through its supervisor.
+ECHO = 2.0
 
 
 async def until_idle(driver: Driver, timeout: float) -> bool:
@@ -43,7 +45,7 @@ def _stop_listening(server: Any) -> bool:
 
 
 def drain_on_sigterm(driver: Driver, delay: float, timeout: float) -> None:
-    """Readiness fails at once, but work is taken until the delay is over.
+    """On SIGTERM, fail readiness at once, keep admitting for `delay` seconds, and then drain.
 
     The server's own handler runs once the work is done, or at a second signal.
     """
@@ -67,10 +69,11 @@ def drain_on_sigterm(driver: Driver, delay: float, timeout: float) -> None:
 
     async def finish() -> None:
         await asyncio.sleep(delay)
-        # A port that a supervisor keeps open would leave callers hanging, so such a worker serves to its end.
+        # If a supervisor keeps the port open, closing our listener would leave callers hanging. Such a worker
+        # goes on admitting, unless it runs tasks that outlive their requests.
         if driver.runs_tasks or not port_stays_open():
             if not driver.runs_tasks and _stop_listening(getattr(servers, "__self__", None)):
-                await asyncio.sleep(2 * POLL)  # for requests that it has read already
+                await asyncio.sleep(2 * POLL)  # let in the requests that the server has already read
             driver.draining = True
         await until_idle(driver, timeout)
         pass_on()

@@ -36,8 +36,10 @@ from spillgate.terms import Refusal
 T = TypeVar("T")
 
 PRESSURE_INTERVAL = 0.1  # seconds between calls of the pressure function
-MOST_CHANGES = 200
-ALL_ROOMS = 1.5  # bursts that the workers of one server may spend together, before they hear of each other
+MOST_CHANGES = 200  # limit changes kept for snapshots
+# How many times a quota's burst the workers of one server may spend in all, before they exchange usage. With
+# 6 workers, each may spend a quarter of the burst.
+ALL_ROOMS = 1.5
 SHORTEST_SLEEP = 0.001  # timers are no finer
 
 
@@ -70,14 +72,14 @@ class Driver:
         self._note(options, policy)
         self.leaving = False  # readiness fails, although work is still taken
         self.runs_tasks = False  # work outlives its request, and callers come back to ask after it
-        self.waited_to_drain = False  # in vain, so shutdown need not wait again
+        self.waited_to_drain = False  # a wait for work to finish timed out, so shutdown need not wait again
         _drivers.add(self)
         self._sink = sink
         self._pressure = pressure and Hook("pressure", lambda: float(pressure()), 0.0)
         self._pressure_due = -inf
 
     def _note(self, options: Options, policy: Policy) -> None:
-        """What adapters read for every request."""
+        """Work out from the options the attributes that adapters read for every request."""
         self.policy = policy
         self.off, self.enforcing = options.mode == "off", options.mode == "enforce"
         self.paced = self.enforcing and policy.max_wait != 0
@@ -102,7 +104,7 @@ class Driver:
 
     @property
     def draining(self) -> bool:
-        """Setting it takes no lock, so a signal handler may."""
+        """Whether new work is refused. Setting this takes no lock, so a signal handler may do so."""
         return self.gate.draining
 
     @draining.setter
@@ -116,7 +118,10 @@ class Driver:
 
     @staticmethod
     def void_all_passes() -> None:
-        """So that every next request is offered, and meets `forced`."""
+        """Make every next request go through `offer`, where a `forced` refusal applies.
+
+        A pass lets a request of a calm route run without being offered.
+        """
         for driver in list(_drivers):
             driver._void_passes()
 
@@ -184,7 +189,7 @@ class Driver:
         return self.gate.moves_quickly(ticket)
 
     def time_to_sleep(self, ticket: Ticket) -> float | None:
-        """The step of every wait: how long to sleep, or None when the ticket has left its queue.
+        """Seconds that a waiter should sleep before it asks again; None once its ticket has left the queue.
 
         Read the ticket's answer only after None. Until then, another thread may be halfway through giving it.
         """
@@ -218,7 +223,7 @@ class Driver:
             ticket.wake()
 
     def caller_left(self, ticket: Ticket) -> None:
-        """The caller of a waiting request has hung up. The waiter goes by what becomes of the ticket."""
+        """The caller of a waiting request has hung up. The gate decides whether the ticket stays."""
         self.call(self.gate.caller_left, ticket)
 
     # A request that was admitted holds a permit.
@@ -228,7 +233,7 @@ class Driver:
         return self.call(self.gate.left_before_start, permit)
 
     def answering(self, permit: Permit) -> None:
-        """The answer to a request with a deadline has begun."""
+        """Record when the answer began, for a request that has a deadline."""
         permit.answered = permit.answered or self.clock()
 
     def first_piece(self, permit: Permit) -> None:
@@ -279,7 +284,7 @@ class Driver:
         return self.call(self.gate.metering.reserve, permit, resource, amount)
 
     def identify(self, permit: Permit, tenant: str | None, waited: float) -> Refusal | bool:
-        """Make running work a tenant's. False if it should ask again soon."""
+        """Assign running work to a tenant. Returns True if done, a refusal, or False to ask again soon."""
         return self.call(self.gate.metering.identify, permit, tenant, waited)
 
     def share(self, permit: Permit) -> bool:
@@ -289,7 +294,7 @@ class Driver:
         return held
 
     def unshare(self, permit: Permit) -> None:
-        """One of its holders has ended. The last one releases it."""
+        """Take one holder off the permit. The last holder to go releases it."""
         with self.lock:
             others, permit.sharers = permit.sharers, max(0, permit.sharers - 1)
         if not others:
@@ -307,7 +312,7 @@ class Driver:
             self._deliver()
 
     def call(self, step: Callable[..., T], *args: object) -> T:
-        """Run one of the gate's steps, whose last argument is the time. It is not for adapters."""
+        """Call `step(*args, now)` under the lock, and then deliver the outbox. Not for adapters."""
         with self.lock:
             result = step(*args, self.clock())
         self._deliver()
@@ -344,7 +349,7 @@ _drivers: "WeakSet[Driver]" = WeakSet()
 
 
 def _in_child() -> None:
-    """The work of the parent's other threads will never end here, and would keep its slots."""
+    """After a fork, forget the parent's running work, which would hold its slots here for ever."""
     for driver in list(_drivers):
         if driver.gate.busy(0.0):
             driver.gate.start_over()
@@ -355,5 +360,5 @@ after_fork(_in_child)
 
 
 def _unix_time(now: float) -> float:
-    """Machines agree only on this clock. One that the user gives stands for it too."""
+    """Unix time, the only clock that machines share. A clock that the user gives is used in its place."""
     return time.time()

@@ -9,14 +9,14 @@ from spillgate.admission.tenancy.quotas import Quotas
 from spillgate.system.log import logger
 from spillgate.system.threads import PeriodicTask
 
-BATCH = 200  # tenants in one exchange, which is also all that the lock is held for
+BATCH = 200  # the most tenants in one exchange, which bounds how long the lock is held
 
 
 class Store(Protocol):
     def exchange(self, reports: Sequence[UsageReport], elapsed: float) -> tuple[list[FleetBalance], float]:
-        """A statement for each report, and the count of processes. `elapsed` is since the last call.
+        """Send usage, and return the fleet's balance for each report and the number of processes.
 
-        It raises `TimeoutError` if the reports may have arrived all the same.
+        `elapsed` is the seconds since the last call. `TimeoutError` means that the reports may have arrived.
         """
 
 
@@ -35,7 +35,8 @@ class FleetSync:
 
     def exchange(self) -> None:
         quotas = self._quotas
-        # A store that hangs may run a script much later, so it gets no reports until it has answered again.
+        # A store that hangs may apply a report much later. So after a failure, send it only empty exchanges
+        # until it answers.
         if quotas.cut_off and quotas.news and not self._send([], self._clock()):
             return
         for left in range(len(quotas.news), 0, -BATCH):
@@ -57,7 +58,7 @@ class FleetSync:
                 quotas.cut_off = True
                 for bucket, report in () if isinstance(error, TimeoutError) else due:
                     bucket.take_back(report)
-                    quotas.bucket_set_of(report.tenant, self._clock())  # so that it has news again
+                    quotas.bucket_set_of(report.tenant, self._clock())  # marks the tenant as due to report
             return False
         if quotas.cut_off:
             logger.warning("the fleet's store is back")
@@ -66,5 +67,5 @@ class FleetSync:
         return True
 
     def _leave_to_parent(self) -> None:
-        """What is unreported at a fork is the parent's to report."""
+        """In a forked child, drop the usage that is not yet reported, since the parent reports it."""
         self._quotas.collect(len(self._quotas.news), self._clock())

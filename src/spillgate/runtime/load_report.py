@@ -1,7 +1,7 @@
 """The `report_load` option: this process's load, in the header by which Envoy weighs its replicas.
 
 Envoy's weight is `rps / (utilization + eps / rps)`. Utilization is how full the fullest limit is, with its
-waiters. A healthy process has no limit, and so knows only that it is at least as full as its CPU.
+waiters. A healthy process has no limit, so utilization is never reported as less than CPU use.
 """
 
 import time

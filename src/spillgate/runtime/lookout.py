@@ -1,4 +1,7 @@
-"""Looks where admitted work waits, when the gate asks for that and the CPU budget allows."""
+"""Finds what admitted work is waiting for, such as a connection pool, by reading its stacks.
+
+One such reading is a *look*. The gate asks for looks, and a CPU budget limits how often they happen.
+"""
 
 import asyncio
 import sys
@@ -17,10 +20,11 @@ from spillgate.runtime import stacks
 from spillgate.runtime.stacks import running_loop
 from spillgate.system.log import Hook
 
-BUDGET = 0.01  # of one core
-SAVED = 2.0  # seconds' worth of it that may be spent at once, as a flood begins
-DELAY = 0.001  # seconds: a look is asked for as requests come and go, and those would not have settled yet
-MOST_STACKS = 250  # of one route, that one look reads anew; the rest count as at work until a later look
+BUDGET = 0.01  # the share of one core that looks may use
+SAVED = 2.0  # seconds of unused budget that can be saved up, for when a flood begins
+DELAY = 0.001  # seconds before a look, so that requests that have just begun reach their waits
+# The most task stacks of one route that a look reads. The rest count as working until a later look.
+MOST_STACKS = 250
 
 Found = tuple[Permit, stacks.Wait]
 _UNREAD = object()
@@ -39,18 +43,18 @@ class Lookout:
         self, clock: Callable[[], float], holders: Holders, report: Callable[[list[Sighting]], None]
     ) -> None:
         self.looks = 0
-        self.seconds = 0.0  # that they have taken
+        self.seconds = 0.0  # spent on all looks
         self._clock = clock
         self._holders = holders
         self._report = report
         self._find = Hook("look", self._sightings, None)
         self._paid_until, self._cost = -inf, 0.0
-        self._loop: ref[asyncio.AbstractEventLoop] | None = None  # the last that asked
+        self._loop: ref[asyncio.AbstractEventLoop] | None = None  # the last loop to ask for a look
         # A task that is blocked on the same future has not moved, so an open long poll is read only once.
         self._known: WeakKeyDictionary[asyncio.Future[Any], Found | None] = WeakKeyDictionary()
 
     def look_soon(self) -> None:
-        """Tasks can be read only on their own loop."""
+        """Start a look if the budget allows: on the event loop if one runs, as only it can read its tasks."""
         now = self._clock()
         if now < self._paid_until:
             return
@@ -72,7 +76,8 @@ class Lookout:
             self._report(sightings)
         took = self._clock() - began
         self.looks, self.seconds = self.looks + 1, self.seconds + took
-        # A pause, as for garbage collection, may fall into one look. It must not rule out the next for long.
+        # A pause, as for garbage collection, can make one look seem costly. Cap the cost at about twice the
+        # previous one, so that a single pause does not put off the next look for long.
         self._cost = min(took, 2 * self._cost + SAVED * BUDGET)
         self._paid_until += self._cost / BUDGET
 

@@ -16,7 +16,7 @@ from spillgate.runtime.waiting import wait_for_turn
 from spillgate.system.log import logger
 from spillgate.terms import Refusal
 
-MOST_TYPOS = 100
+MOST_TYPOS = 100  # unknown resource names remembered, so that each is warned about only once
 
 _typos: set[str] = set()
 
@@ -55,7 +55,7 @@ async def identify(tenant: object) -> None:
 
 
 async def _wait_for_price(driver: Driver, permit: Permit, tenant: str | None) -> Refusal | bool:
-    """Meanwhile its slot is free for other tenants."""
+    """Ask again until `Driver.identify` decides. Meanwhile the work's slot is free for other tenants."""
     began, moved = driver.clock(), driver.move(permit, STALLED)
     while (answer := driver.identify(permit, tenant, waited := driver.clock() - began)) is False:
         await asyncio.sleep(next_look_at_price(waited))

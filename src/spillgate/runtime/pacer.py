@@ -1,4 +1,7 @@
-"""Runs the pacing policy on one asyncio loop. Once the loop is quiet, nothing here runs."""
+"""Runs the pacing policy on one asyncio loop. Once the loop is quiet, nothing here runs.
+
+While the loop is behind, new requests are *parked*: held in a queue, and let go in batches between turns.
+"""
 
 import asyncio
 from collections import deque
@@ -35,7 +38,7 @@ class Pacer:
         self._next_turn: asyncio.Handle | None = None
 
     def must_park(self, request: Request, now: float) -> bool:
-        """Call for each arrival."""
+        """Whether a new request must wait for the loop to catch up. Call for each arrival."""
         pacing = self._pacing
         if not pacing.watching:
             if pacing.is_lone(now) and self._gate.is_quick(request):
@@ -45,20 +48,23 @@ class Pacer:
         return pacing.must_park(now, self._lane.queue.size) or self._lane.waits.shed_below > 0
 
     def let_tasks_go_first(self) -> None:
-        """For a request that was parked before its task began. That must be waiting by the next batch."""
+        """Move the next turn behind the tasks that are already scheduled.
+
+        Call when a request is parked before its task has begun: that task must be waiting by the next batch.
+        """
         if self._next_turn is not None:
             self._next_turn.cancel()
             self._next_turn = self._loop.call_soon(self._turn)
 
     def note_connection(self) -> bool:
-        """Call, if the server tells, for each that it accepts. True if more may well be waiting."""
+        """Count a connection that the server has accepted. True if more are likely to be waiting."""
         if not self._pacing.watching:
             return False
         self._accepted += 1
         return self._accepted > SEVERAL or self._pacing.is_behind(self._clock())
 
     def found_backlog(self, within: float) -> bool:
-        """Whether connections have been piling up in the last so many seconds."""
+        """Whether connections have piled up in the last `within` seconds."""
         return self._clock() - self._pacing.last_backlog < within
 
     def wake_soon(self, ticket: Ticket) -> None:

@@ -15,9 +15,9 @@ from spillgate.terms import Heard, Outcome, Reason, Refusal, Refused, Reply
 from spillgate.wire.grpc import read_status
 from spillgate.wire.replies import read_reply
 
-DEEPEST = 8  # causes
+DEEPEST = 8  # how many levels of an exception's causes and groups are searched
 
-MOST_REMEMBERED = 64
+MOST_REMEMBERED = 64  # refused calls, for one task
 
 
 def reply_in(error: BaseException) -> Reply | None:
@@ -33,7 +33,11 @@ def reply_in(error: BaseException) -> Reply | None:
 
 
 def escaped_refusal(error: BaseException | None, met_refusal: bool, depth: int = DEEPEST) -> Refusal | None:
-    """An HTTP error counts only if one of our clients `met_refusal`. Otherwise it is the app's affair."""
+    """The refusal that caused `error`, or None.
+
+    `Refused` always counts. An HTTP or gRPC error counts only with `met_refusal`, which says that one of our
+    clients was turned away during this work. Otherwise it is the app's own error.
+    """
     if isinstance(error, Refused):
         return Refusal(error.reason, error.retry_after)
     if not isinstance(error, Exception) or not depth:
@@ -49,7 +53,10 @@ def escaped_refusal(error: BaseException | None, met_refusal: bool, depth: int =
 
 
 def relayed(refusal: Refusal, late: bool) -> Refusal:
-    """What to tell the caller. `late` says that its own deadline has passed, and not only an inner one."""
+    """The refusal to give our own caller when an inner one ended the work.
+
+    `late` says that our caller's deadline has passed. If only an inner deadline has, the reason is overload.
+    """
     if refusal.reason is Reason.QUOTA or (refusal.reason is Reason.EXPIRED and late):
         return refusal
     reason = Reason.OVERLOAD if refusal.reason is Reason.EXPIRED else refusal.reason
@@ -70,7 +77,7 @@ class Work(Protocol):
 
 
 class RefusedCalls:
-    """A `with` block around a task. It also hears of calls in the tasks and threads that inherit from it."""
+    """Records the refused calls made inside a `with` block, also by tasks and threads that inherit it."""
 
     def __init__(self) -> None:
         self.refusals: dict[Hashable, Refusal] = {}  # by what was called, with the latest last
@@ -80,7 +87,7 @@ class RefusedCalls:
         return self
 
     def __exit__(self, *error: object) -> None:
-        with suppress(ValueError):  # the garbage collector is closing it
+        with suppress(ValueError):  # the garbage collector is closing the block, in another context
             REFUSED_CALLS.reset(self._token)
 
     def cause_of_failure(self, error: BaseException | None, work: Work) -> Refusal | None:
@@ -100,7 +107,7 @@ REFUSED_CALLS: ContextVar[RefusedCalls | None] = ContextVar("spillgate.refused_c
 
 
 def note_last_refusal(called: Hashable, refusal: Refusal | None) -> None:
-    """None says that a later call was accepted, so that an earlier refusal no longer explains a failure."""
+    """Record how the latest call to `called` ended. None means accepted, and clears an earlier refusal."""
     if (refused_calls := REFUSED_CALLS.get()) is not None:
         refused_calls.refusals.pop(called, None)
         if refusal is not None and len(refused_calls.refusals) < MOST_REMEMBERED:
@@ -108,5 +115,5 @@ def note_last_refusal(called: Hashable, refusal: Refusal | None) -> None:
 
 
 def note_refused_call(called: Hashable, reason: Reason, retry_after: float | None) -> None:
-    """A quota that is used up further down is no fault of our own caller's, so that counts as overload."""
+    """Record a refused outgoing call. A quota refusal counts as overload: that quota is not our caller's."""
     note_last_refusal(called, Refusal(reason if reason is Reason.EXPIRED else Reason.OVERLOAD, retry_after))

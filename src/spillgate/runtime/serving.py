@@ -23,9 +23,10 @@ _NOT_BEGUN = object()
 
 
 class Serving(RequestContext):
-    """It is also what `current()` returns while the work runs.
+    """One piece of admitted work. `current()` returns it while the work runs.
 
-    `permit` is None for work that needs none of its own. `vouched` is the request that the work sees.
+    `permit` is None for work that needs none of its own. `vouched` is the request as the work sees it and
+    passes it on: it has only what a trusted caller or the service's own rules said.
     """
 
     __slots__ = ("_thread", "_token", "awaits_piece", "escaped", "permit", "refusal", "request")
@@ -42,8 +43,8 @@ class Serving(RequestContext):
         self.awaits_piece = True  # an adapter clears this for an answer that is no stream
         self.escaped: Refusal | None = None  # the refusal that ended the work, if one did
         self.refusal: Refusal | None = None  # and what to tell the caller of it
-        self._token: Token[RequestContext] | None = None  # while the request is current
-        self._thread: int | None = None  # that has been given over to it
+        self._token: Token[RequestContext] | None = None  # set while the request is current
+        self._thread: int | None = None  # the thread under which `ON_THREADS` lists this work
 
     def begin(self, owner: object, outer: RequestContext | None, borrowed: Permit | None = None) -> None:
         """Make the request current in the task or thread `owner`.
@@ -62,7 +63,7 @@ class Serving(RequestContext):
             self._thread = owner
 
     def note_answer(self) -> None:
-        """The answer to a request with a deadline has begun."""
+        """Record when the answer began, for a request that has a deadline."""
         if self.permit is not None:
             self._driver.answering(self.permit)
 
@@ -125,7 +126,10 @@ class Serving(RequestContext):
 
 
 class Pieces(Generic[T]):
-    """Iterates within a serving. Closing it, at any point, closes the source once and then calls `done`."""
+    """Iterates over a streamed answer, with its request current during each step.
+
+    Closing the iterator, at any point, closes the source once and then calls `done`.
+    """
 
     def __init__(self, source: Iterable[T], serving: Serving, done: Callable[[], None]) -> None:
         self._source = source
@@ -165,12 +169,13 @@ class Pieces(Generic[T]):
 
 
 class ServingOnPass(Serving):
-    """Work that runs on a pass of its calm route. It gets a permit only if something asks for one.
+    """Work of a calm route that runs on a *pass*: without an offer to the gate, and without a permit.
 
-    It begins as it is made, in the task `owner`. Ask `passes.admits` first.
+    It gets a permit (is `seated`) only if something asks for one. The constructor makes the work current in
+    the task `owner`, so ask `passes.admits` first.
     """
 
-    # Every request of a busy route comes here, so what seldom changes is left to the class.
+    # Every request of a busy route comes here, so what seldom changes is a class attribute.
     _outer = _token_payer = _thread = escaped = refusal = None
     seated: Permit | None = None
     answered: float | None = None

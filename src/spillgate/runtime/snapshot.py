@@ -19,7 +19,7 @@ class LaneSnapshot:
     in_flight: int
     queued: int
     ramp: int | None  # while there is no limit: how many may run before newcomers are briefly delayed
-    stuck: int  # of those in flight: left behind by later requests, and added to the limit
+    stuck: int  # requests in flight that later ones have overtaken; they are added to the limit
     bottleneck: QueueSeen | None  # what its admitted requests are seen to wait for; `str()` words it
 
 
@@ -36,7 +36,7 @@ class Snapshot:
     abandoned: int  # waiters that never ran, because their callers left
     refused: int
     would_refuse: int  # in shadow mode, where only draining refuses
-    by_reason: dict[Reason, int]  # of whichever of those two the mode counts
+    by_reason: dict[Reason, int]  # splits `would_refuse` in shadow mode, and otherwise `refused`
     by_criticality: dict[Criticality, int]
     malformed_headers: int
     lanes: tuple[LaneSnapshot, ...]

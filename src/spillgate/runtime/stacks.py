@@ -1,6 +1,6 @@
 """Reads from a stack whether its task or thread waits in a known queue. It patches and imports no library.
 
-A library that is unknown, or whose functions have been renamed, matches no line of the table. All use of
+A library that is unknown, or whose functions have been renamed, matches no entry of `KNOWN`. All use of
 asyncio's private parts is here.
 """
 
@@ -23,8 +23,8 @@ running_loop = asyncio._get_running_loop  # None off a loop, where the public fu
 class Known(NamedTuple):
     kind: str  # what is waited for, in the log's words
     package: str
-    function: str  # its qualified name. The stack of a waiter has this frame,
-    calling: str | None = None  # and, if the function also does other things, this one right inside it
+    function: str  # the qualified name of a function that is on a waiter's stack
+    calling: str | None = None  # what `function` must be calling, if it does more than wait
     queue: str = "self"  # the local variable that tells one such queue from another
 
 
@@ -73,11 +73,11 @@ class Wait(NamedTuple):
     key: Hashable  # the same for all who wait for one object
     kind: str
     place: str | None  # the innermost line of the service's own code
-    lasts: bool = True  # for as long as its task is blocked on the same future
+    lasts: bool = True  # whether the wait holds for as long as the task is blocked on the same future
 
 
 def wait_of_task(task: asyncio.Task[Any], future: asyncio.Future[Any]) -> Wait | None:
-    """`future` is the one that it is blocked on."""
+    """The known queue in which a task waits, or None. `future` is what the task is blocked on."""
     frames = list(_frames_of_coroutine(task.get_coro()))
     if (wait := _match(frames)) is None:
         return None
@@ -87,7 +87,10 @@ def wait_of_task(task: asyncio.Task[Any], future: asyncio.Future[Any]) -> Wait |
 
 
 def _is_a_poll(frames: Sequence[FrameType]) -> bool:
-    """Libraries wait on events too, for a socket or for shutdown. A long poll shares one, in its own code."""
+    """Whether a wait on an `Event` is a long poll: it has several waiters, in the service's own code.
+
+    Libraries wait on events too, for a socket or for shutdown, and those waits are not queues.
+    """
     callers = [
         each for each in frames if not each.f_globals.get("__name__", "").startswith(("asyncio", "anyio"))
     ]
@@ -100,7 +103,7 @@ def wait_of_thread(innermost: FrameType) -> Wait | None:
 
 
 def blocked_on(task: asyncio.Task[Any]) -> asyncio.Future[Any] | None:
-    """None for a task that is running, or about to."""
+    """The future that a task waits for. None if the task is running, or about to."""
     future: asyncio.Future[Any] | None = getattr(task, "_fut_waiter", None)
     return None if future is None or future.done() else future
 
@@ -115,7 +118,7 @@ def context_of_task(task: asyncio.Task[Any], future: asyncio.Future[Any]) -> Con
 
 
 def context_of_thread(innermost: FrameType) -> Context | None:
-    """That of the job which a thread of anyio's pool, or of `to_thread`, is running."""
+    """The context of the job that a thread of anyio's pool, or of `to_thread`, is running."""
     for frame in _frames_up_to(innermost):
         name, found = frame.f_code.co_qualname, None
         if name in ("WorkerThread.run", "WorkerThread._run_job"):
@@ -183,7 +186,7 @@ def _callbacks(future: asyncio.Future[Any]) -> Sequence[tuple[Any, Context]]:
 
 
 def _has_its_thread(future: asyncio.Future[Any]) -> bool:
-    """A stack is the same whether its job runs or is queued. Only the executor's own future knows."""
+    """Whether a `to_thread` job has begun. The stack does not show that, but the executor's future does."""
     cells = (cell for call, _ in _callbacks(future) for cell in getattr(call, "__closure__", None) or ())
     jobs = (cell.cell_contents for cell in cells if isinstance(cell.cell_contents, concurrent.futures.Future))
     return all(job.running() or job.done() for job in jobs)

@@ -2,7 +2,7 @@
 
 What must stay true:
 
-- The ticket alone decides. A permit is returned even if the caller has left, and must then be released.
+- Only the ticket decides the result. A permit is returned even if the caller has left, and must be released.
 - A wait that is cancelled leaves neither a place in a queue nor a slot behind.
 """
 
@@ -52,7 +52,8 @@ async def wait_for_turn(
         while True:
             if size:
                 driver.weigh(ticket, size)
-            # It may run although its caller has left, and servers drop a body that was not read by then.
+            # Listen early if there is a body: the request may run even after its caller has left, and servers
+            # drop a body that is still unread at the hang-up.
             listening = listening or (size > 0 and not ticket.brief)
             if connection is not None and listening:
                 connection.listen(partial(driver.caller_left, ticket))
@@ -79,13 +80,13 @@ async def wait_for_turn(
 
 
 def _answer_to(ticket: Ticket) -> Permit | Refusal | None:
-    """A ticket that is withdrawn just after it was admitted keeps its permit, but the slot is passed on."""
+    """The ticket's answer. None if it was admitted and then withdrawn, which passes its slot on."""
     answer = ticket.answer
     return None if isinstance(answer, Permit) and answer.route is None else answer
 
 
 async def _sleep(ticket: Ticket, seconds: float, loop: asyncio.AbstractEventLoop) -> None:
-    """News of the ticket cuts it short."""
+    """Sleep for `seconds`, or until the ticket's waiter is woken."""
     woken = _news_of(ticket, loop)
     timer = loop.call_later(seconds, _wake, woken, threading.get_ident())
     try:

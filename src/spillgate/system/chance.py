@@ -11,5 +11,5 @@ if hasattr(os, "register_at_fork"):
 
 
 def attempt_id() -> str:
-    """It is no secret, and need only differ from those of the other attempts."""
+    """A random id for an attempt. It need only differ from other attempts' ids, and is no secret."""
     return _generator.randbytes(8).hex()

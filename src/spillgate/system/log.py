@@ -19,7 +19,7 @@ from spillgate.terms import Reason
 
 logger = logging.getLogger("spillgate")
 
-_READ_REQUESTS = ("tenant", "trust", "rules")
+_READ_REQUESTS = ("tenant", "trust", "rules")  # hooks that are given a request, and so may see credentials
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -71,7 +71,7 @@ def _cause(event: SheddingStarted) -> str:
 
 
 class Hook(Generic[P, T]):
-    """A function of the user's. If it raises, requests go on with a fallback, and that is logged once."""
+    """Wraps a function, usually the user's. If that raises, return `fallback`, and log the first error."""
 
     def __init__(self, name: str, function: Callable[P, T], fallback: T) -> None:
         self._name = name
@@ -89,7 +89,7 @@ class Hook(Generic[P, T]):
             return self._fallback
 
     def _log(self, error: Exception) -> None:
-        """A function of a request may fail on a credential, as with a KeyError, and then quotes it."""
+        """Log the failure. Omit the error's text if the hook reads requests, as it may quote a credential."""
         message, details = "the %s function failed; using %r whenever it does", (self._name, self._fallback)
         if self._name not in _READ_REQUESTS or type(error) is LookupError:
             logger.error(message, *details, exc_info=error)

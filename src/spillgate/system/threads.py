@@ -19,7 +19,10 @@ _held = ExitStack()
 
 
 def fork_safe_lock() -> threading.RLock:
-    """It is re-entrant, because the garbage collector may close a generator that needs it at any moment."""
+    """A lock that a forked child never inherits held.
+
+    It is re-entrant, because the garbage collector may at any moment close a generator that needs the lock.
+    """
     lock = threading.RLock()
     with _registry:
         _locks.add(lock)
@@ -32,7 +35,10 @@ def after_fork(in_child: Callable[[], object]) -> None:
 
 
 def _take_all() -> None:
-    """A lock's holder may be waiting for one that is taken already, so on a long wait it starts over."""
+    """Take every lock before a fork.
+
+    A lock's holder may be waiting for one that this has taken. So after a timeout, release all and try again.
+    """
     while True:
         with ExitStack() as taken:
             taken.enter_context(_registry)

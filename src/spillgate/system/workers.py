@@ -13,17 +13,17 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 WORKERS = "_SPILLGATE_WORKERS"  # `spillgate run` sets it to "<how many>:<a private folder>"
-PREFIX = "spillgate-workers-"  # of a folder that is named for their master
+PREFIX = "spillgate-workers-"  # of the workers' shared folder, whose name ends in their master's pid
 
 
 class Siblings(NamedTuple):
-    folder: Path  # that they share; see `make_private`
+    folder: Path  # shared by the workers; see `make_private`
     workers: int | None  # how many, where the server tells
-    master: int | None  # its process id, where it may have loaded the app itself
+    master: int | None  # the master's pid, if the master may have loaded the app itself
 
 
 def gunicorn_master() -> Any:
-    """Its arbiter. A worker is forked from inside it, so it is on the main thread's stack in both."""
+    """gunicorn's `Arbiter`, or None. It is on the main thread's stack in the master and in its workers."""
     return next(
         (each.f_locals["self"] for each in _main_frames("gunicorn.arbiter") if "self" in each.f_locals), None
     )
@@ -37,7 +37,7 @@ def _main_frames(module: str) -> Iterator[FrameType]:
 
 
 def port_stays_open() -> bool:
-    """Whether a supervisor holds this worker's port until it has exited. That of `spillgate run` lets go."""
+    """Whether a supervisor keeps the port open until this worker exits. `spillgate run` does not."""
     is_spawned = "multiprocessing" in sys.modules and sys.modules["multiprocessing"].parent_process()
     return WORKERS not in os.environ and bool(is_spawned or gunicorn_master())
 
@@ -58,7 +58,7 @@ def find_siblings() -> Siblings | None:
 
 
 def make_private(folder: Path) -> Path:
-    """Its name can be guessed, so it must be one that only this user can write to."""
+    """Create the folder if need be. Its name can be guessed, so raise unless it is private to this user."""
     with suppress(FileExistsError):
         folder.mkdir(0o700)
         _remove_leftovers(folder.parent)
@@ -69,7 +69,7 @@ def make_private(folder: Path) -> Path:
 
 
 def _remove_leftovers(parent: Path) -> None:
-    """A master runs no code of ours, so the next one's workers clear up after it."""
+    """Delete the folders of masters that have exited. A master runs none of our code, so it cannot."""
     for folder in parent.glob(f"{PREFIX}*") if os.name == "posix" else ():
         try:
             os.kill(int(folder.name.removeprefix(PREFIX)), 0)
