@@ -40,7 +40,7 @@ class Board:
             self._periodic.start()
 
     def read(self, topic: str) -> list[tuple[float, Any]]:
-        """Each worker's post on the topic, after its age in seconds. This worker's comes first."""
+        """A pair for each worker: its post's age in seconds, and the post. This worker comes first."""
         posts = [(0.0, self.topics[topic]())]
         with suppress(OSError):  # the posting task logs what is wrong with the folder
             files = make_private(self._siblings.folder).glob(f"{self._name}-*.json") if self._siblings else ()

@@ -53,7 +53,7 @@ def report_of(shedder: Shedder) -> Report:
 
 
 def combine(posts: Sequence[tuple[float, Report]]) -> Report:
-    """Add up the workers' reports. Each comes after its age in seconds."""
+    """Add up the workers' reports, given as pairs of an age in seconds and a report."""
     reports = [report for _, report in posts]
     uses = _added_up((use for each in reports for use in each["uses"]), ("rank", "tenant"), USE)
     changes = [{**change, "ago": age - change["at"]} for age, each in posts for change in each["changes"]]

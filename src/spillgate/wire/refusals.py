@@ -82,8 +82,7 @@ class RefusalWriter:
     def write_unfinished(self, refusal: Refusal) -> tuple[int, Headers, bytes]:
         """The answer when work began and then met a refusal: no promise, and advice not to retry.
 
-        Any retrying was for the call that met the refusal to do. A 408 becomes a 504, as clients resend a
-        408.
+        Retrying was the job of the inner call. A 408 becomes a 504, since some clients resend after a 408.
         """
         status, headers, body = self.write(refusal, None)
         if status == HTTPStatus.REQUEST_TIMEOUT:

@@ -123,9 +123,7 @@ class Execution:
             serving.finish()
 
     async def observe(self, event: Event) -> Event:
-        """Update the permit from the task's state. Returns the event, with the cause if a refusal failed
-        it.
-        """
+        """Update the permit from the task's state. Returns the event, with any refusal that failed it."""
         self._over |= isinstance(event, Message)
         if not isinstance(event, Task | TaskStatusUpdateEvent) or self._ended:
             return event

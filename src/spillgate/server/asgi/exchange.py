@@ -103,9 +103,7 @@ class Exchange:
         receive: Receive,
         send: Send,
     ) -> None:
-        """`permit` is None for a request on a calm route's pass, which takes a permit only if it needs
-        one.
-        """
+        """`permit` is None for a request on a calm route's pass, which takes one only when needed."""
         self._driver = driver
         self._stalls = stalls
         self._held = permit
@@ -257,9 +255,7 @@ class Exchange:
                 raise
 
     def _force_back(self) -> None:
-        """Move a stalled request back to its lane without queueing, since the app is already at work
-        again.
-        """
+        """Move a stalled request back to its lane with no queueing, as the app is already at work."""
         if self._lane is STALLED and self._move(self._permit.request.lane):
             self._lane = None
 
