@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from spillgate.terms import Reason
 
-MOST_NAMED = 3  # routes
+MOST_NAMED = 3  # routes that a message names; the rest are only counted
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +32,7 @@ class SheddingContinues:
 
 @dataclass(frozen=True, slots=True)
 class SheddingStopped:
-    """The rankings are since the last summary."""
+    """`refused` and `lasted` cover the whole spell of refusals. The rankings are since the last summary."""
 
     refused: int
     lasted: float
@@ -52,13 +52,13 @@ class LimitChanged:
 
 @dataclass(frozen=True, slots=True)
 class QueueSeen:
-    """Admitted requests were found waiting. As an event, it has led to refusals."""
+    """Admitted requests were found waiting for one thing. Sent as an event when that leads to refusals."""
 
     routes: tuple[str, ...]  # the one with the most waiters first
     waiting: int
     kind: str  # what they wait for, such as "a SQLAlchemy pool"
     place: str | None  # in the service's own code, such as "db.py:41"
-    limit: int | None = None  # in an event
+    limit: int | None = None  # set only when this is sent as an event
 
     def __str__(self) -> str:
         names = [repr(name)[1:-1] or "admit()" for name in self.routes[:MOST_NAMED]]

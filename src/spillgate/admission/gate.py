@@ -45,7 +45,7 @@ class Gate:
         self.tally = self._scheduler.tally
         self.outbox = self._scheduler.outbox
         self.recorder: Recorder | None = None
-        self.passes: dict[tuple[str, str], Passes] = {}  # by lane and route, of those that have been calm
+        self.passes: dict[tuple[str, str], Passes] = {}  # by lane and route, for routes that have been calm
         self._wall = wall
         self._last_offer = -inf
         if policy.tenants:
@@ -67,7 +67,11 @@ class Gate:
     def offer(
         self, request: Request, now: float, park: bool = False, again: bool = False
     ) -> Permit | Ticket | Refusal:
-        """`again` says that the request has been offered before, and was parked."""
+        """Admit, queue or refuse a request.
+
+        `park` says that the event loop is behind, so the request should wait for it. `again` says that the
+        request has been offered before, and was parked.
+        """
         route = self._routes.get((request.lane, request.route)) or self._route(request.lane, request.route)
         if now >= self.tally.spell_ends or now >= self.tally.summary_due:
             self.tick(now)
@@ -110,7 +114,7 @@ class Gate:
             passes.withdraw()
 
     def offer_inner(self, request: Request, parent: Permit, now: float) -> Permit | Ticket | Refusal:
-        """For work that a task or thread does on behalf of `parent`."""
+        """Offer work done on behalf of `parent`. If their lane is full, it may borrow the parent's slot."""
         route = self._route(request.lane, request.route)
         shares_lane = parent.route is not None and parent.route.lane is route.lane and self._shadow is None
         accounting = self._scheduler.accounting
@@ -203,7 +207,10 @@ class Gate:
             self._scheduler.dispatch(route.lane, now)
 
     def move(self, permit: Permit, lane: str, now: float) -> bool:
-        """Carry running work over to another lane, if that has room. Its time there is not its latency."""
+        """Move running work to another lane; false if that is full or the permit is released.
+
+        The time in the lane that it leaves is not taken as a latency sample.
+        """
         route = self._route(lane, permit.request.route)
         if permit.route is None or route.lane.in_flight >= route.lane.limit.value:
             return False
@@ -221,7 +228,7 @@ class Gate:
             self._leave(permit, permit.route, None, now)
 
     def reenter(self, permit: Permit, now: float) -> Permit | Ticket:
-        """Like `resume`, for admitted work that gave its slot back. It never passes the limit."""
+        """Like `resume`, for admitted work that gave its slot back. This work never passes the limit."""
         self._scheduler.seat(permit, self._route(STALLED, ""), now)
         answer = self.resume(permit, now)
         if isinstance(answer, Ticket):
@@ -229,7 +236,10 @@ class Gate:
         return answer
 
     def resume(self, permit: Permit, now: float) -> Permit | Ticket:
-        """Bring moved work back to its own lane. It goes before all other waiters, and is never refused."""
+        """Bring moved work back to its own lane, ahead of all other waiters.
+
+        The work is never refused. If no slot frees up within the lane's `patience`, it runs beyond the limit.
+        """
         if permit.route is None:
             return permit
         route = self._route(permit.request.lane, permit.request.route)
@@ -295,8 +305,11 @@ class Gate:
             self.vacate(permit, now)
 
     def caller_left(self, ticket: Ticket, now: float) -> None:
-        """A waiter's caller has hung up. The bare service would still do the work, as for a webhook's sender,
-        so it is dropped only where there is evidence of a bottleneck. A dropped ticket gets no answer."""
+        """Handle a waiter whose caller has hung up. A dropped ticket gets no answer.
+
+        Without a shedder the work would still run, and a webhook's sender may rely on that. So the waiter is
+        dropped only where there is evidence of a bottleneck.
+        """
         if ticket.route is not None and not self._drops_the_gone(ticket.route.lane):
             self._scheduler.note_giving_up(ticket, ticket.route.lane, now)
             ticket.gone = True
@@ -307,7 +320,7 @@ class Gate:
             self.left_before_start(ticket.answer, now)
 
     def left_before_start(self, permit: Permit, now: float) -> bool:
-        """The same, for a caller that is found gone when its turn has come. True if the work is dropped."""
+        """Like `caller_left`, for a request that already has its permit. True if the work is dropped."""
         dropped = permit.route is not None and self._drops_the_gone(permit.route.lane)
         if dropped:
             self.vacate(permit, now)
@@ -315,10 +328,14 @@ class Gate:
         return dropped
 
     def _drops_the_gone(self, lane: Lane) -> bool:
+        """Whether this lane drops the waiters whose callers have hung up."""
         return bool(lane.waits.shed_below) if lane is self.parking.lane else not lane.limit.gives_way(0)
 
     def weigh(self, ticket: Ticket, size: int, now: float) -> None:
-        """A waiter keeps `size` bytes of its body in memory. If too many do, it waits no longer."""
+        """Count the `size` bytes of body that a waiter keeps in memory.
+
+        If the total would pass MOST_QUEUED_BYTES, the wait ends now: the request moves on, or is refused.
+        """
         scheduler, route = self._scheduler, ticket.route
         if route is None:
             return

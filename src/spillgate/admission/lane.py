@@ -21,12 +21,12 @@ from spillgate.admission.tenancy.prices import Reservation
 from spillgate.admission.tenancy.quotas import BucketSet
 from spillgate.terms import Criticality, Outcome, Refusal
 
-BRIEF = 0.04  # seconds that a shed tier's request may wait, where slots turn over faster than that
-UNHEARD_DELAY = 10.0  # seconds that a ramp may hold work whose caller has left
+BRIEF = 0.04  # seconds that a newcomer of a shed tier may wait, in a lane whose slots free up quickly
+UNHEARD_DELAY = 10.0  # seconds that an unproven limit (the ramp) may delay work whose caller has left
 LEAST_DELAY = 0.25  # seconds that an unproven limit may delay any request
-BURST = 200
+BURST = 200  # requests in flight, from which a growing backlog may be delayed for `crowded_delay`
 LOAN = 10  # slots beyond twice a learned limit, for tenants below their share
-BORROWED = 3  # how many slots such a tenant may hold and still borrow, beyond a quarter of the limit
+BORROWED = 3  # such a tenant may borrow while it holds at most this many, plus a quarter of the limit
 SMOOTHING = 1 / 16
 
 _UNPROVEN, _PROVEN = Basis.UNPROVEN, Basis.PROVEN
@@ -48,16 +48,14 @@ class Permit:
     overdue: float = 0.0  # how long it had waited, if that was longer than its work usually takes
     hung_up: bool = False
     streaming: bool = False  # its answer has had a first piece
-    account: Account | None = None  # its tenant's, while it holds a slot
-    place: int | None = None  # in the pool of its account's ledger, under a learned limit
-    bucket_set: BucketSet | None = None
-    reservation: Reservation | None = (
-        None  # what is set aside for it there; inner work has that of the work around it
-    )
+    account: Account | None = None  # its tenant's record of use, while it holds a slot
+    place: int | None = None  # its number in the `PoolWaits` of its account's ledger, under a learned limit
+    bucket_set: BucketSet | None = None  # its tenant's quotas, while it holds a slot
+    reservation: Reservation | None = None  # its claim on those quotas; inner work shares its parent's
     lender: Permit | None = None  # it runs in the slot of this outer work, and has none of its own
     loan: Permit | None = None  # the inner work that runs in its slot
     waiting_children: deque[Ticket] | None = None  # inner work that waits, and may have the slot next
-    sharers: int = 0  # holders beyond the first, for work that was detached from it
+    sharers: int = 0  # holders beyond the first: detached work that shares this permit
     met_refusal: bool = False  # a call that it made ended in a refusal, or used up its retries
     outcome: Outcome = Outcome.SERVED  # the holder may change this before the release
 
@@ -68,10 +66,10 @@ class Ticket(Waiter):
 
     route: Route | None = None  # where it waits; None once it has left
     resumes: Permit | None = None  # work that has begun and needs its slot back
-    firm: bool = False  # it resumes, and waits for a slot however long that takes
-    brief: bool = False  # its tier was being shed when it came
+    firm: bool = False  # resuming work that never passes the limit, however long it has to wait
+    brief: bool = False  # it came while its tier was being shed, so it may wait only for `Lane.brief`
     cleared: bool = False  # it was parked, and may now be offered again
-    gone: bool = False  # its caller has hung up, but it is kept
+    gone: bool = False  # its caller has hung up, but it stays in the queue
     size: int = 0  # the bytes of its body that wait with it
     answer: Permit | Refusal | None = None
     wake: Callable[[], None] | None = None  # for whoever waits; the core never calls it
@@ -116,13 +114,13 @@ class Route:
         self.fastest = took if gap < 0 else self.fastest + gap * SMOOTHING
 
     def last_start(self, request: Request) -> float:
-        """When it is too late for a waiter: even a fast request would then miss its deadline."""
+        """The latest time at which the request can start and, if it is fast, still meet its deadline."""
         fastest = self.least if self.fastest == inf else self.fastest
         return request.deadline - (0 if request.detached or fastest == inf else fastest)
 
 
 class Lane:
-    """Who has room, who goes next and how long each may wait."""
+    """A limit and its queue. Decides who has room, who goes next and how long each may wait."""
 
     __slots__ = (
         "__weakref__",
@@ -153,12 +151,12 @@ class Lane:
         self.running = [0] * len(Criticality)
         self.rate = 0.0  # the requests that it can serve in a second; 0 until known
         self.delay = self.crowded_delay = 0.0  # the longest that an unproven limit holds a request back
-        self.lesser_delay = 0.0  # the same for a request while work of a higher tier is running
+        self.lesser_delay = 0.0  # the longest such delay while work of a higher tier is running
         self.waiting_since = 0.0  # when its queue was last empty
-        self.stuck = 0  # of those in flight: left behind by later requests, and added to the limit
+        self.stuck = 0  # requests in flight that later ones overtook long ago; the limit is raised by as many
         self.refused = 0  # for lack of room
         self.bottleneck: QueueSeen | None = None  # what its admitted requests are seen to wait for
-        self.by_looks = False  # looks account for all of their waiting
+        self.by_looks = False  # looks at stacks, and not `PoolWaits`, measure how long admitted work waits
         self.queue: Queue[Ticket] = Queue()
         self.waits = WaitPolicy(max_wait)
         self.headroom = Headroom()
@@ -174,7 +172,11 @@ class Lane:
         self.waits.service_time = seconds
 
     def note_release(self, tier: int, held: float, crowd: int) -> None:
-        """`crowd` were in flight when it began. Beyond the present limit, they only made it look long."""
+        """Learn from a request that held a slot for `held` seconds, and began with `crowd` in flight.
+
+        A crowd beyond the present limit made it slow. With 40 in flight and a limit of 10, the headroom
+        counts a quarter of `held`.
+        """
         waits = self.waits
         if self.limit.basis is Basis.FIXED:  # under a learned limit, the learner knows better
             known = waits.service_time
@@ -185,18 +187,18 @@ class Lane:
 
     @property
     def patience(self) -> float:
-        """A wait that nobody minds."""
+        """Seconds of waiting that callers are assumed not to mind."""
         return self.waits.max_wait or max(1.0, 2 * self.service_time)
 
     @property
     def brief(self) -> float:
-        """How long a shed tier's waiter is kept: time enough for a slot or two to free up."""
+        """Seconds that a newcomer of a shed tier may wait: time enough for a slot or two to free up."""
         if not self.service_time:
             return BRIEF
         if self.name == EVENT_LOOP:
             return self.service_time
         turn = self.service_time / self.limit.value
-        # Past the knee an empty slot idles little, so callers of quick work get their refusal quickly.
+        # A learned limit is past the knee, so an empty slot wastes little, and quick work is refused sooner.
         hurried = self.limit.basis is _PROVEN and self.service_time < 4 * BRIEF
         return min(self.service_time, max(BRIEF, 2 * turn), 2 * BRIEF if hurried else inf)
 
@@ -222,7 +224,7 @@ class Lane:
         return waits.service_time * ((self.in_flight if self.in_flight < limit else limit) + waiting) / limit
 
     def shuts_out(self, request: Request, now: float) -> bool:
-        """A quick test, for a full lane, that spares most of a flood the work of a whole decision."""
+        """Whether a full lane can refuse this request at once. If not, the full decision follows."""
         waits, tier = self.waits, request.criticality
         if request.firm:
             return False
@@ -235,6 +237,7 @@ class Lane:
         return self.queue.ahead_of(request) >= self._prospects and not self.owes(request, now)
 
     def owes(self, request: Request, now: float) -> bool:
+        """Whether the request's tenant is below its fair share, and so may queue while its tier is shed."""
         return self.queue.owes(request, self.limit.value, now)
 
     def lends_to(self, request: Request) -> bool:
@@ -264,12 +267,14 @@ class Lane:
         )
 
     def free_slots(self, tier: int, now: float) -> int:
+        """How many more requests of this tier may start now. The result may be negative."""
         limit, shed_below = self.limit, self.waits.shed_below
         if tier + 1 < shed_below and 2 * self.in_flight >= limit.value:
-            return 0  # better work than this is being refused
+            return 0  # a higher tier is being shed too
         free = limit.value - self.in_flight
         if limit.basis is _PROVEN and limit.ceiling is None and tier >= shed_below:
-            # A learned limit is only this process's share, and others may be spending theirs on lesser work.
+            # A higher tier may pass a learned limit. That limit is only this process's share of the
+            # bottleneck, and other processes may be spending theirs on lower tiers.
             lesser_refused = shed_below and now - self.waits.last_loss[shed_below - 1] < self.waits.memory
             free += limit.value + 2 if lesser_refused else sum(self.running[:tier])
         if free > 0 and (tier < shed_below or (self.queue.size and limit.basis is _PROVEN)):
@@ -297,7 +302,10 @@ class Lane:
         return bool(self.queue.size) and (self.in_flight > 0 or now - self.waiting_since > BRIEF)
 
     def due(self, ticket: Ticket) -> float:
-        """When this waiter's time is up. Under an unproven limit it then runs, and is otherwise refused."""
+        """When this waiter's time is up. It then runs if it is resuming or the limit is unproven.
+
+        Any other waiter is refused at that time.
+        """
         since, waits = ticket.since, self.waits
         if self.limit.basis is _UNPROVEN and self.in_flight < HARD_CAP:
             if ticket.gone:  # nobody minds how long it waits, so it need not add to a pile
@@ -315,7 +323,7 @@ class Lane:
         if ticket.request.firm:
             return ticket.route.last_start(ticket.request)
         wait = min(self.brief, waits.bound) if ticket.brief else waits.longest_wait(ticket)
-        wait = min(wait, 0.9 * (ticket.request.deadline - since))  # a refusal is of use only if it is heard
+        wait = min(wait, 0.9 * (ticket.request.deadline - since))  # refuse while the caller still listens
         return min(since + wait, ticket.route.last_start(ticket.request))
 
     def observe(self, now: float) -> None:

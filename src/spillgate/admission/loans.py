@@ -1,7 +1,8 @@
-"""Inner work that finds its lane full runs in the slot of the work around it, which is waiting for it.
+"""Lends a request's slot to its inner work, when that work finds the lane full.
 
-Otherwise it could wait for its own parent. A slot is lent to one child at a time. Further children queue as
-usual, and take whichever comes first: a slot of their own, or the loan.
+The parent waits for its child, so a child that queued for the parent's slot would deadlock. A slot is lent to
+one child at a time. Further children queue as usual, and take whichever comes first: a slot of their own, or
+the loan.
 """
 
 from collections import deque
@@ -28,7 +29,7 @@ def end_loan(scheduler: Scheduler, loan: Permit, now: float) -> None:
     parent, loan.lender, loan.route = loan.lender, None, None
     assert parent is not None
     parent.loan, loan.loan = loan.loan, None
-    if parent.loan is not None:  # its own child runs on
+    if parent.loan is not None:  # the child had lent the slot on, so the grandchild now borrows it
         parent.loan.lender = parent
     while parent.waiting_children and parent.loan is None:
         if (ticket := parent.waiting_children.popleft()).route is not None:

@@ -18,7 +18,7 @@ class Metering:
         return accounting is not None and accounting.over_quota(request, False, now)
 
     def charge(self, permit: Permit, resource: str, amount: float, now: float, counted: bool = False) -> None:
-        """`counted` says that our client read the amount in an answer, and not that the handler gave it."""
+        """Bill the tenant. `counted` says that the amount comes from our client, not the handler."""
         if (accounting := self._scheduler.accounting) is not None:
             if resource in TOKENS and permit.reservation is not None:
                 amount = permit.reservation.not_yet_billed(resource, amount, counted)
@@ -37,7 +37,7 @@ class Metering:
         )
 
     def reserve(self, permit: Permit, resource: str, amount: float, now: float) -> Refusal | None:
-        """Set an estimate aside. Like admission, it passes while anything is left."""
+        """Reserve an estimated cost from the tenant's quota. Refuses only if nothing at all is left."""
         scheduler, tenant = self._scheduler, permit.request.tenant
         if scheduler.accounting is None or permit.reservation is None or permit.route is None:
             return None
@@ -48,7 +48,11 @@ class Metering:
         return None
 
     def identify(self, permit: Permit, tenant: str | None, waited: float, now: float) -> Refusal | bool:
-        """Make running work a tenant's. False if it should ask again soon, as that rests on a guess."""
+        """Assign running work to a tenant. Returns True if it may go on, or a refusal for quota.
+
+        False means "ask again soon": the tenant has work running whose cost is not yet known, and which may
+        use up the quota. `waited` is the seconds that the caller has been asking.
+        """
         scheduler, accounting, route = self._scheduler, self._scheduler.accounting, permit.route
         named_already = permit.request.tenant == tenant and not permit.request.paid
         if accounting is None or route is None or permit.lender is not None or named_already:

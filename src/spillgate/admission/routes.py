@@ -1,4 +1,4 @@
-"""Finds a request's route by the names of its lane and route. However many names there are, it is bounded."""
+"""Finds a route by its lane's name and its own. The table stays bounded, however many names it sees."""
 
 from collections.abc import Callable
 
@@ -53,6 +53,7 @@ class RouteTable:
                 self._rehouse(name, self._groups[name])
 
     def _rehouse(self, name: str, group: Lane | Learner) -> None:
+        """Move a lane's routes to `group`, when its limit changes from fixed to learned or back."""
         for route in self.routes.values():
             if route.lane.name == name and isinstance(group, Lane):
                 route.watch = None

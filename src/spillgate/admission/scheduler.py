@@ -26,7 +26,7 @@ from spillgate.terms import Reason, Refusal
 
 OVERLOAD, QUOTA = Reason.OVERLOAD, Reason.QUOTA
 EXPIRED = Refusal(Reason.EXPIRED)
-UNSURE_HINT = 1.0  # seconds, for a tenant that has something left unless its running work proves dear
+UNSURE_HINT = 1.0  # seconds of retry hint, when quota is left but running work may yet use it up
 
 
 def longest_wait_for_price(lane: Lane) -> float:
@@ -37,13 +37,13 @@ class Scheduler:
     def __init__(self, policy: Policy, chance: Callable[[], float]) -> None:
         self.max_queue = policy.max_queue
         self.tally = Tally(policy.shadow)
-        self.recorder: Recorder | None = None  # until something observes
+        self.recorder: Recorder | None = None  # None until something observes the gate
         self.route_of: Callable[[str, str], Route]
         self.outbox: list[Ticket | Event | LookWanted] = []  # for the driver; the tickets are answered
-        self.held_back_until = -inf  # parked requests were let go just before this
-        self.paused_until = -inf  # backlogs wait, so that the event loop can catch up,
-        self.paused: dict[Lane, None] = {}  # in these lanes
-        self.accounting: Accounting | None = None  # until a tenant is named
+        self.held_back_until = -inf  # until then, empty slots are due to a busy event loop, not to low demand
+        self.paused_until = -inf  # until then backlogs do not start, so that the event loop can catch up
+        self.paused: dict[Lane, None] = {}  # the lanes whose backlogs wait for that pause to end
+        self.accounting: Accounting | None = None  # None until there are tenants
         self.enforcing = not (policy.shadow or policy.off)
         self._chance = chance
         self.forget_waiters()
@@ -51,7 +51,7 @@ class Scheduler:
     def forget_waiters(self) -> None:
         self.queued_bytes = 0
         self.quota_room = Route("", Lane(QUOTAS, Limit(1), None))
-        self.lines: QuotaLines[Ticket] = QuotaLines()  # the same waiters
+        self.lines: QuotaLines[Ticket] = QuotaLines()  # the waiters of `quota_room`, by tenant and route
         self.outbox.clear()
         if self.accounting is not None:
             self.accounting.forget_running()
@@ -72,6 +72,7 @@ class Scheduler:
         return self._contend(request, route, now)
 
     def _contend(self, request: Request, route: Route, now: float) -> Permit | Ticket | Refusal:
+        """Decide on a newcomer to a lane that is full, has waiters or is shedding."""
         lane = route.lane
         tier = request.criticality
         if lane.limit.ceiling is not None:
@@ -95,6 +96,7 @@ class Scheduler:
         return self.enqueue(request, route, now, owed or request.follow_up or bool(shed and won))
 
     def enqueue(self, request: Request, route: Route, now: float, favoured: bool) -> Ticket | Refusal:
+        """Queue the request, or refuse it. A `favoured` one is not held to the brief wait of a shed tier."""
         lane = route.lane
         if request.firm:
             self.add(waiter := Ticket(request, now), route)
@@ -136,6 +138,7 @@ class Scheduler:
             lane.waits.repay(ticket.request.criticality, 1)  # no newcomer wanted this slot
 
     def review_backlog(self, lane: Lane, now: float) -> None:
+        """Expire the lowest rank's oldest waiter if it is due, and start or stop shedding if need be."""
         if lane.queue.size:
             self.expire(lane.queue.worst()[0], now)
         if lane.queue.size and lane.limit.basis is not Basis.UNPROVEN:
@@ -147,7 +150,7 @@ class Scheduler:
             self.credit_slack(lane, now)
 
     def _shed(self, lane: Lane, tier: int, now: float) -> None:
-        """The tier's backlog is kept for a while, as the overload may yet prove short."""
+        """Start shedding `tier`. Its waiters are set aside and not refused, as the overload may be short."""
         for ticket in lane.queue.tickets():
             if ticket.patient and ticket.request.criticality <= tier:
                 lane.waits.leave(ticket, True)
@@ -162,9 +165,9 @@ class Scheduler:
                 self.outbox.append(ticket)
 
     def credit_slack(self, lane: Lane, now: float) -> None:
-        """Call before the slots of a lane that sheds change hands."""
+        """Count idle slots towards the end of shedding. Call before a shedding lane's slots change hands."""
         if now < self.held_back_until and lane.name != EVENT_LOOP:
-            lane.waits.reviewed = now  # its slots stood empty for want of the loop, not of requests
+            lane.waits.reviewed = now  # a busy event loop kept the slots empty, so they earn no credit
         lane.credit_slack(now)
 
     def grant(
@@ -243,7 +246,11 @@ class Scheduler:
             self.answer(ticket, self.grant(ticket.request, route, now, now - ticket.since), now)
 
     def hold_for_quota(self, ticket: Ticket, lane: Lane, now: float) -> None:
-        """Its tenant has nothing left, or may prove to have nothing. It is refused, or waits in line."""
+        """Refuse a request whose tenant is, or may prove to be, out of quota, or put it in the quota room.
+
+        A firm request waits until its deadline. Others wait only to learn what the tenant's running work
+        costs.
+        """
         assert self.accounting is not None
         request, room = ticket.request, self.quota_room
         has_place = ticket.route is room or room.lane.queue.size < self.max_queue
@@ -258,13 +265,16 @@ class Scheduler:
             self.lines.add(ticket)
 
     def review_quota(self, ticket: Ticket, now: float) -> None:
-        """For a waiter in the quota room. Whichever of a line asks, its first go first."""
+        """Move the waiters of this ticket's quota line back to their lane, oldest first, while quota lasts.
+
+        If the ticket itself is still in the quota room, it waits on or is refused.
+        """
         route = self.route_of(ticket.request.lane, ticket.request.route)
         while (first := self.lines.first(ticket.request)) and not self._is_over_quota(first.request, now):
             self.remove(first, True, now)
             self.add(first, route)
             self.dispatch(route.lane, now)
-            self.outbox.append(self.lines.first(ticket.request) or first)  # the new first looks more often
+            self.outbox.append(self.lines.first(ticket.request) or first)  # wake it: the first polls faster
         if ticket.route is self.quota_room:
             self.hold_for_quota(ticket, route.lane, now)
 

@@ -19,7 +19,7 @@ from spillgate.terms import Reason
 class _Backlog:
     updated: float
     size: float = 0.0  # requests, with those that would be running
-    excused: int = 0  # in flight, but would not be
+    excused: int = 0  # requests in flight that enforcing would have refused
     shedding: bool = False
 
 

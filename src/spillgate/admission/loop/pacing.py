@@ -8,9 +8,10 @@ are parked. Parking is cheap, so the loop soon reads all that is waiting, and th
 queue, in order of worth. Each time the loop catches up, a batch of parked requests is started: all of them
 if that is quick, or else a few milliseconds' worth.
 
-The loop is caught up after a few turns with no arrival. uvloop accepts one connection a turn, so a backlog
-of connections shows as a steady trickle. A turn with several arrivals, or a long one with none, is no
-trickle and counts as caught up too; but a trickle can hide among others, so now and then it does not.
+A *drain* is the time that the loop spends reading between two batches. A full drain ends after a few turns
+with no arrival. uvloop accepts one connection a turn, so a backlog of connections shows as a *trickle* of one
+or two arrivals a turn. A turn with several arrivals, or a long one with none, is no trickle and ends a drain
+early. But a trickle can hide among other arrivals, so a full drain is still required every 0.1 to 4 s.
 
 A busy background task makes every turn long, and may keep the loop from ever falling quiet. So a drain is
 bounded in time, and batches are sized by what the requests themselves cost.
@@ -25,11 +26,11 @@ LEAST_TRUST, MOST_TRUST = 0.1, 4.0  # seconds between full drains
 TRICKLE = 20  # turns of a drain that bring a request or two, and so show a backlog of connections
 BACKLOG_MEMORY = 1.0  # seconds for which such a backlog is expected again
 CALM_SLICE = 0.04  # seconds of starting requests at once, before looking for a backlog
-BATCH = 0.012  # seconds of work started at a time while there is one
-LONG_DRAIN = 0.04  # seconds, after which one quiet turn will do
-LONGEST_DRAIN = 0.16  # a loop that has not caught up by then must get some work done all the same
+BATCH = 0.012  # seconds of work started at a time while there is a backlog
+LONG_DRAIN = 0.04  # seconds, after which a drain ends on any turn that is not part of a trickle
+LONGEST_DRAIN = 0.16  # seconds, after which any drain ends, so that some work gets done
 CHEAP = 0.0004  # seconds: parking a request that costs less would nearly double its cost
-GROWTH = 4  # of a batch over the last: the requests in it may cost more than those did
+GROWTH = 4  # times the last batch's size that the next may be; its requests may prove to cost more
 SMOOTHING = 0.25
 
 
@@ -59,12 +60,12 @@ class Pacing:
         return self.watching and now - self._caught_up > CALM_SLICE
 
     def is_lone(self, now: float) -> bool:
-        """Call for an arrival at a quiet loop. Quick work that comes so seldom cannot keep it busy."""
+        """Whether an arrival at a quiet loop comes so long after the last that quick work cannot pile up."""
         gap, self._last_at_quiet = now - self._last_at_quiet, now
         return gap > LONG_TURN
 
     def must_park(self, now: float, parked: int) -> bool:
-        """Call for each arrival."""
+        """Count an arrival, and return whether to park it. Call for each arrival."""
         self._arrivals += 1
         if not self.watching:
             self.watching = True

@@ -12,7 +12,7 @@ from spillgate.admission.request import EVENT_LOOP, Request
 from spillgate.admission.scheduler import OVERLOAD, Scheduler
 from spillgate.terms import Refusal
 
-DEAR = 0.002  # seconds of the loop: beside parked requests that cost this much, quick ones need not wait
+DEAR = 0.002  # seconds of loop time: while parked requests cost more than this, quick routes skip parking
 
 
 class Parking:
@@ -36,7 +36,7 @@ class Parking:
         return scheduler.enqueue(request, self._route, now, request.follow_up or lane.owes(request, now))
 
     def pause_backlogs(self, now: float) -> None:
-        """A lane's backlog would keep the loop busy, and so hide the callers that it has not accepted yet."""
+        """Stop starting the lanes' waiters, which would keep the loop too busy to accept new connections."""
         self._scheduler.paused_until = self._scheduler.held_back_until = now + LONGEST_DRAIN
 
     def resume_backlogs(self, now: float) -> None:
@@ -62,14 +62,14 @@ class Parking:
         lane.observe(now)
         cleared = 0
         while cleared < count and lane.queue.size:
-            # Those that may wait only briefly are few, and all get a turn if the oldest go first.
+            # Brief waiters (newcomers of a shed tier) are few, and all get a turn if the oldest go first.
             ticket = oldest if (oldest := lane.queue.best()[0]).brief else lane.next_up(now)
             if not scheduler.expire(ticket, now):
                 self.let_go(ticket, now)
                 if scheduler.accounting is not None:
                     scheduler.accounting.charge_loop(lane, ticket.request, cost, now)
                 cleared += 1
-        # While these run the loop is busy, so an empty queue is no slack.
+        # The loop is busy while these run, so that time must not count as spare capacity.
         lane.waits.reviewed = now + cleared * cost
         return cleared
 

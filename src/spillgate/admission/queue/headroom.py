@@ -2,7 +2,8 @@
 
 Going first in the queue is enough for an upper tier while slots turn over quickly. When the lower tier's
 work is long, it would collect every slot that the upper tier lets go of for a moment. So the upper tier's
-recent use is set aside, to the degree that waiting for a lower tier's slot would try its patience.
+recent use is kept free: all of it if lower work takes longer by the lane's `patience` or more, and half of it
+if by half as much.
 """
 
 from math import exp, inf, sqrt
@@ -11,9 +12,9 @@ from spillgate.terms import Criticality
 
 SPARE = 0.1  # of the limit: kept from sheddable work even when no critical work has been seen
 LEFT_OVER = 1 / 4  # of what an upper tier does not use now, the least that stays open to lower ones
-LONG = 1.0  # seconds: work that holds a slot for less leaves that much less spare
+LONG = 1.0  # seconds: SPARE shrinks for shorter work, so a tier whose work takes 0.1 s leaves a tenth of it
 SMOOTHING = 1 / 16
-MEMORY = 10  # in the longest time that a tier holds a slot: how long a peak of use is remembered
+MEMORY = 10  # how long a peak of use is remembered, in multiples of the longest hold (at least 1 s)
 
 
 class Headroom:
@@ -38,6 +39,7 @@ class Headroom:
         return self._peak[tier] * exp((self._seen[tier] - now) / (MEMORY * max(1.0, *self._hold)))
 
     def slots(self, tier: int, limit: int, running: list[int], patience: float, now: float) -> int:
+        """How many slots `tier` must leave free for the tiers above it."""
         hold = self._hold[tier] or inf
         kept = max(SPARE * limit, 1) * min(1.0, hold / LONG) if tier < Criticality.CRITICAL else 0.0
         for upper in range(tier + 1, len(Criticality)):

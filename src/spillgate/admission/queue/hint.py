@@ -4,8 +4,8 @@ from math import sqrt
 
 from spillgate.terms import Criticality
 
-SHORTEST = 0.25
-LONGEST = 60.0  # some clients ignore a longer Retry-After
+SHORTEST = 0.25  # seconds: the least backlog that a hint is based on
+LONGEST = 60.0  # seconds; some clients ignore a longer Retry-After
 JITTER = 1.0  # the hint is spread evenly from 1 to 1 + JITTER times its base
 
 TIER_FACTOR = (4.0, 2.0, 1.0, 0.5)  # from SHEDDABLE up
@@ -22,5 +22,5 @@ def retry_hint(tier: Criticality, backlog: float, lasted: float, chance: float) 
 
 
 def quota_hint(recovery: float, chance: float) -> float:
-    """Never sooner than the quota recovers, however long that is."""
+    """Seconds to wait: the `recovery` time of the quota, however long that is, plus jitter."""
     return recovery + chance * max(recovery / 10, 0.05)

@@ -1,18 +1,20 @@
 """Picks who is refused in a tier by luck, so that the calls of one job share a fate.
 
-All calls of a job have the same luck, in every process. A request wins if its luck is among the best of
-recent arrivals, in as large a share of them as the lane has been serving. Winners wait patiently; a small
-standing queue of them keeps the slots from going to losers. The share leans gently against that queue: a
-brisk correction would move the line between one sibling and the next.
+All calls of a job have the same luck, in every process. If the lane finished 64 of the tier's requests during
+its last 256 arrivals, a newcomer wins when its luck is among the best 64 of those. Winners may queue while
+their tier is shed, and a short queue of them keeps freed slots from going to losers.
+
+The number of winners falls when that queue is long, and rises when it is short. It moves gently, or the
+cut-off would shift between two calls of one job.
 """
 
 from bisect import bisect_left, insort
 from collections import deque
 from math import exp
 
-WINDOW = 256  # arrivals
-STANDING = 0.3  # of the limit: the queue to aim for
-LEAN = 0.3  # how far the share moves, for a limit's worth of backlog
+WINDOW = 256  # recent arrivals that a newcomer's luck is ranked among
+STANDING = 0.3  # the length to aim for in the queue of winners, as a share of the limit
+LEAN = 0.3  # a backlog that is one limit too long multiplies the number of winners by exp(-LEAN)
 
 
 class Lottery:
@@ -24,7 +26,10 @@ class Lottery:
         self._sorted: list[float] = []
 
     def draw(self, luck: float, backlog: int, limit: int, now: float) -> bool:
-        """`luck` is from 0, the best, to 1. `backlog` is the work in flight, and the winners that wait."""
+        """Whether this arrival wins. `luck` is from 0, the best, to 1.
+
+        `backlog` counts the requests in flight and the winners that wait.
+        """
         self.last_arrival = now
         self._arrivals.append((luck, self.released))
         insort(self._sorted, luck)

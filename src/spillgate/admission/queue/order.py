@@ -13,7 +13,11 @@ RESUMED = RANKS_IN_TIER * len(Criticality)
 
 
 def rank(ticket: Waiter) -> int:
-    """Higher goes first: begun work, then by tier; follow-ups, first attempts, retries, the set aside."""
+    """A waiter's rank; higher goes first. Work that has begun leads, and then tiers from the top.
+
+    Within a tier, follow-ups go first, and first attempts before retries. Last come the waiters that were set
+    aside when the tier was shed.
+    """
     if ticket.begun:
         return RESUMED
     return RANKS_IN_TIER * ticket.request.criticality if ticket.set_aside else _worth(ticket.request)
@@ -69,11 +73,11 @@ class Queue(Generic[W]):
         return count
 
     def owes(self, request: Request, limit: int, now: float) -> bool:
-        """Whether this newcomer's tenant is so far below its share that it should wait patiently."""
+        """Whether this newcomer's tenant is below its share. Never, in a queue that knows no tenants."""
         return False
 
     def holds(self, request: Request) -> int:
-        """The slots and places that this newcomer's tenant has."""
+        """How many permits and tickets this newcomer's tenant has. Only `FairQueue` counts them."""
         return 0
 
     def victim_for(self, newcomer: W, newest_first: bool) -> W | None:

@@ -15,16 +15,16 @@ from math import inf, sqrt
 from spillgate.admission.request import Waiter
 from spillgate.terms import Criticality
 
-BOUND = 4.0  # seconds of work in the queue, or two service times, when nothing is known of the callers
-TENTATIVE = 4  # times that, under a limit that nothing has borne out yet
-LONGEST_BURST = 1.2  # seconds, or one service time: growth that ends sooner is a burst, whatever its size
+BOUND = 4.0  # seconds of queued work past which a growing backlog is shed, by default (see `bound`)
+TENTATIVE = 4  # multiplies the bound while the limit is tentative, and may be too low
+LONGEST_BURST = 1.2  # seconds (one service time, if longer): growth that ends sooner is only a burst
 CROWD = 50  # waiters that chance alone can gather in front of a small, healthy service
-FEW = 10  # waiters, beyond one for each slot: as many who give up, or gather after an overload, show another
-LONGEST_WAIT = 300.0  # seconds, or a thousand service times
-DEBT = 2  # refusals that idle slots must make up for, beyond one for each slot
-ECHO = 3  # refusals, for each request that used to arrive
-LOUD_ECHO = 10  # the same from the second time on: more than callers' retries come to
-ECHO_WINDOW = 8  # bounds: how long an echo is listened for, and the longest that a backlog is set aside
+FEW = 10  # a margin for chance, in requests: under a limit of 30, over 40 giving up show an overload
+LONGEST_WAIT = 300.0  # seconds that a waiter may stay in a backlog (1,000 service times, if longer)
+DEBT = 2  # added to the limit, gives the refusals that idle slots must make up for before shedding stops
+ECHO = 3  # refusals at this multiple of the earlier arrival rate show a closed loop (see `Echo`)
+LOUD_ECHO = 10  # replaces ECHO after the first echo; ordinary retries do not multiply arrivals so much
+ECHO_WINDOW = 8  # in multiples of the bound: how long to listen for an echo, and to keep set-aside waiters
 SMOOTHING = 1 / 16
 
 
@@ -52,7 +52,7 @@ class Growth:
         self.since = self._high_at = now
         self._half = self._next_half = now, size  # a moment in the earlier half of the growth
         self.growing = True
-        self._events = 0  # since it was last at its highest
+        self._events = 0  # changes of size since the backlog was last at its highest
 
     def backdate(self, size: int, since: float) -> None:
         if since < self.since:
@@ -64,12 +64,16 @@ class Growth:
 
     @property
     def steady(self) -> bool:
-        """Whether it has lately grown a third as fast as on the whole, unlike a burst with a tail."""
+        """Whether recent growth is at least a third as fast as overall growth. A burst's tail is slower."""
         (then, size), now = self._half, self._high_at
         return self._high > size and 3 * (self._high - size) * (now - self.since) >= self.gain * (now - then)
 
     def note(self, size: int, memory: float, now: float) -> None:
-        """It has stopped when it is further short of half its former growth than chance explains."""
+        """Record the backlog's size, and update `growing`.
+
+        Growth has stopped when the size falls short, by more than chance explains, of where half the former
+        rate would have taken it. Growth that resumes after over `memory` seconds is measured afresh.
+        """
         self._events += size != self._size
         self._size, self._low = size, min(size, self._low)
         if now - self.since > 1.5 * (self._next_half[0] - self.since):
@@ -88,20 +92,21 @@ class Growth:
 
 
 class Echo:
-    """Notices that refusals have multiplied the arrivals, as they do in a closed loop.
+    """Detects an *echo*: refused callers that come straight back, and so multiply the arrivals.
 
-    Such callers stop arriving once they all wait, so their backlog can be kept. Refused, they never would.
+    Such callers are a closed loop: each sends its next request when the last is answered. Queueing them stops
+    the arrivals, and refusing them does not.
     """
 
     def __init__(self, began: float, rate: float, period: float) -> None:
-        """It is heard when refusals come faster than `rate`, over a `period`."""
+        """An echo is more than `rate` refusals a second, over `period` seconds."""
         self.began = self._since = began
         self._period = period
         self._enough = rate * period + FEW
         self._refused = 0
 
     def heard(self, now: float) -> bool:
-        """Call for each refusal."""
+        """Count one refusal, and return whether the refusals now amount to an echo."""
         if now - self._since > self._period:
             self._since, self._refused = now, 0
         self._refused += 1
@@ -124,10 +129,11 @@ class WaitPolicy:
         self._last_join = -inf
         self._echo: Echo | None = None  # while shedding is new
         self._echoes = 0  # times that refused callers came straight back, and were queued again
+        # The backlog's waiters; the requests that it lost unserved; and the callers that gave up on it.
         self.waiting = self._lost = self._gave_up = 0
         self.inside_since = inf  # when a backlog began to grow inside the service, before there was a limit
         self._bearable = 0.0  # how long the backlog's last caller to hang up had waited
-        self._haste = 1 / BOUND  # the mean of one over the wait that recent callers said they could bear
+        self._haste = 1 / BOUND  # a moving mean of 1 / the wait that callers' deadlines allow
 
     @property
     def bound(self) -> float:
@@ -136,12 +142,12 @@ class WaitPolicy:
 
     @property
     def _answer_time(self) -> float:
-        """How long callers expect to hear nothing."""
+        """Seconds that callers expect to wait before an answer begins."""
         return min(self.service_time, max(BOUND / 2, 2 * self.first_piece) if self.first_piece else inf)
 
     @property
     def memory(self) -> float:
-        """How long after an overload a new one counts as the same."""
+        """Seconds after an overload within which a new one counts as the same."""
         return max(1.0, 10 * self.service_time)
 
     @property
@@ -182,7 +188,10 @@ class WaitPolicy:
             self._growth.note(in_flight + self.waiting + self._lost, self.bound, now)
 
     def note_giving_up(self, waiter: Waiter, oldest: Waiter, now: float) -> None:
-        """A hasty caller among patient ones says nothing about the queue, and must not harden it for them."""
+        """Count a waiter that gave up, if it waited nearly as long as the oldest, and not just a moment.
+
+        One hasty caller says nothing about the queue, and must not get the others refused.
+        """
         waited = now - waiter.since
         if waiter.patient and waited > 0.8 * (now - oldest.since) and waited > self._answer_time / 2:
             self._gave_up += 1
@@ -201,13 +210,15 @@ class WaitPolicy:
         return (request.deadline - waiter.since) * 0.9 - 3 * self.service_time
 
     def newest_first(self, oldest: Waiter, in_flight: int, rate: float, now: float) -> bool:
+        """Whether to serve the newest waiter next, because the oldest one's caller may soon be gone."""
         if oldest.request.criticality < self.shed_below or oldest.set_aside:
             return True
         if now - self.last_loss[oldest.request.criticality] < self.memory:
             return True
         bearable = max(self._answer_time, self._bearable / 2, self._stated(oldest))
         waited, backlog = now - oldest.since, in_flight + self.waiting + self._lost
-        # Had it been served in order it would be done by now, and passing it over has gained nothing.
+        # The oldest is starved if a whole backlog has been served ahead of it, and the backlog is hardly
+        # longer than when it came. Passing it over then gains nothing.
         starved = waited * rate > backlog and backlog < oldest.found * 1.1 + sqrt(oldest.found)
         return 0 < bearable < waited and self._growth.growing and not starved
 
@@ -240,7 +251,7 @@ class WaitPolicy:
         return tier if beyond_chance and backlog > bound * rate else None
 
     def shed(self, tier: int, limit: int, rate: float, now: float) -> None:
-        """Call once that tier's waiters have left the backlog."""
+        """Start refusing `tier` and those below it. Call once their waiters have left the backlog."""
         lasted = now - self._growth.since
         if now - max(self.last_loss) > self.memory and self._gave_up <= FEW + limit:
             arrivals = self._growth.gain / max(lasted, 1e-9) + rate
@@ -269,18 +280,25 @@ class WaitPolicy:
             self._echo = None
 
     def _most_debt(self, limit: int) -> float:
-        """A few slots stand idle by chance even in a flood. Quick work can afford to wait for more proof."""
+        """The most refusals that idle slots must make up for before shedding stops.
+
+        A few slots stand idle by chance even in a flood. Quick work repays fast, so it may owe more.
+        """
         quick = limit / (2 * self.service_time or inf)  # without `min` and `max`, as each refusal comes here
         quick = quick if quick < FEW + DEBT else FEW + DEBT
         return quick if quick > limit + DEBT else limit + DEBT
 
     def repay(self, tier: int, slack: float) -> None:
-        """`slack` is how many more requests of the highest shed tier could have been served lately."""
+        """Pay off refusals with idle capacity, and stop shedding each tier whose debt is paid.
+
+        `slack` is how many more requests of the highest shed tier could have been served lately.
+        """
         self._debt[tier] -= slack
         while self.shed_below and self._debt[self.shed_below - 1] <= 0:
             self.shed_below -= 1
             self._debt[self.shed_below] = 0.0
 
     def forgive(self) -> None:
+        """Stop shedding at once, and forget the recent refusals."""
         self.shed_below, self._debt = 0, [0.0] * len(Criticality)
         self.last_loss = [-inf] * len(Criticality)

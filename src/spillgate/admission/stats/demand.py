@@ -5,8 +5,8 @@ of each route takes, and the shares are remembered for when the overload has pas
 offered rate times those shares, for the fullest bottleneck. A fixed limit gives the shares without any
 overload.
 
-Workers that share a bottleneck get uneven parts of it, so their own ratios differ widely. That of the whole
-service is all that they are offered over all that they can serve.
+Workers that share a bottleneck get uneven parts of it, so their own ratios differ widely. The whole
+service's ratio is the sum of what they are offered, over the sum of what they can serve.
 """
 
 from collections import defaultdict
@@ -29,7 +29,8 @@ class Flow:
     finished: int = 0
     offered_rate: float = 0.0
     finished_rate: float = 0.0
-    share: float | None = None  # of a second of capacity, that one request takes
+    # Seconds of the whole bottleneck that one request takes: 0.005 at 200 a second.
+    share: float | None = None
     bottleneck: object = None
 
 
@@ -38,12 +39,12 @@ class Load(NamedTuple):
 
     route: str
     offered: float
-    capacity: float  # in the present mix; what it has finished, while that is all that is known
+    capacity: float  # at the present mix of routes; until that is known, the rate of finished requests
     bottleneck: int | None  # the same for routes that share one; None while the capacity is unknown
 
 
 def overall_ratio(processes: Sequence[Sequence[Load]]) -> float | None:
-    """For the fullest bottleneck that any of them knows."""
+    """Demand over capacity across all processes, at the fullest bottleneck; None if none is known."""
     offered: defaultdict[str, float] = defaultdict(float)
     capacity: defaultdict[str, float] = defaultdict(float)
     bottlenecks: defaultdict[tuple[int, int], list[str]] = defaultdict(list)
@@ -118,7 +119,10 @@ class Demand:
 
 
 def _fullness(flows: list[Flow]) -> float:
-    """What has been finished was within capacity, however low that was once measured."""
+    """Demand over capacity for the flows of one bottleneck.
+
+    If more was finished than the shares allow, capacity was measured too low, and they are scaled down first.
+    """
     used = sum(flow.finished_rate * (flow.share or 0) for flow in flows)
     for flow in flows if used > 1 else ():
         flow.share = (flow.share or 0) / used

@@ -18,6 +18,7 @@ class EarlyRetries:
         self._due: OrderedDict[tuple[object, ...], list[float]] = OrderedDict()
 
     def refused(self, request: Request, due: float, now: float) -> None:
+        """Remember that the next attempt of this request should not come before `due`."""
         key = request.route, request.tenant, request.job, request.attempt + 1
         hints = self._due.get(key)
         if hints is None:

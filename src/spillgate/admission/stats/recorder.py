@@ -16,10 +16,10 @@ from spillgate.admission.stats.usage import Usage
 from spillgate.terms import SERVED, Criticality, Outcome, Reason, Refusal
 
 INTERVAL = 1.0  # seconds between moments
-HISTORY = 180  # moments
-GOOD, LATE = "good", "late"  # what being served divides into
+HISTORY = 180  # moments that are kept
+GOOD, LATE = "good", "late"  # outcomes of served work: in time, or after its caller's deadline or hang-up
 STOPPED = "stopped"  # a stream that its caller left after its first piece, which is no loss
-MOST_ROUTES = 50  # that refusals are counted by
+MOST_ROUTES = 50  # routes whose refusals are counted by name; the rest count as OTHER_ROUTES
 
 _FOR_ROOM = (Reason.OVERLOAD, Reason.STALE)
 
@@ -52,7 +52,7 @@ class LaneRecord:
 
 
 class Moment(NamedTuple):
-    """Rates are a second's, since the moment before."""
+    """One sample of the history. Rates are per second, since the sample before."""
 
     at: float
     offered: float
@@ -69,7 +69,7 @@ class Recorder:
             each: defaultdict(LaneRecord) for each in (False, True)
         }
         self.lanes = self._by_mode[shadow]
-        self.refused_by_route: Counter[tuple[bool, str, Reason]] = Counter()  # first: in shadow mode
+        self.refused_by_route: Counter[tuple[bool, str, Reason]] = Counter()  # by shadow mode, route, reason
         self._named: dict[str, str] = {}
         self.demand = Demand()
         self.usage = Usage()
@@ -155,7 +155,10 @@ class Recorder:
                 record.latency.add(now - (permit.started if permit.arrived is None else permit.arrived))
 
     def served_on_passes(self, route: Route, done: list[tuple[Request, float, float]]) -> None:
-        """Each comes with its start and its end. Most are one shared object, and are counted together."""
+        """Count requests that ran on a calm route's passes, given as (request, start, end).
+
+        Most share one `Request` object, and those are counted in bulk.
+        """
         usual, record = done[0][0], self.lanes[route.lane.name]
         plain = usual.deadline == inf and usual.attempt == 1
         times = [ended - started for request, started, ended in done if plain and request is usual]

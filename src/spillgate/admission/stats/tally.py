@@ -1,4 +1,4 @@
-"""Counts of the gate's decisions, and the spells of shedding that they fall into."""
+"""Counts of the gate's decisions, and of *spells*: runs of refusals with no long pause between them."""
 
 from collections import Counter
 from math import inf
@@ -9,10 +9,10 @@ from spillgate.terms import Criticality, Reason
 
 _EXPIRED = Reason.EXPIRED
 JUST_NOW = 0.25  # seconds
-QUIET = 5.0  # seconds without a refusal that end a spell, or 30 service times
+QUIET = 5.0  # seconds without a refusal that end a spell (30 service times, if longer)
 QUIET_SERVICE_TIMES = 30
 SUMMARY = 30.0  # seconds between summaries of a spell
-NAMED, MOST_NAMES = 3, 512
+NAMED, MOST_NAMES = 3, 512  # names in a ranking; pairs of route and tenant that are counted at most
 
 
 class Tally:

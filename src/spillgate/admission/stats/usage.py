@@ -7,12 +7,12 @@ from spillgate.admission.request import Request
 from spillgate.terms import Criticality
 
 MEMORY = 10.0  # seconds
-MOST = 256
+MOST = 256  # pairs of tier and tenant; at this many, the less busy half is forgotten
 
 
 @dataclass(slots=True)
 class Use:
-    """Each is a sum that fades over MEMORY."""
+    """Sums that decay exponentially, with a time constant of MEMORY."""
 
     offered: float = 0.0
     refused: float = 0.0

@@ -1,4 +1,4 @@
-"""Charges permits to their tenants. It is opened by the first request that names one."""
+"""Charges permits to their tenants. It is created once there are plans, or a request names a tenant."""
 
 from collections.abc import Iterable, Mapping
 from math import inf
@@ -15,11 +15,11 @@ from spillgate.admission.tenancy.quotas import Quotas
 from spillgate.terms import SERVED
 
 SPARED = 0.3  # of a limit with no queue: what is kept for tenants below their share, while they need it
-LONGEST_GAP = 0.5  # seconds between two looks at a flood
+LONGEST_GAP = 0.5  # seconds of waiting that one look may refund for a request that has only just begun
 
 
 def _is_metered(request: Request) -> bool:
-    """A tenant may always finish what it has paid for, and learn what became of it."""
+    """Whether quotas apply. Polls and `paid` work are exempt, so a tenant can finish what it has begun."""
     return request.lane != READS and not request.paid
 
 
@@ -71,7 +71,7 @@ class Accounting:
             self.open_reservation(permit, now)
 
     def open_reservation(self, permit: Permit, now: float) -> None:
-        """It stays open while the work is out of its slot."""
+        """Reserve the work's likely cost. The reservation stays open while the work is out of its slot."""
         request = permit.request
         needs_one = (permit.reservation is None or permit.reservation.closed) and _is_metered(request)
         if needs_one and (bucket_set := self.quotas.bucket_set_of(request.tenant, now)) is not None:
@@ -86,7 +86,7 @@ class Accounting:
 
     def unseat(self, permit: Permit, route: Route, ended: bool, now: float) -> None:
         account, bucket_set, permit.account, permit.bucket_set = permit.account, permit.bucket_set, None, None
-        if account is not None:  # it stays that of the lane in which it began, should its route have moved
+        if account is not None:  # of the lane in which the work began, even if its route has moved since
             place, permit.place, held = permit.place, None, now - permit.started
             served = ended and permit.outcome is SERVED
             waited = (
@@ -98,7 +98,10 @@ class Accounting:
             self.quotas.stop(bucket_set, now)
 
     def refund_waiting(self, permits: Iterable[Permit], now: float) -> None:
-        """A look has found these waiting. Each stands for all the waiting since the look before."""
+        """Refund the tenants of permits that a look found waiting, since waiting is not use.
+
+        Each permit is taken to have waited since the previous look.
+        """
         elapsed, self._looked = now - self._looked, now
         for permit in permits:
             if permit.route is not None and permit.route.lane.by_looks and permit.account is not None:
@@ -116,7 +119,11 @@ class Accounting:
         queue.ledger.charge(queue.account_of(request, now), seconds, now)
 
     def must_yield(self, request: Request, lane: Lane, now: float) -> bool:
-        """With no queue to reorder, the only way to be fair is to keep the last slots from those ahead."""
+        """Whether to refuse this request, to keep a lane's last free slots for tenants below their share.
+
+        This is for a lane with no queue, which cannot be fair by reordering. It applies only if such a tenant
+        has lately found the lane full.
+        """
         queue, free = self.queue_of(lane, now), lane.limit.value - lane.in_flight
         if free > max(1, SPARED * lane.limit.value) or not lane.in_flight:
             return False

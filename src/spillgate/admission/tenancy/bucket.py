@@ -1,11 +1,12 @@
-"""One tenant's rate_limit of one resource: a token bucket that may go into debt.
+"""One tenant's quota of one resource: a token bucket that may go into debt.
 
 What work costs is known only afterwards, so a request is admitted while anything is left, and the debt is
-repaid before the next. Meanwhile each running request has its likely cost set aside, or all that arrive
-before the first bill would pass.
+repaid before the next. Meanwhile each running request has its likely cost reserved. Otherwise all that
+arrive before the first bill would pass.
 
-In a fleet the true balance is in a shared store. A process reports what it used and how much it was asked
-for, and takes a part of the balance and of the rate in proportion to the asking.
+In a fleet the true balance is in a shared store. A process reports what it used and how many requests it
+got. If it gets a quarter of the tenant's requests, it takes a quarter of the rate, and at least a quarter of
+the balance.
 """
 
 from math import exp, inf
@@ -14,9 +15,9 @@ from typing import NamedTuple
 from spillgate.admission.tenancy.plans import RateLimit
 from spillgate.admission.tenancy.prices import GUESS, SMOOTHING
 
-EXCHANGE = 0.5  # seconds between a fleet's exchanges
+EXCHANGE = 0.5  # seconds between exchanges with the fleet's store
 LAZY = 5.0  # seconds for which slight use may go unreported
-SLIGHT = 0.1  # of the burst
+SLIGHT = 0.1  # of the burst: unreported use below this is slight
 DEMAND_MEMORY = 3.0  # seconds
 
 
@@ -56,13 +57,13 @@ class TokenBucket:
 
     def __init__(self, rate_limit: RateLimit, share: float, most_room: float, now: float) -> None:
         self.rate_limit = rate_limit
-        self.drain = 0  # used a second: for slot-seconds, the slots held
-        self.asked = 0  # since the last report
+        self.drain = 0  # units used a second: the slots held, for slot-seconds, and otherwise 0
+        self.asked = 0  # requests since the last report
         self.unpriced: dict[str, int] | None = None  # by route: running work whose cost is not known at all
         self.held = 0.0  # slot-seconds that running work has yet to drain
         self.most_room = most_room
-        self.outage = False  # of the fleet's store
-        self._share, self._room = share, min(share, most_room)  # its part of the rate, and of the burst
+        self.outage = False  # the fleet's store cannot be reached
+        self._share, self._room = share, min(share, most_room)  # this process's part of rate and burst
         self._tokens = rate_limit.burst * self._room
         self._updated = now
         self._billed = self._expected = self._unreported = self._demand = 0.0
@@ -109,7 +110,10 @@ class TokenBucket:
         return count > 0 and count * GUESS * self.rate_limit.burst >= self.left(now)
 
     def likely_cost(self, usual: float) -> float:
-        """Of work that costs `usual` over all tenants. This tenant's may have been dearer or cheaper."""
+        """This tenant's expected cost for work that costs `usual` on average over all tenants.
+
+        If its bills have been twice the usual, the result is twice `usual`.
+        """
         return usual * self._billed / self._expected if self._expected else usual
 
     def learn_cost(self, billed: float, usual: float) -> None:
@@ -118,7 +122,7 @@ class TokenBucket:
             self._expected += (usual - self._expected) * SMOOTHING
 
     def report(self, tenant: str, resource: str, now: float) -> UsageReport | None:
-        """None when there is too little news for now."""
+        """The use to report to the fleet's store, or None if there is too little to report yet."""
         self.advance(now)
         pressing = (
             self._room < 1 or abs(self._unreported) >= SLIGHT * self.rate_limit.burst or self._tokens <= 0
@@ -131,7 +135,7 @@ class TokenBucket:
         return report
 
     def take_back(self, report: UsageReport) -> None:
-        """The report did not arrive."""
+        """Count a report's use as unreported again, because it did not reach the store."""
         self._unreported += report.used
 
     @property
@@ -139,6 +143,7 @@ class TokenBucket:
         return bool(self.asked or self._unreported or self.drain)
 
     def settle(self, statement: FleetBalance, now: float) -> None:
+        """Set this process's share and tokens from the store's answer to a report."""
         self.advance(now)
         self._share = min(1.0, max(0.001, self._demand) / max(0.001, statement.demand))
         # With plenty left, any process may spend it: a small share must not refuse a tenant within its quota.
@@ -149,7 +154,7 @@ class TokenBucket:
         self._fleet_balance = statement.balance
 
     def lapse(self, now: float, share: float = 1.0) -> None:
-        """A share that has long gone unused says nothing."""
+        """Fall back to `share` if the last report is so old that the store's answer is out of date."""
         if now - self._reported_at > 2 * LAZY and self._fleet_balance is not None:
             rested = self._fleet_balance + self.rate_limit.rate * (now - self._reported_at) - self._unreported
             self._share, self._room = share, min(share, self.most_room)
@@ -157,6 +162,6 @@ class TokenBucket:
             self._updated, self._fleet_balance = now, None
 
     def cut_off(self, equal_share: float, now: float) -> None:
-        """Nothing will spread its debt now."""
+        """Go on without the fleet's store, which can no longer spread this process's debt over the fleet."""
         self.lapse(now, equal_share)
         self._fleet_balance, self.outage = None, True

@@ -1,7 +1,8 @@
 """A queue in which, within a tier, the tenant that has used least goes first.
 
-Each tenant has a line of its own in each tier, and a heap orders the lines. A standing only rises between
-releases, so the heap is corrected lazily, when a stale entry reaches its top.
+Each tenant has a line of its own in each tier, and a heap orders the lines by *standing*: the tenant's use
+of the lane, divided by its weight. A standing only rises between releases, so the heap is corrected lazily,
+when a stale entry reaches its top.
 """
 
 from collections.abc import Callable
@@ -14,8 +15,12 @@ from spillgate.admission.queue.order import RANKS_IN_TIER, RESUMED, Queue, W
 from spillgate.admission.request import Request
 from spillgate.admission.tenancy.ledger import Account, Ledger
 
-QUIET = 4  # waiters beyond one for each slot, of a tenant that is owed; and the votes that make one loud
-MANY = 64  # waiters of a tier, past which no tenant counts on a line of its own; and those that may be owed
+# A tenant below its share may have this many waiters beyond the limit. It is also the lead in votes at which
+# one tenant counts as sending the most requests.
+QUIET = 4
+# From this many waiters in a tier, `ahead_of` counts those of all tenants, and not just the newcomer's. It
+# also caps the favoured waiters beyond the limit, the lead in votes, and spare heap entries.
+MANY = 64
 
 
 class _Line(Queue[W]):
@@ -63,7 +68,7 @@ class FairQueue(Queue[W]):
         self._last: Account | None = None
 
     def account_of(self, request: Request, now: float) -> Account:
-        """One decision asks for the same account several times."""
+        """The account of the request's tenant. The last one is cached, as a decision asks several times."""
         last = self._last
         if last is None or now > self.now or last.key[1] != request.tenant:
             self.now = now = max(now, self.now)
@@ -137,11 +142,13 @@ class FairQueue(Queue[W]):
         return above + (line.ahead_of(request) if line else 0)
 
     def owes(self, request: Request, limit: int, now: float) -> bool:
+        """Whether this newcomer's tenant is below its share, and has few enough waiters to add another."""
         if self.favoured >= MANY + limit:
             return False
         account = self.account_of(request, now)
         waiting = account.holds - account.running
-        # Where slots are few, or the flood is new, its tenant has not used much yet. But it sends the most.
+        # Where slots are few or a flood is new, the flooding tenant has not used much yet. So also track
+        # which tenant sends the most requests, and treat the others as below their share.
         self._lead = min(MANY, self._lead + 1) if request.tenant == self._loudest else self._lead - 1
         if self._lead < 0:
             self._loudest, self._lead = request.tenant, 0

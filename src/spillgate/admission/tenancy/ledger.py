@@ -1,7 +1,8 @@
 """What each tenant has used of one lane, in slot-seconds divided by its weight.
 
-Running work is charged as it runs. Nobody falls further behind the leader than a bounded credit, so idling
-buys little, and a tenant at that bound needs no record: forgetting it changes nothing.
+Running work is charged as it runs. The *leader* is the tenant that has used most. No account falls more than
+a bounded *credit* below the leader's, so idling earns little. A new account starts at that bound, so an idle
+one that has reached it can be forgotten.
 """
 
 from __future__ import annotations
@@ -11,9 +12,9 @@ from math import inf
 from spillgate.admission.tenancy.lru import LruTable
 from spillgate.admission.tenancy.pool_waits import PoolWaits
 
-CREDIT = 16.0  # in the longest recent holds of a slot, and one more for each slot in use
-FADING = 0.995  # of the longest hold, with each release
-HORIZON = 2.0  # in the same
+CREDIT = 16.0  # the credit, in multiples of the longest recent hold of a slot; each slot in use adds one
+FADING = 0.995  # each release multiplies the remembered longest hold by this
+HORIZON = 2.0  # how far ahead a standing counts running work, in multiples of the longest recent hold
 
 
 class Account:
@@ -29,7 +30,10 @@ class Account:
         self.updated = now
 
     def standing(self, now: float) -> float:
-        """Lower goes first. Running work counts for some time ahead, which keeps the mix of work steady."""
+        """The tenant's place in the fair order; lower goes first.
+
+        It is the use so far, plus `horizon` seconds for each running request, which keeps the mix steady.
+        """
         return self.used + self.running * (now - self.updated + self.ledger.horizon) / self.weight
 
 
@@ -40,9 +44,9 @@ class Ledger:
     def __init__(self, accounts: Accounts) -> None:
         self.horizon = 0.001
         self.pool = PoolWaits()
-        self._accounts = accounts  # shared by all lanes, so that the bound is one
+        self._accounts = accounts  # shared by all lanes, so that one bound covers them all
         self._leader: Account | None = None
-        self._top: Account | None = None  # in standing, as the leader is in use
+        self._top: Account | None = None  # the highest standing seen; `_leader` has the highest `used`
         self._longest = 0.0
         self._running = 0
 
@@ -65,12 +69,12 @@ class Ledger:
             each.updated = now
         if account.used >= leader.used:
             self._leader = account
-        else:  # running work counts ahead in a standing, which may hold a busy tenant this much further back
+        else:  # standings count running work in advance, so a busy tenant may lag by `held_back` more
             held_back = self._running * self.horizon / account.weight if account.holds else 0.0
             account.used = max(account.used, leader.used - self._credit - held_back)
 
     def is_behind(self, account: Account, now: float) -> bool:
-        """Whether it has plainly had less than its share."""
+        """Whether the tenant is clearly below its share: over one long hold behind the top standing."""
         standing = account.standing(now)
         top = -inf if self._top is None else self._top.standing(now)
         if standing > top:
@@ -91,7 +95,7 @@ class Ledger:
         self.hold(account, 1)
 
     def stop(self, account: Account, held: float, delay: float, now: float) -> None:
-        """`delay` is the part of the hold that it spent waiting."""
+        """End a hold of `held` seconds. `delay` of them were spent waiting, and are not charged."""
         self._update(account, now)
         account.used -= delay / account.weight
         account.running -= 1

@@ -22,12 +22,14 @@ class LruTable(Generic[K, V]):
         return value
 
     def rest(self, key: K, value: V) -> None:
+        """Store an entry as idle, so that it may be forgotten."""
         self._busy.pop(key, None)
         self._idle[key] = value
         if len(self._idle) > MOST_IDLE:
             self._idle.popitem(last=False)
 
     def pin(self, key: K, value: V) -> None:
+        """Store an entry as busy, so that it is kept."""
         self._idle.pop(key, None)
         self._busy[key] = value
 

@@ -13,7 +13,7 @@ TOKENS = ("tokens", "input_tokens", "output_tokens")  # which our clients count 
 
 
 class RateLimit(NamedTuple):
-    rate: float  # a second
+    rate: float  # units a second
     burst: float
 
 
@@ -29,7 +29,7 @@ PLAIN = Plan()
 
 
 def plan_of(plans: Mapping[str, Plan], tenant: str | None) -> Plan:
-    """By its own name; else by its group, as "pro:acme" is by "pro:*"; else the default."""
+    """The plan under the tenant's name, else its group's ("pro:*" for "pro:acme"), else the default."""
     if not plans:
         return PLAIN
     name = tenant or ANONYMOUS

@@ -1,12 +1,13 @@
-"""Tells how long admitted work waited inside the service, which is no use by its tenant.
+"""Estimates how long admitted work waited inside the service, so that its tenant is not charged for that.
 
 A learned limit lies past the knee, so some admitted requests wait for a pool. That wait is the same for cheap
 and costly requests, and charging it would cost a cheap tenant most of its share.
 
-How requests end gives the pool away. If it serves first come, first served, then when a request ends, all
-that it overtook were at work beside it, and so were those that ended just before. The most that are seen at
-work together are the pool's size, and the oldest requests fill it. Where all run at once and slow each other
-down, any may overtake all others, and none counts as waiting.
+The order in which requests end shows the pool's size. Suppose that the pool serves first come, first served,
+and the fifth oldest request ends. Then the four older ones were in the pool with it, as were any that ended
+just before, so the size is at least five. The oldest requests, up to that size, count as at work, and the
+rest as waiting. Where all run at once and slow each other down, any may end first, and none counts as
+waiting.
 """
 
 from bisect import bisect_left
@@ -14,7 +15,9 @@ from collections import deque
 from itertools import count
 from math import inf
 
-RISE, FALL = 0.05, 0.001  # the size settles where one release in fifty shows more, as order is never exact
+# The size estimate's steps up and down. It settles where one release in fifty suggests a larger pool, since
+# the order is never exact.
+RISE, FALL = 0.05, 0.001
 BYPASS = 0.1  # of the mean hold: what ends sooner, as a cache hit does, may never have entered the pool
 SMOOTHING = 1 / 64
 
@@ -23,7 +26,7 @@ class PoolWaits:
     def __init__(self) -> None:
         self._numbers = count()
         self._order: list[int] = []
-        self._at_work: dict[int, float] = {}  # since when; always the first of the order
+        self._at_work: dict[int, float] = {}  # when each of the oldest requests is taken to have begun work
         self._size, self._hold = 1.0, 0.0
         self._least = inf
         self._wait = 0.0  # of the last request that ended
@@ -35,7 +38,10 @@ class PoolWaits:
         return number
 
     def leave(self, number: int, held: float, served: bool, least: float, now: float) -> float:
-        """How much of its hold it waited, as far as that is known. `least` is its route's lowest latency."""
+        """Seconds of `held` that the request is estimated to have waited.
+
+        `number` is what `enter` returned, and `least` is the lowest latency of the request's route.
+        """
         place = bisect_left(self._order, number)
         self._hold += (held - self._hold) * (SMOOTHING if self._hold else 1)
         if served and held >= BYPASS * self._hold:
@@ -50,7 +56,7 @@ class PoolWaits:
         return self._wait
 
     def _ended_together(self, least: float, now: float) -> int:
-        """Requests that end closer together than any can run were at work together."""
+        """How many requests, with this one, ended so close together that they must have run side by side."""
         self._least = min(self._least, least)
         self._ends.append(now)
         while self._ends[0] < now - 0.9 * self._least:

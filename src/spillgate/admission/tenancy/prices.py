@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 from spillgate.admission.request import Request, Waiter
 
 SMOOTHING = 1 / 8
-GUESS = 1 / 4  # of a burst
+GUESS = 1 / 4  # of the burst: the assumed cost of a request whose route has no usual cost yet
 FREE = 4  # answers that cost nothing, after which a route is taken to be free
 MOST_PRICES = 8192
 
@@ -27,17 +27,22 @@ def next_look_at_price(waited: float) -> float:
 
 @dataclass(slots=True, eq=False)
 class Reservation:
-    """One piece of work's dealings with its tenant's quotas, by resource."""
+    """What one piece of work has reserved from its tenant's quotas, and been billed, by resource."""
 
     route: str
     reserved: dict[str, float] = field(default_factory=dict)  # set aside, and not billed yet
     billed: dict[str, float] = field(default_factory=dict)
     unpriced: set[str] = field(default_factory=set)  # where the route had no usual cost
     closed: bool = True
-    tokens: dict[str, list[float]] | None = None  # the sums that the handler has charged, and we have counted
+    # By resource: [charged by the handler, counted by our client].
+    tokens: dict[str, list[float]] | None = None
 
     def not_yet_billed(self, resource: str, amount: float, counted: bool) -> float:
-        """A handler may charge the very tokens that our client counted, so only the larger sum is billed."""
+        """Add `amount` to the handler's or our client's sum, and return how much more to bill.
+
+        Both may report the same tokens, so only the larger sum is billed: 100 counted and then 120 charged
+        bill 100 and then 20.
+        """
         self.tokens = self.tokens or {}
         sums = self.tokens.setdefault(resource, [0.0, 0.0])
         before = max(sums)
@@ -85,6 +90,6 @@ class QuotaLines(Generic[W]):
             del self._lines[_key(waiter.request)]
 
     def first(self, request: Request) -> W | None:
-        """Of the line that this request is in, or would join."""
+        """The oldest waiter of the line that this request is in, or would join."""
         line = self._lines.get(_key(request)) if self._lines else None
         return line[0] if line else None

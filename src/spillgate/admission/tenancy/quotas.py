@@ -1,4 +1,4 @@
-"""Every tenant's buckets, and the news of them that a fleet exchanges."""
+"""Every tenant's token buckets, and the reports of their use that a fleet exchanges."""
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,8 @@ from spillgate.admission.tenancy.prices import Prices, Reservation
 
 
 class BucketSet:
+    """One tenant's buckets, one for each resource that its plan limits."""
+
     __slots__ = ("buckets", "plan", "running", "tenant")
 
     def __init__(self, tenant: str) -> None:
@@ -30,11 +32,9 @@ class Quotas:
         self.processes = 1.0  # in the fleet, as last heard
         self.most_room = 1.0  # of a burst: what this process may spend before the others hear of it
         self._prices = Prices()
-        self.news: OrderedDict[str, BucketSet] = OrderedDict()
+        self.news: OrderedDict[str, BucketSet] = OrderedDict()  # tenants that may have use to report
         self._bucket_sets: LruTable[str, BucketSet] = LruTable()
-        self._last = (
-            _NOBODY  # that was looked up, since one decision asks for the same bucket_set several times
-        )
+        self._last = _NOBODY  # the last lookup, cached because one decision repeats it several times
 
     def bucket_set_of(self, tenant: str | None, now: float) -> BucketSet | None:
         plans, last_tenant, bucket_set = self._last
@@ -59,7 +59,7 @@ class Quotas:
         return bucket_set
 
     def _follow(self, bucket_set: BucketSet, plan: Plan, now: float) -> None:
-        """A change of plan keeps what is owed."""
+        """Give the tenant the buckets of `plan`. A resource that stays limited keeps its balance or debt."""
         old, bucket_set.plan, bucket_set.buckets = bucket_set.buckets, plan, {}
         for resource, rate_limit in plan.quotas.items():
             share = 1 / self.processes if self.cut_off else 1.0
@@ -108,7 +108,7 @@ class Quotas:
     def bill(
         self, tenant: str | None, resource: str, amount: float, reservation: Reservation | None, now: float
     ) -> None:
-        """What was set aside for the work is used up first."""
+        """Spend `amount` of the tenant's quota, drawing first on what the work has reserved."""
         if (bucket := self._bucket(tenant, resource, now)) is None:
             return
         bucket.spend(amount, now)
@@ -123,7 +123,7 @@ class Quotas:
     def reserve(
         self, tenant: str | None, resource: str, amount: float, reservation: Reservation, now: float
     ) -> None:
-        """The work's own estimate of what it has yet to use replaces ours."""
+        """Replace the reserved amount with `amount`, the work's own estimate of what it has yet to use."""
         if (bucket := self._bucket(tenant, resource, now)) is not None and not reservation.closed:
             _stop_guessing(bucket, resource, reservation)
             _set_aside(bucket, resource, reservation, amount, now)
@@ -146,14 +146,15 @@ class Quotas:
             self._bucket_sets.rest(bucket_set.tenant, bucket_set)
 
     def refund(self, bucket_set: BucketSet, seconds: float, now: float) -> None:
-        """Its work has spent this much of its time in a slot waiting."""
+        """Give back slot-seconds that the tenant's work spent waiting while it held a slot."""
         if bucket := bucket_set.buckets.get(SLOT_SECONDS):
             bucket.spend(-seconds, now)
 
     def open_reservation(self, bucket_set: BucketSet, reservation: Reservation, now: float) -> None:
         reservation.closed = False
         for resource, bucket in bucket_set.buckets.items():
-            # The rate pays for as many slots as they run.
+            # Requests are billed on admission. Slot-seconds need no reserve while the refill keeps up: a rate
+            # of 5 pays for 5 running requests.
             if resource == REQUESTS or (resource == SLOT_SECONDS and bucket.drain <= bucket.rate_limit.rate):
                 continue
             if (usual := self._prices.usual(reservation.route, resource)) is not None:
@@ -163,7 +164,7 @@ class Quotas:
                 bucket.count_unpriced(reservation.route, 1)
 
     def note_subscribed(self, tenant: str | None, reservation: Reservation, now: float) -> None:
-        """It holds no slot from now on, and its bill may never come, so nobody should wait for that."""
+        """The work has become a subscription: it holds no slot, and others must not wait for its bill."""
         bucket_set = self.bucket_set_of(tenant, now)
         for resource, bucket in bucket_set.buckets.items() if bucket_set else ():
             _stop_guessing(bucket, resource, reservation)
@@ -173,7 +174,7 @@ class Quotas:
     def close_reservation(
         self, tenant: str | None, reservation: Reservation, served: bool, held: float, now: float
     ) -> None:
-        """`held` is for how long it had a slot."""
+        """Free what is still reserved, and learn the route's cost. The work had a slot for `held` seconds."""
         bucket_set, reservation.closed = self.bucket_set_of(tenant, now), True
         for resource, bucket in bucket_set.buckets.items() if bucket_set else ():
             _stop_guessing(bucket, resource, reservation)
@@ -187,7 +188,7 @@ class Quotas:
         self._last = _NOBODY
 
     def collect(self, count: int, now: float) -> list[tuple[TokenBucket, UsageReport]]:
-        """The reports that are due from the next `count` bucket_sets with news."""
+        """The reports that are due from the next `count` tenants in `news`."""
         reports, self._last = [], _NOBODY
         for _ in range(min(count, len(self.news))):
             name, bucket_set = self.news.popitem(last=False)
