@@ -70,7 +70,7 @@ class World:
     def wait(self, seconds):
         self.now += seconds
         for ticket in list(self.waiting):
-            if ticket.route is not None and self.gate.next_look(ticket, self.now) <= self.now:
+            if ticket.route is not None and self.gate.next_check(ticket, self.now) <= self.now:
                 self.gate.expire(ticket, self.now)
         self.gate.tick(self.now)
 
@@ -112,7 +112,7 @@ class World:
         assert sum(lane.in_flight for lane in self.gate.lanes()) == len(self.running)
         assert sum(lane.queue.size for lane in lanes) == len(self.waiting)
         assert all(min(lane.running) >= 0 and lane.limit.value >= 1 for lane in lanes)
-        assert all(isfinite(self.gate.next_look(ticket, self.now)) for ticket in self.waiting)
+        assert all(isfinite(self.gate.next_check(ticket, self.now)) for ticket in self.waiting)
         assert sum(self.gate.tally.admitted) == self.admitted
         if self.policy.shadow:
             assert not self.waiting and not self.refused

@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import time
 
 import pytest
 from aiohttp import ClientPayloadError
@@ -135,6 +136,17 @@ async def test_a_trusted_deadline_arrives_less_its_wait_and_a_rule_sets_the_tier
     assert (await first).status == 200 and service.seen[0].headers["spillgate-criticality"] == "sheddable"
     seen = {name: service.seen[1].headers[name] for name in CLAIMS}
     assert seen == CLAIMS | {"spillgate-timeout-ms": "8000", "spillgate-task-timeout-ms": "58000"}
+
+
+@pytest.mark.parametrize("name", ["spillgate-timeout-ms", "spillgate-task-timeout-ms"])
+@networked
+async def test_the_time_spent_in_a_proxy_further_out_is_taken_off_once(net, name):
+    net.serve(9000, service := Service())
+    await net.proxy(9000, http={"trust": True})
+
+    await net.call(headers={name: "600000", "x-request-start": f"{time.time() - 2:.3f}"})
+
+    assert int(service.seen[0].headers[name]) < 598_002 and "x-request-start" not in service.seen[0].headers
 
 
 @networked

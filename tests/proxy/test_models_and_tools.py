@@ -35,6 +35,7 @@ async def test_each_model_is_a_route_also_after_a_long_prompt(net):
 
     await chat(net, prompt='Say "model": "other"')
     assert len((await chat(net, "large", "a" * 2_000_000)).body) > 2_000_000
+    await chat(net, "large", [{"input": {"model": "nested"}}, "a" * 200_000])
     await chat(net, "huge", "a" * 9_000_000)
 
     assert routes_of(shedder) == {"completions small", "completions large", "POST " + CHAT}
@@ -83,10 +84,13 @@ async def test_reported_tokens_are_charged_to_the_tenant(net, way):
     assert answers[2].json()["error"]["code"] == "quota"
 
 
+@pytest.mark.parametrize(
+    "ending", [b'{"choices":[{"finish_reason":"stop"}]}', b'{"type":"content_block_stop"}']
+)
 @networked
-async def test_a_caller_that_leaves_at_the_last_token_still_pays(net):
+async def test_a_caller_that_leaves_at_the_last_token_still_pays(net, ending):
     async def streams(scope, receive, send):
-        last = b'data: {"choices":[{"delta":{"content":"Hi"},"finish_reason":"stop"}]}\n\n'
+        last = b"data: %s\n\n" % ending
         await answer(send, 200, last, {"content-type": "text/event-stream"}, more=True)
         await asyncio.sleep(0.5)
         usage = b"data: %s\n\n" % json.dumps({"usage": USAGE}).encode()

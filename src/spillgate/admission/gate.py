@@ -1,7 +1,7 @@
 """The one entrance to the admission core: offer a request, release its permit.
 
 A call may answer other waiters, or raise events. Those are left in `outbox` for the driver to deliver.
-The driver also calls `expire` for each ticket, at `next_look`.
+The driver also calls `expire` for each ticket, at `next_check`.
 """
 
 from collections.abc import Callable
@@ -24,7 +24,7 @@ from spillgate.admission.scheduler import OVERLOAD, Scheduler
 from spillgate.admission.shadow import Shadow
 from spillgate.admission.stats.recorder import Recorder
 from spillgate.admission.tenancy.accounting import Accounting
-from spillgate.admission.tenancy.prices import next_look_at_price
+from spillgate.admission.tenancy.prices import next_price_check
 from spillgate.terms import SERVED, Outcome, Reason, Refusal
 
 # The pressure, from 0 to 1, at which each tier is refused, from SHEDDABLE up.
@@ -274,13 +274,13 @@ class Gate:
         route = self._routes.get((request.lane, request.route))
         return route is not None and route.watch is not None and route.watch.quick
 
-    def next_look(self, ticket: Ticket, now: float) -> float:
+    def next_check(self, ticket: Ticket, now: float) -> float:
         """When to call `expire`: when the ticket is due, or sooner, as its lane may begin to shed."""
         assert ticket.route is not None
         lane = ticket.route.lane
         if ticket.route is self._scheduler.quota_room:
             is_first = self._scheduler.lines.first(ticket.request) is ticket
-            return now + next_look_at_price(0.0 if is_first else now - ticket.since)
+            return now + next_price_check(0.0 if is_first else now - ticket.since)
         return min(lane.due(ticket), now + max(1.0, lane.service_time / 2))
 
     def expire(self, ticket: Ticket, now: float) -> None:

@@ -172,7 +172,8 @@ class Hop:
             upstream.url(self.raw_path, self.scope["query_string"]),
             upstream.headers(self.headers, claims),
         )
-        if self.answer_by != inf:  # the timeout passed on already allows for the request's age
+        if self._claims.received is not None and any("timeout" in name for name, _ in claims):
+            # The timeouts that are passed on already allow for the request's age.
             headers.popall("x-request-start", None)
         response = self._response = await self.ask(url, headers, body)
         self._heard_at, upstream.is_down = self._clock(), False

@@ -1,8 +1,10 @@
 """Calls to an OpenAI-compatible server. Each model is a route, and its tokens are charged to the tenant."""
 
+from contextlib import suppress
 from math import inf
 
 from aiohttp import ClientResponse
+from pydantic_core import from_json
 
 from spillgate.admission.request import OTHER_ROUTES
 from spillgate.proxy.body import EarlyRead
@@ -19,6 +21,7 @@ from spillgate.wire.models import UsageReader, error_body, says_finished
 from spillgate.wire.refusals import Headers, with_body
 from spillgate.wire.topics import topic_of
 
+LONGEST_NAME = 128  # characters of a model's name
 USAGE_LAG = 2.0  # seconds to keep reading for `usage`, when a caller leaves after the last token
 
 _ROUTE, _EARLY = "spillgate.model", "spillgate.early"  # keys in the scope
@@ -34,8 +37,8 @@ class ModelMiddleware(ShedMiddleware):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with EarlyRead(self._setup.budget) as early:
             # OpenAI's SDKs write the model after the messages.
-            body, _, receive = await early.peek(receive, topic_of)
-            model = topic_of(body)
+            body, whole, receive = await early.peek(receive, _model_in_start)
+            model = topic_of(body) if whole else _model_in_start(body)
             del body
             scope[_ROUTE], scope[_EARLY] = model and f"{scope['path'].rpartition('/')[2]} {model}", early
             await super().__call__(scope, receive, send)
@@ -52,6 +55,14 @@ class ModelMiddleware(ShedMiddleware):
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         await _ModelHop(self._setup, scope, receive, send, self._routes).run()
+
+
+def _model_in_start(start: bytes) -> str:
+    """Of a body that is cut short, whose only "model" so far may be in a tool's arguments."""
+    with suppress(ValueError, LookupError, TypeError):
+        if topic_of(start):
+            return str(from_json(start, allow_partial=True)["model"])[:LONGEST_NAME]
+    return ""
 
 
 class _ModelHop(Hop):

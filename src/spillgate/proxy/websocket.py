@@ -13,7 +13,7 @@ from spillgate.wire.forwarding import are_well_formed, end_to_end
 
 LARGEST_MESSAGE = 16 * 2**20  # bytes, as uvicorn allows callers by default
 LARGEST_DENIAL = 64 * 1024  # bytes of an answer that is no upgrade, past which its body is left out
-NORMAL, GOING_AWAY, BAD_GATEWAY = 1000, 1001, 1011  # close codes; few clients know 1014
+NORMAL, GOING_AWAY, INTERNAL_ERROR = 1000, 1001, 1011  # close codes; few clients know 1014
 NOT_SENT = (1005, 1006)  # these only report that a connection ended without a code
 
 
@@ -90,5 +90,5 @@ class WebSocketHop(Hop):
                 kind = "text" if message.type is WSMsgType.TEXT else "bytes"
                 await self.send({"type": "websocket.send", kind: message.data})
             said = message.type is WSMsgType.CLOSE
-            code, reason = (message.data or NORMAL, message.extra) if said else (BAD_GATEWAY, "")
+            code, reason = (message.data or NORMAL, message.extra) if said else (INTERNAL_ERROR, "")
             await self.send({"type": "websocket.close", "code": code, "reason": reason})

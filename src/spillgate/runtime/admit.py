@@ -38,11 +38,11 @@ class AdmitOptions:
 class Guard:
     """Admits work on entry and releases it on exit. Many tasks and threads may be inside one at once."""
 
-    __slots__ = ("_driver", "_entries", "_work")
+    __slots__ = ("_driver", "_entries", "_options")
 
     def __init__(self, driver: Driver, work: AdmitOptions) -> None:
         self._driver = driver
-        self._work = work
+        self._options = work
         # Open entries, keyed by the frame of their `with` statement. The task or thread would not do as a
         # key, since a generator may be resumed by another one.
         self._entries: dict[FrameType, list[tuple[object, Serving]]] = {}
@@ -77,7 +77,7 @@ class Guard:
         self._exit(sys._getframe(1), threading.get_ident(), error)
 
     def _request(self) -> Request:
-        work, outer, now = self._work, current(), self._driver.clock()
+        work, outer, now = self._options, current(), self._driver.clock()
         time_left = min(inf if left is None else left for left in (work.time_left, outer.time_left))
         parent = outer.permit_from(self._driver)
         # A background task's context has ended with the response, but its request still pays for it.
@@ -103,9 +103,9 @@ class Guard:
 
     def _offer(self, owner: object, request: Request) -> Permit | Ticket | Refusal | None:
         """The gate's answer. None if the shedder is off, or `owner` already holds a permit to run under."""
-        if self._driver.off or current().held_permit(self._driver, self._work.lane, owner):
+        if self._driver.off or current().held_permit(self._driver, self._options.lane, owner):
             return None
-        parent = current().parent_permit(self._driver, self._work.lane)
+        parent = current().parent_permit(self._driver, self._options.lane)
         # A framework may move a request's handler to another task or thread, so such work may use the
         # request's slot. Tasks started inside an `admit()` block are parallel work, and need their own.
         if parent is not None and not (parent.request.block and isinstance(owner, asyncio.Task)):
@@ -120,7 +120,7 @@ class Guard:
         outer, serving = current(), Serving(self._driver, answer, request)
         if answer is not None and request.paid and (parent := outer.permit_from(self._driver)):
             answer.reservation = parent.reservation
-        shared = None if answer else outer.held_permit(self._driver, self._work.lane, owner)
+        shared = None if answer else outer.held_permit(self._driver, self._options.lane, owner)
         serving.begin(owner, outer, shared)
         self._entries.setdefault(frame, []).append((owner, serving))
         return serving
@@ -140,7 +140,7 @@ class Guard:
     def __call__(self, function: F) -> F:
         """Guard each call of a function. Its name is the route, unless one was given."""
         name = getattr(function, "__qualname__", type(function).__qualname__)
-        work = self._work if self._work.route else replace(self._work, route=name)
+        work = self._options if self._options.route else replace(self._options, route=name)
         return decorate(function, "admit()", lambda: Guard(self._driver, work))
 
 

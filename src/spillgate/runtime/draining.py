@@ -56,14 +56,14 @@ def drain_on_sigterm(driver: Driver, delay: float, timeout: float) -> None:
     if threading.current_thread() is not threading.main_thread():  # as under a test client
         logger.warning("SIGTERM will not drain this app, as only the main thread can handle signals")
         return
-    servers = signal.getsignal(signal.SIGTERM)
+    servers_handler = signal.getsignal(signal.SIGTERM)
     tasks: list[asyncio.Task[None]] = []
     first_signal = inf
 
     def pass_on() -> None:
-        signal.signal(signal.SIGTERM, servers)
-        if callable(servers):
-            servers(signal.SIGTERM, None)
+        signal.signal(signal.SIGTERM, servers_handler)
+        if callable(servers_handler):
+            servers_handler(signal.SIGTERM, None)
         else:
             signal.raise_signal(signal.SIGTERM)
 
@@ -72,7 +72,7 @@ def drain_on_sigterm(driver: Driver, delay: float, timeout: float) -> None:
         # If a supervisor keeps the port open, closing our listener would leave callers hanging. Such a worker
         # goes on admitting, unless it runs tasks that outlive their requests.
         if driver.runs_tasks or not port_stays_open():
-            if not driver.runs_tasks and _stop_listening(getattr(servers, "__self__", None)):
+            if not driver.runs_tasks and _stop_listening(getattr(servers_handler, "__self__", None)):
                 await asyncio.sleep(2 * POLL)  # let in the requests that the server has already read
             driver.draining = True
         await until_idle(driver, timeout)

@@ -197,7 +197,7 @@ class Driver:
             now = self.clock()
             self.gate.expire(ticket, now)
             time_to_sleep = (
-                None if ticket.route is None else max(self.gate.next_look(ticket, now) - now, SHORTEST_SLEEP)
+                None if ticket.route is None else max(self.gate.next_check(ticket, now) - now, SHORTEST_SLEEP)
             )
         self._deliver()
         return time_to_sleep

@@ -48,7 +48,7 @@ class FleetSync:
     def _send(self, due: Sequence[tuple[TokenBucket, UsageReport]], now: float) -> bool:
         quotas, elapsed, self._counted = self._quotas, now - self._counted, now
         try:
-            statements, processes = self._store.exchange([report for _, report in due], elapsed)
+            balances, processes = self._store.exchange([report for _, report in due], elapsed)
         except Exception as error:
             if not quotas.cut_off:
                 logger.warning(
@@ -63,7 +63,7 @@ class FleetSync:
         if quotas.cut_off:
             logger.warning("the fleet's store is back")
         with self._lock:
-            quotas.settle([bucket for bucket, _ in due], statements, processes, self._clock())
+            quotas.settle([bucket for bucket, _ in due], balances, processes, self._clock())
         return True
 
     def _leave_to_parent(self) -> None:

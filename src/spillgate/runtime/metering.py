@@ -7,7 +7,7 @@ from math import inf
 from spillgate.admission.lane import Permit, Ticket
 from spillgate.admission.request import STALLED
 from spillgate.admission.tenancy.plans import plan_of
-from spillgate.admission.tenancy.prices import next_look_at_price
+from spillgate.admission.tenancy.prices import next_price_check
 from spillgate.config.checks import is_number, require
 from spillgate.config.tenants import bounded
 from spillgate.runtime.context import current, refused_midway
@@ -23,7 +23,7 @@ _typos: set[str] = set()
 
 def charge(**amounts: float) -> None:
     """Count what the request being served has used against its tenant's quotas: `charge(tokens=1200)`."""
-    for driver, permit, resource, amount in _dealings(amounts):
+    for driver, permit, resource, amount in _checked_amounts(amounts):
         driver.charge(permit, resource, amount)
 
 
@@ -32,7 +32,7 @@ def reserve(**amounts: float) -> None:
 
     It raises `Refused` if its tenant has nothing left.
     """
-    for driver, permit, resource, amount in _dealings(amounts):
+    for driver, permit, resource, amount in _checked_amounts(amounts):
         if (refusal := driver.reserve(permit, resource, amount)) is not None:
             raise refused_midway(refusal)
 
@@ -58,13 +58,13 @@ async def _wait_for_price(driver: Driver, permit: Permit, tenant: str | None) ->
     """Ask again until `Driver.identify` decides. Meanwhile the work's slot is free for other tenants."""
     began, moved = driver.clock(), driver.move(permit, STALLED)
     while (answer := driver.identify(permit, tenant, waited := driver.clock() - began)) is False:
-        await asyncio.sleep(next_look_at_price(waited))
+        await asyncio.sleep(next_price_check(waited))
     if moved and isinstance(ticket := driver.resume(permit), Ticket):
         await wait_for_turn(driver, ticket)
     return answer
 
 
-def _dealings(amounts: dict[str, float]) -> list[tuple[Driver, Permit, str, float]]:
+def _checked_amounts(amounts: dict[str, float]) -> list[tuple[Driver, Permit, str, float]]:
     admission = current().admission
     for resource, amount in amounts.items():
         require(is_number(amount, 0) and amount < inf, resource, "a number from 0 up", amount)

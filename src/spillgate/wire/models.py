@@ -11,7 +11,7 @@ from spillgate.wire.refusals import DETAILS
 # Servers mount these under /v1, or elsewhere. The last is Anthropic's, which many of them serve too.
 MODEL_CALLS = ("/completions", "/responses", "/embeddings", "/rerank", "/v1/messages")
 
-_FINISHED = re.compile(rb'"finish_reason": ?"')
+_FINISHED = re.compile(rb'"finish_reason": ?"|"type": ?"(?:content_block_stop|response\.output_text\.done)"')
 _TYPES = {Reason.QUOTA: "rate_limit_error", Reason.EXPIRED: "timeout_error"}
 
 LONGEST_TAIL = 2**20  # bytes from `usage` to the end of its body or line

@@ -18,6 +18,7 @@ from spillgate.admission.limit.timing import CLIP, LEAST_ROOT, Sample
 
 MEMORY = 32  # first pieces over which the usual time is averaged
 FAR = 6  # times the usual time: a new route does not learn from a crowded request that took longer
+FEWEST = 4  # first pieces, or waiting streams, that are enough to go by
 RAREST = 4  # requests for each that streams, past which a route's first pieces say too little
 AT_ONCE = 0.01  # seconds: a first piece that comes sooner is a greeting, and no work lies before it
 LONGEST_SHARE = 0.5  # of the whole answer's time, past which its first piece is no earlier evidence
@@ -74,10 +75,10 @@ class FirstPieces:
         self._under_way -= (streams - self._under_way) * expm1((last - now) / (service_time or inf) / 4)
         self._history.append(Census(now, streams, self._pieces))
 
-    def tell(self, service_time: float) -> bool:
+    def are_usable(self, service_time: float) -> bool:
         """Whether first pieces are usable evidence: common, and early in the answer but not instant."""
         is_early = AT_ONCE < self.usual < LONGEST_SHARE * service_time
-        return is_early and self._weight >= RAREST and self.gap < RAREST
+        return is_early and self._weight >= FEWEST and self.gap < RAREST
 
     def has_come(self, sample: Sample) -> bool:
         """Whether the request has had its first piece, or was overtaken."""
@@ -98,14 +99,14 @@ class FirstPieces:
 
         `held_back` more wait before a limit; infinitely many, if it is refusing them.
         """
-        if len(waiting) < RAREST * self.gap or not self._history:
+        if len(waiting) < FEWEST * self.gap or not self._history:
             return False
         began = min(each.started for each in waiting)
         since = [each for each in self._history if each.at >= began] or [self._history[-1]]
         streams, let_through = since[-1].streams, self._pieces - since[0].pieces
         is_flat = all(abs(each.streams - streams) <= 2 + FLAT * streams for each in since)
         grows = beyond_chance((len(waiting) + held_back) / self.gap, let_through)
-        return is_flat and grows and let_through >= RAREST and len(waiting) >= SHORTEST_LINE * streams
+        return is_flat and grows and let_through >= FEWEST and len(waiting) >= SHORTEST_LINE * streams
 
     def expect(self, bound: float, now: float) -> bool:
         """Check that the limit helps: returns False if most first pieces still take over `bound` seconds.

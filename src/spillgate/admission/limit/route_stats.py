@@ -90,7 +90,7 @@ class RouteStats:
     def streams(self, now: float) -> FirstPieces | None:
         """The route's first pieces, if they are usable as evidence of a queue."""
         pieces = self.first_pieces
-        return pieces if pieces is not None and pieces.tell(self.time_so_far(now)) else None
+        return pieces if pieces is not None and pieces.are_usable(self.time_so_far(now)) else None
 
     def present_latency(self, now: float) -> float:
         """The latency of the last request served, or the age of the oldest running if that is more."""

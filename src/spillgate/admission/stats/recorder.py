@@ -76,7 +76,7 @@ class Recorder:
         self.history: deque[Moment] = deque(maxlen=HISTORY)
         self.due = now + INTERVAL
         self.loop_lag = self.longest_turn = 0.0  # in the last interval, and in this one
-        self._returns = EarlyRetries()
+        self._early_retries = EarlyRetries()
         self._totals = [0] * (2 + len(Criticality))
 
     @property
@@ -97,7 +97,7 @@ class Recorder:
             record.timeout.add(max(0.0, request.deadline - now + request.age))
         if request.attempt > 1:
             record.retries += 1
-            record.early += self._returns.is_early(request, now)
+            record.early += self._early_retries.is_early(request, now)
         else:
             self.demand.flows[route].offered += 1
 
@@ -136,7 +136,7 @@ class Recorder:
         ):
             record.false["slot_free"] += 1
         if refusal.retry_after is not None:
-            self._returns.refused(request, now + refusal.retry_after, now)
+            self._early_retries.refused(request, now + refusal.retry_after, now)
 
     def ended(self, permit: Permit, route: Route, now: float) -> None:
         request, outcome, lane = permit.request, permit.outcome, route.lane.name

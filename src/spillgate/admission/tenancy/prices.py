@@ -20,7 +20,7 @@ MOST_PRICES = 8192
 W = TypeVar("W", bound=Waiter)
 
 
-def next_look_at_price(waited: float) -> float:
+def next_price_check(waited: float) -> float:
     """Seconds until a request that waits for a bill should ask again."""
     return min(1.0, max(0.02, waited / 8))
 

@@ -116,7 +116,7 @@ class Quotas:
             bucket.learn_cost(amount, self._prices.learn(reservation.route, resource, amount, late=True))
         elif reservation is not None:
             reservation.billed[resource] = reservation.billed.get(resource, 0.0) + amount
-            _set_aside(
+            _reserve(
                 bucket, resource, reservation, max(0.0, reservation.reserved.get(resource, 0.0) - amount), now
             )
 
@@ -126,7 +126,7 @@ class Quotas:
         """Replace the reserved amount with `amount`, the work's own estimate of what it has yet to use."""
         if (bucket := self._bucket(tenant, resource, now)) is not None and not reservation.closed:
             _stop_guessing(bucket, resource, reservation)
-            _set_aside(bucket, resource, reservation, amount, now)
+            _reserve(bucket, resource, reservation, amount, now)
 
     def start(self, bucket_set: BucketSet, now: float) -> None:
         """Work has taken a slot."""
@@ -158,7 +158,7 @@ class Quotas:
             if resource == REQUESTS or (resource == SLOT_SECONDS and bucket.drain <= bucket.rate_limit.rate):
                 continue
             if (usual := self._prices.usual(reservation.route, resource)) is not None:
-                _set_aside(bucket, resource, reservation, bucket.likely_cost(usual), now)
+                _reserve(bucket, resource, reservation, bucket.likely_cost(usual), now)
             elif resource != CPU_SECONDS:  # which is billed as it is used, and no faster
                 reservation.unpriced.add(resource)
                 bucket.count_unpriced(reservation.route, 1)
@@ -169,7 +169,7 @@ class Quotas:
         for resource, bucket in bucket_set.buckets.items() if bucket_set else ():
             _stop_guessing(bucket, resource, reservation)
             if resource == SLOT_SECONDS:
-                _set_aside(bucket, resource, reservation, 0.0, now)
+                _reserve(bucket, resource, reservation, 0.0, now)
 
     def close_reservation(
         self, tenant: str | None, reservation: Reservation, served: bool, held: float, now: float
@@ -178,7 +178,7 @@ class Quotas:
         bucket_set, reservation.closed = self.bucket_set_of(tenant, now), True
         for resource, bucket in bucket_set.buckets.items() if bucket_set else ():
             _stop_guessing(bucket, resource, reservation)
-            _set_aside(bucket, resource, reservation, 0.0, now)
+            _reserve(bucket, resource, reservation, 0.0, now)
             billed = reservation.billed.pop(resource, held * served if resource == SLOT_SECONDS else 0.0)
             if resource != REQUESTS and (served or billed):  # an error that cost nothing says nothing
                 bucket.learn_cost(billed, self._prices.learn(reservation.route, resource, billed))
@@ -213,9 +213,7 @@ def _stop_guessing(bucket: TokenBucket, resource: str, reservation: Reservation)
         bucket.count_unpriced(reservation.route, -1)
 
 
-def _set_aside(
-    bucket: TokenBucket, resource: str, reservation: Reservation, amount: float, now: float
-) -> None:
+def _reserve(bucket: TokenBucket, resource: str, reservation: Reservation, amount: float, now: float) -> None:
     """Make this the amount that is set aside for the reservation."""
     change, reservation.reserved[resource] = amount - reservation.reserved.get(resource, 0.0), amount
     if resource == SLOT_SECONDS:  # those are spent as the work runs

@@ -239,7 +239,7 @@ class _Engine:
     def _nap(self, job: Job, now: float) -> None:
         gate, skew = job.replica.gate, job.replica.skew
         if gate is not None and job.ticket is not None and job.ticket.route is not None:
-            self._at(max(gate.next_look(job.ticket, now + skew) - skew, now) + TICK, self._wake, job)
+            self._at(max(gate.next_check(job.ticket, now + skew) - skew, now) + TICK, self._wake, job)
 
     def _wake(self, job: Job, now: float) -> None:
         gate = job.replica.gate

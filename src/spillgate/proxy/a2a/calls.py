@@ -138,7 +138,7 @@ class _AgentHop(Hop):
 
     _task_id: str | None = None  # the task that the answer has named
     _runs = False  # whether that task is still running
-    _was_read = False  # the answer has had a document that was not too large
+    _saw_document = False  # the answer has had a document that was not too large
 
     def __init__(
         self,
@@ -211,7 +211,7 @@ class _AgentHop(Hop):
             slot.note_progress()
         if self._task_id is not None and b'"state"' not in document:  # most of a stream is artifacts
             return
-        self._was_read = True
+        self._saw_document = True
         if (report := report_in(_parsed(document))) is None or self.upstream is None:
             return
         self._tasks.note(report, self.upstream)
@@ -221,7 +221,7 @@ class _AgentHop(Hop):
         # A follow-up's first answer may still show the paused state from before the message.
         early = self._request.task_id is not None and (self._is_stream or self._request.at_once)
         self._runs = is_running(state) or (state in PAUSED and early and not report.is_update)
-        slot.follow("working" if self._runs else state)
+        slot.take_state("working" if self._runs else state)
         if self.gone:
             self.caller_left()
 
@@ -240,7 +240,7 @@ class _AgentHop(Hop):
         if self._runs and slot.is_held and self._task_id is not None and self.upstream is not None:
             self._tasks.follow(self._task_id, slot, self.upstream, self._poller(self._task_id, self.upstream))
         else:  # a document that names no task is an error, with the status 200
-            slot.release(Outcome.DECLINED if self._was_read else None)
+            slot.release(Outcome.DECLINED if self._saw_document else None)
 
 
 async def _poll(

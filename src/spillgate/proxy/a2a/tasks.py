@@ -64,7 +64,7 @@ class Slot:
         is_same = report.stamp is not None and report.stamp == self._earlier_stamp
         return is_same and report.state in PAUSED and self._driver.clock() < self.began + STALE_PAUSE
 
-    def follow(self, state: str) -> None:
+    def take_state(self, state: str) -> None:
         if not is_running(state):
             self.release(TERMINAL.get(state, Outcome.SERVED))
         elif not (self.is_held or self.is_lost):
@@ -116,7 +116,7 @@ class Tasks:
         else:
             self.open.forget(report.task_id)
             if (follower := self._followers.get(report.task_id or "")) is not None:
-                follower[0].follow(report.state)
+                follower[0].take_state(report.state)
 
     def follow(self, task_id: str, slot: Slot, upstream: Upstream, poll: Poll) -> None:
         """Hold the slot and poll until the task stops running. A task that has a slot gets no second."""
@@ -152,7 +152,7 @@ class Tasks:
             digest, misses = polled.digest, 0
             self.note(polled.report, upstream)
             if polled.report.state in PAUSED and not slot.is_old_news(polled.report):
-                slot.follow(polled.report.state)
+                slot.take_state(polled.report.state)
         took = self._clock() - slot.began
         self._quickest = took if took < self._quickest else self._quickest + (took - self._quickest) * DRIFT
         return None

@@ -23,7 +23,7 @@ from spillgate.runtime.detached import detach
 from spillgate.runtime.refused_calls import RefusedCalls, outcome_of
 from spillgate.runtime.serving import Serving
 from spillgate.server.a2a.guard import MESSAGES, AgentCall, AgentGuard, binding_of
-from spillgate.server.a2a.http import EXCHANGE
+from spillgate.server.a2a.http import HTTP_BINDING
 from spillgate.server.handover import Handover
 from spillgate.terms import Outcome, Reason, Refusal
 from spillgate.wire.a2a import EXTENSION_URI, PAUSED, TERMINAL, asks_to_return_at_once
@@ -184,7 +184,7 @@ def _wrap_workers() -> None:
 
 def _call_context(request: Any) -> Any:
     """A stand-in for a2a-sdk's ServerCallContext, with the `state` and `user` that hooks usually read."""
-    scope = exchange.scope if (exchange := EXCHANGE.get(None)) is not None else {}
+    scope = exchange.scope if (exchange := HTTP_BINDING.get(None)) is not None else {}
     known = getattr(user := scope.get("user"), "is_authenticated", False)
     state = {"request_id": request.get("id")}
     if exchange is not None and exchange.is_the_agents:
@@ -201,7 +201,7 @@ def _task_time(claims: Claims) -> float:
     FastA2A always answers at once, so a proxy's timeout never bounds the task. The caller's own timeout does,
     unless the caller asked for an immediate answer.
     """
-    if claims.result_time_left == inf or asks_to_return_at_once(EXCHANGE.get().parsed_body()):
+    if claims.result_time_left == inf or asks_to_return_at_once(HTTP_BINDING.get().parsed_body()):
         return inf
     return claims.result_time_left
 

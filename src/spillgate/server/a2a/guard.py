@@ -12,7 +12,7 @@ from spillgate.runtime.context import current
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.waiting import wait_for_turn
 from spillgate.server.a2a.bindings import Binding, Direct
-from spillgate.server.a2a.http import EXCHANGE
+from spillgate.server.a2a.http import HTTP_BINDING
 from spillgate.server.rules import Rule
 from spillgate.terms import Reason, Refusal
 from spillgate.wire.claims import Claims
@@ -44,7 +44,7 @@ def binding_of(context: Any) -> Binding:
         from spillgate.server.a2a.grpc import GrpcBinding  # only such an agent has grpcio
 
         return GrpcBinding(context.state["grpc_context"])
-    exchange = EXCHANGE.get(None)
+    exchange = HTTP_BINDING.get(None)
     return exchange if exchange is not None and exchange.claim(context) else Direct()
 
 

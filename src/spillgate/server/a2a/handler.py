@@ -13,7 +13,7 @@ from spillgate import a2a_sdk
 from spillgate.runtime.refused_calls import outcome_of
 from spillgate.server.a2a.execution import EXECUTION, Execution, Line, guard_executor
 from spillgate.server.a2a.guard import MESSAGES, AgentCall, AgentGuard, ServerRequest, binding_of
-from spillgate.server.a2a.http import EXCHANGE, hush_refusals
+from spillgate.server.a2a.http import HTTP_BINDING, hush_refusals
 from spillgate.system.log import logger
 from spillgate.terms import Outcome
 from spillgate.wire.a2a import TERMINAL
@@ -53,7 +53,7 @@ class _Hooks:
         if self._driver.off:
             return
         guard, state, binding = self._guard, call.context.state, binding_of(call.context)
-        if guard.terms.explicit and "headers" in state and EXCHANGE.get(None) is None:
+        if guard.terms.explicit and "headers" in state and HTTP_BINDING.get(None) is None:
             logger.error(_HALF_SET_UP)
             raise a2a_sdk.internal_error(_HALF_SET_UP)
         task_id = call.payload.message.task_id if call.method in MESSAGES else None

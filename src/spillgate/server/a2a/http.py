@@ -126,7 +126,7 @@ class HttpBinding:
         await self._send(message)
 
 
-EXCHANGE: ContextVar[HttpBinding] = ContextVar(_CALL)
+HTTP_BINDING: ContextVar[HttpBinding] = ContextVar(_CALL)
 
 
 class RefusalLayer:
@@ -141,7 +141,7 @@ class RefusalLayer:
         if _CALL in scope:
             scope[_CALL].handed_on = True
         call = scope[_CALL] = HttpBinding(scope, receive, send)
-        token = EXCHANGE.set(call)
+        token = HTTP_BINDING.set(call)
         try:
             await self.app(scope, call.receive, call.send)
         except Exception:
@@ -150,7 +150,7 @@ class RefusalLayer:
         finally:
             scope.pop(_CALL, None)
             call.inbox.close()
-            EXCHANGE.reset(token)
+            HTTP_BINDING.reset(token)
         return None
 
 
@@ -161,5 +161,5 @@ def hush_refusals(loggers: Iterable[str]) -> None:
 
 
 def _is_no_refusal(record: logging.LogRecord) -> bool:
-    call = EXCHANGE.get(None)
+    call = HTTP_BINDING.get(None)
     return call is None or not call.refused

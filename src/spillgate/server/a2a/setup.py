@@ -8,7 +8,7 @@ from spillgate.config.checks import is_plain_function, require
 from spillgate.runtime.shedder import Shedder
 from spillgate.server.a2a.finding import Protection, agents_under, guard_agent
 from spillgate.server.a2a.guard import ServerRequest, Terms
-from spillgate.server.a2a.http import EXCHANGE
+from spillgate.server.a2a.http import HTTP_BINDING
 from spillgate.server.agents import is_guarded
 from spillgate.server.asgi.types import Scope
 from spillgate.server.http.classifier import KIND, RequestKind
@@ -95,7 +95,7 @@ def _user_in(context: Any) -> Any:
 def _header_in(context: Any, name: bytes) -> bytes | None:
     if "grpc_context" in context.state:
         return last_value(context.state["grpc_context"].invocation_metadata(), name)
-    return last_header(EXCHANGE.get().scope, name)
+    return last_header(HTTP_BINDING.get().scope, name)
 
 
 def adopt_agents(
@@ -106,7 +106,7 @@ def adopt_agents(
 
     def scope_of_call() -> Scope | None:
         """None for a call that did not come through the middleware, as over gRPC."""
-        exchange = EXCHANGE.get(None)
+        exchange = HTTP_BINDING.get(None)
         return exchange.scope if exchange is not None and KIND in exchange.scope else None
 
     def rule_for(call: ServerRequest) -> Rule:

@@ -78,7 +78,9 @@ class ShedInterceptor(grpc.ServerInterceptor):
             return handler
         usual = self._listeners if rule.lane == SUBSCRIPTIONS else self._pool
         pool = getattr(behaviour, "experimental_thread_pool", None) or usual
-        door = _Door(partial(self._admissions.call, details, rule), pool, self._side, self._ticket_timer)
+        door = _AdmittingPool(
+            partial(self._admissions.call, details, rule), pool, self._side, self._ticket_timer
+        )
 
         def guarded(argument: Any, context: Any) -> Any:
             call = door.call or self._admissions.call(details, rule, context.time_remaining())
@@ -88,7 +90,7 @@ class ShedInterceptor(grpc.ServerInterceptor):
         return with_behaviour(handler, guarded)
 
 
-class _Door(ThreadPoolExecutor):
+class _AdmittingPool(ThreadPoolExecutor):
     """A stand-in pool for one call, which passes it to the real pool once admitted.
 
     A refused call goes to the side pool. This class has no threads; grpcio only insists on its base class.
@@ -153,9 +155,9 @@ class TicketTimer:
                 then()
 
         ticket.wake = wake
-        self._look(ticket)
+        self._check(ticket)
 
-    def _look(self, ticket: Ticket) -> None:
+    def _check(self, ticket: Ticket) -> None:
         if (time_to_sleep := self._driver.time_to_sleep(ticket)) is None:
             assert ticket.wake is not None
             return ticket.wake()
@@ -176,4 +178,4 @@ class TicketTimer:
                     self._running = False
                     return
                 ticket = heappop(self._due)[2]
-            self._look(ticket)
+            self._check(ticket)
