@@ -28,6 +28,24 @@ from tests.support.waiting import eventually
 DEPLOY = Path(__file__).parents[2] / "deploy"
 RUN = [sys.executable, "-m", "spillgate", "run", "tests.operate.service:app", "--port", "{port}"]
 HOSTILE = "<img src=x onerror=alert(1)>"
+GUARDED = """
+import inspect
+
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+
+from spillgate import Shedder, ShedMiddleware
+
+
+async def layers(request):
+    running = [each.frame.f_code for each in inspect.stack(0)]
+    return JSONResponse(running.count(ShedMiddleware.__call__.__code__))
+
+
+app = Starlette(routes=[Route("/layers", layers)])
+{line}
+"""
 
 
 def running(*options, **variables):
@@ -70,6 +88,22 @@ def test_the_workers_counters_equal_the_testers_and_a_dead_ones_gauges_go():
             total(server, "in_flight")
         eventually(lambda: total(server, "in_flight") == 0)
         assert total(server, "requests_offered_total") == len(run.records) + 1
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "app.add_middleware(ShedMiddleware)",
+        "app.add_middleware(ShedMiddleware, shedder=Shedder())",
+        "app = ShedMiddleware(app)",
+    ],
+)
+def test_an_app_that_has_the_middleware_is_guarded_once_and_its_counts_are_served(tmp_path, line):
+    (tmp_path / "guarded.py").write_text(GUARDED.format(line=line))
+    command = [*RUN[:4], "guarded:app", "--port", "{port}", "--app-dir", str(tmp_path)]
+    with serve([*command, "--metrics", "/metrics", "--drain-delay", "0"]) as server:
+        assert httpx.get(server.url + "/layers", verify=False).json() == 1
+        assert total(server, "requests_offered_total") == 1
 
 
 def test_sigterm_fails_readiness_while_work_is_still_served_and_lets_admitted_work_finish():

@@ -71,12 +71,12 @@ def _try_out(plan: serving.Plan, shedder: Shedder) -> None:
     guard(plan, shedder)
 
 
-def guard(plan: serving.Plan, shedder: Shedder) -> App:
+def guard(plan: serving.Plan, shedder: Shedder) -> tuple[App, Shedder]:
     from spillgate.proxy.app import Proxy
 
     # As uvicorn reads --forwarded-allow-ips.
     proxies: Any = ProxyHeadersMiddleware(_nothing, plan["proxies"]).trusted_hosts
-    return Proxy(plan["urls"], shedder, timeout=plan["timeout"], proxies=proxies)
+    return Proxy(plan["urls"], shedder, timeout=plan["timeout"], proxies=proxies), shedder
 
 
 async def _nothing(*call: object) -> None:

@@ -11,6 +11,7 @@ from spillgate.cli import serving
 from spillgate.runtime.shedder import Shedder
 from spillgate.server.asgi.middleware import ShedMiddleware
 from spillgate.server.asgi.types import App
+from spillgate.server.http.wrapping import shed_middleware_of
 
 
 def run(
@@ -49,6 +50,15 @@ def _try_out(plan: serving.Plan, shedder: Shedder) -> None:
         )
 
 
-def guard(plan: serving.Plan, shedder: Shedder) -> App:
+def guard(plan: serving.Plan, shedder: Shedder) -> tuple[App, Shedder]:
+    """Use the app's own middleware if it has one, since two would each react to the other's queue."""
     app = import_from_string(plan["app"])
-    return ShedMiddleware(app() if plan["factory"] else app, shedder=shedder)
+    app = app() if plan["factory"] else app
+    if (own := shed_middleware_of(app)) is not None:
+        if isinstance(own, ShedMiddleware):
+            in_use = own.shedder
+        else:  # Starlette has yet to build it
+            in_use = own.kwargs["shedder"] = own.kwargs.get("shedder") or shedder
+        if in_use is shedder or plan["settings"] is None:
+            return app, in_use
+    return ShedMiddleware(app, shedder=shedder), shedder

@@ -44,7 +44,8 @@ DrainDelay = Annotated[
 ]
 
 Plan = dict[str, Any]
-Guard = Callable[[Plan, Shedder], App]  # makes a command's guarded app; it must be a module's own function
+# Returns a command's guarded app, and the shedder that guards it. It must be a module's own function.
+Guard = Callable[[Plan, Shedder], tuple[App, Shedder]]
 
 
 def uvicorn_options(arguments: list[str], **defaults: object) -> dict[str, Any]:
@@ -108,8 +109,8 @@ def _let_go_of_the_port_on_stopping() -> None:
 def build() -> App:
     """uvicorn calls this on its loop, with its own signal handlers in place."""
     plan = json.loads(os.environ[PLAN])
-    shedder = Shedder(settings=plan["settings"])
-    guarded: App = import_from_string(plan["guard"])(plan, shedder)
+    guard: Guard = import_from_string(plan["guard"])
+    guarded, shedder = guard(plan, Shedder(settings=plan["settings"]))
     pages: dict[str, App] = {}
     if plan["metrics"]:
         from spillgate.observe import prometheus  # the library reads the environment when it is imported

@@ -21,11 +21,17 @@ def unfolded(routes: list[Any]) -> Iterator[Any]:
     return iter(getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)(routes))
 
 
+def shed_middleware_of(app: object) -> Any:
+    """The `ShedMiddleware` in front of the app's router, or Starlette's entry for building it, or None."""
+    for layer in layers_of(app):
+        for each, kind in [(layer, layer), *((e, e.cls) for e in getattr(layer, "user_middleware", ()))]:
+            if getattr(kind, "spillgate_sheds", False) is True:
+                return each
+    return None
+
+
 def has_a_shedder(app: object) -> bool:
-    """Whether a `ShedMiddleware` stands in front of its router, or will once Starlette has built it."""
-    layers = list(layers_of(app))
-    planned = [each.cls for layer in layers for each in getattr(layer, "user_middleware", ())]
-    return any(getattr(each, "spillgate_sheds", False) is True for each in layers + planned)
+    return shed_middleware_of(app) is not None
 
 
 def routers_under(
