@@ -1,4 +1,7 @@
-"""The `spillgate` command. This module imports without the `cli` extra, so that it can ask for it."""
+"""The `spillgate` command.
+
+This module needs none of the `cli` extra's packages, so it can tell a user who lacks them what to install.
+"""
 
 import sys
 from importlib.util import find_spec

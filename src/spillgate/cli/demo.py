@@ -84,7 +84,10 @@ def _cells(trial: DemoRun, index: int, best: float) -> list[RenderableType]:
 
 @contextmanager
 def _unwind_on_signals() -> Iterator[None]:
-    """The default for these signals is to die on the spot, which would leave the server running."""
+    """Turn SIGTERM and SIGHUP into `SystemExit`, so that the `with` block stops the demo's server.
+
+    By default they end this process at once, which would leave the server running.
+    """
     signals = [signal.SIGTERM] if sys.platform == "win32" else [signal.SIGTERM, signal.SIGHUP]
     before = {which: signal.signal(which, lambda code, _: sys.exit(128 + code)) for which in signals}
     try:

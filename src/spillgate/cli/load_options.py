@@ -39,7 +39,7 @@ def read_steps(rates: str, duration: float) -> list[Step]:
 
 
 def read_tiers(tiers: str) -> dict[Criticality, float]:
-    """`critical,sheddable=4` is one of the first to four of the second."""
+    """Read a mix of tiers. `critical,sheddable=4` is one critical request for every four sheddable ones."""
     mix: dict[Criticality, float] = {}
     for item in tiers.split(","):
         name, equals, weight = item.partition("=")
@@ -67,7 +67,10 @@ def read_headers(lines: Sequence[str]) -> list[tuple[str, str]]:
 
 
 def read_body(parts: Sequence[str]) -> bytes:
-    """As in curl, several are joined by `&`, `@name` reads a file and `@-` reads stdin."""
+    """Build the body from the `-d` options as curl does.
+
+    Several are joined by `&`, `@name` reads a file, and `@-` reads stdin.
+    """
     return b"&".join(_read_file(part[1:]) if part.startswith("@") else os.fsencode(part) for part in parts)
 
 

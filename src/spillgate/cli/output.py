@@ -24,7 +24,7 @@ err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 
 def printable(text: str) -> str:
-    """Spell out the characters of a user's text that would steer the terminal, or that it cannot show."""
+    """Escape control characters in a user's text, and any that the terminal's encoding cannot show."""
     text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
     return text.encode(out.encoding, "backslashreplace").decode(out.encoding)
 
@@ -40,7 +40,7 @@ def warn(warnings: Iterable[str]) -> None:
 
 
 def show_table(source: Table) -> None:
-    """Headings fold to fit a narrow terminal; figures never do."""
+    """Print a table. In a narrow terminal the headings wrap, but figures are never wrapped or cut."""
     shown = table.Table(
         title=source.title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, padding=0
     )
@@ -54,7 +54,7 @@ def show_table(source: Table) -> None:
 
 
 def check_writable(path: Path) -> None:
-    """Fail now, rather than after the run."""
+    """Exit with an error if `path` cannot be written, so that the user learns it before a long run."""
     try:
         if path.is_dir():
             fail(f"cannot write {path}: it is a directory")
@@ -76,7 +76,10 @@ def save(what: str, path: Path, text: str) -> None:
 
 @contextmanager
 def live_progress(seconds: float | None) -> Iterator[Callable[[str, Progress], None]]:
-    """A bar for each named run, shown only on a terminal. It has no thread to compete with the load."""
+    """Show a progress bar for each named run, if stderr is a terminal.
+
+    The bars are redrawn only on an update. A thread to refresh them would take time from the load generator.
+    """
     bars = progress.Progress(
         progress.TextColumn("{task.description}"),
         progress.BarColumn(bar_width=12),

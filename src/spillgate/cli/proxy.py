@@ -1,4 +1,4 @@
-"""`spillgate proxy`. It loads its extra only when it runs."""
+"""`spillgate proxy`. It imports the proxy only when it runs, so other commands work without that extra."""
 
 from itertools import takewhile
 from typing import Annotated, Any
@@ -12,7 +12,8 @@ from spillgate.lab.load.dialer import raise_file_limit
 from spillgate.runtime.shedder import Shedder
 from spillgate.server.asgi.types import App
 
-# Seconds that a caller's idle connection is kept. Balancers keep theirs for 60, and should close first.
+# Seconds for which a caller's idle connection stays open. Balancers often keep theirs for 60. If we closed
+# first, a balancer could send a request on a connection that was just closing.
 KEPT_IDLE = 75
 
 
@@ -50,7 +51,9 @@ def proxy(
     options = serving.uvicorn_options(["proxy", *arguments[len(urls) :]], timeout_keep_alive=KEPT_IDLE)
     proxies = (options["forwarded_allow_ips"] or "127.0.0.1") if options["proxy_headers"] else ""
     options |= {"host": host, "port": port, "workers": workers, "http": BoundedDoor, "lifespan": "on"}
-    # The upstream's own Server and Date go out, and a hop needs the address of its very peer.
+    # Pass on the upstream's Server and Date headers, not uvicorn's. Also stop uvicorn from replacing the
+    # peer's address with X-Forwarded-For: the proxy needs the real one to decide whether to trust that
+    # header.
     options |= {"server_header": False, "date_header": False, "proxy_headers": False}
     plan = {"settings": settings, "metrics": metrics, "status": status, "drain_delay": drain_delay}
     raise_file_limit()
@@ -59,6 +62,7 @@ def proxy(
 
 
 def _try_out(plan: serving.Plan, shedder: Shedder) -> None:
+    """Raise `ValueError` if the proxy would forward to itself, or cannot be built from the plan."""
     from spillgate.proxy.upstreams import Upstream
 
     for upstream in map(Upstream, plan["urls"]):
@@ -74,7 +78,7 @@ def _try_out(plan: serving.Plan, shedder: Shedder) -> None:
 def guard(plan: serving.Plan, shedder: Shedder) -> tuple[App, Shedder]:
     from spillgate.proxy.app import Proxy
 
-    # As uvicorn reads --forwarded-allow-ips.
+    # Build uvicorn's middleware only to borrow its parsing of --forwarded-allow-ips.
     proxies: Any = ProxyHeadersMiddleware(_nothing, plan["proxies"]).trusted_hosts
     return Proxy(plan["urls"], shedder, timeout=plan["timeout"], proxies=proxies), shedder
 

@@ -36,7 +36,8 @@ def run(
     options |= {"host": host, "port": port, "workers": workers}
     sys.path.insert(0, str(Path(options["app_dir"] or "").resolve()))
     if options["http"] == "auto":
-        from spillgate.server.uvicorn import Door  # which warns, if it must step aside
+        # Imported only here, because the import warns if the door cannot work with this uvicorn.
+        from spillgate.server.uvicorn import Door
 
         options["http"] = Door
     plan = {"settings": settings, "metrics": metrics, "status": status, "drain_delay": drain_delay}
@@ -51,13 +52,18 @@ def _try_out(plan: serving.Plan, shedder: Shedder) -> None:
 
 
 def guard(plan: serving.Plan, shedder: Shedder) -> tuple[App, Shedder]:
-    """Use the app's own middleware if it has one, since two would each react to the other's queue."""
+    """Import the app, and return it guarded, together with the shedder that guards it.
+
+    If the app already has the middleware, that one is used, since two would each react to the other's queue.
+    The exception is an app with a shedder of its own when --settings is given: the settings belong to our
+    shedder, so the app is wrapped all the same.
+    """
     app = import_from_string(plan["app"])
     app = app() if plan["factory"] else app
     if (own := shed_middleware_of(app)) is not None:
         if isinstance(own, ShedMiddleware):
             in_use = own.shedder
-        else:  # Starlette has yet to build it
+        else:  # `add_middleware` has only noted the arguments, so we can still add our shedder to them
             in_use = own.kwargs["shedder"] = own.kwargs.get("shedder") or shedder
         if in_use is shedder or plan["settings"] is None:
             return app, in_use

@@ -1,6 +1,7 @@
 """What `spillgate run` and `spillgate proxy` share: their options, and serving on uvicorn.
 
-Each worker builds its own app, so a command's plan reaches it through the environment.
+Each worker process builds its own app. So a command puts what that takes in a dict, its plan, which reaches
+the workers as JSON in an environment variable.
 """
 
 import gc
@@ -44,12 +45,13 @@ DrainDelay = Annotated[
 ]
 
 Plan = dict[str, Any]
-# Returns a command's guarded app, and the shedder that guards it. It must be a module's own function.
+# Returns a command's guarded app, and the shedder that guards it. Workers import it by name, so it must be a
+# function at the top level of a module.
 Guard = Callable[[Plan, Shedder], tuple[App, Shedder]]
 
 
 def uvicorn_options(arguments: list[str], **defaults: object) -> dict[str, Any]:
-    # A line for each refusal would cost more than the refusal.
+    # The access log is off by default, since logging a refusal would cost more than making it.
     defaults |= {"access_log": False, "timeout_graceful_shutdown": LAST_WAIT}
     try:
         options = uvicorn_command.make_context("uvicorn", arguments, default_map=defaults).params
@@ -59,7 +61,8 @@ def uvicorn_options(arguments: list[str], **defaults: object) -> dict[str, Any]:
         sys.exit()
     if options["interface"] not in ("auto", "asgi3"):
         fail(f"it serves ASGI 3 apps only, got --interface {options['interface']}")
-    if options["env_file"] is not None:  # uvicorn would read it only after the app has been tried out
+    # Load the file now. uvicorn would load it only after `serve` has tried out the app, which may need it.
+    if options["env_file"] is not None:
         if find_spec("dotenv") is None:
             fail("--env-file needs python-dotenv, as it does for uvicorn; pip install python-dotenv")
         import_from_string("dotenv:load_dotenv")(options["env_file"])
@@ -69,7 +72,10 @@ def uvicorn_options(arguments: list[str], **defaults: object) -> dict[str, Any]:
 def serve(
     guard: Guard, try_out: Callable[[Plan, Shedder], object], plan: Plan, options: dict[str, Any]
 ) -> None:
-    """`plan` has the command's own keys, and "settings", "metrics", "status" and "drain_delay"."""
+    """Check the plan with `try_out`, and then run uvicorn until it stops.
+
+    `plan` has the command's own keys, and "settings", "metrics", "status" and "drain_delay".
+    """
     for path in (plan["metrics"], plan["status"]):
         if path is not None and not path.startswith("/"):
             fail(f"a path must start with '/', got {path!r}")
@@ -84,18 +90,23 @@ def serve(
             )
         if workers > 1:
             os.environ[WORKERS] = f"{workers}:{stack.enter_context(TemporaryDirectory(prefix='spillgate-'))}"
-            _let_go_of_the_port_on_stopping()
-        try:  # now, since a worker that fails to start is started again
+            _close_port_on_shutdown()
+        # Find mistakes before any worker starts, since uvicorn would keep restarting one that fails.
+        try:
             try_out(plan, Shedder(settings=plan["settings"]))
         except (ValueError, ImportFromStringError) as error:
             fail(error)
-        gc.collect()  # or the trial's shedder would go on watching the file
+        gc.collect()  # free the shedder made for `try_out`, or it would keep watching the settings file
         ours = {"app": f"{__name__}:build", "factory": True}
         click.Context(uvicorn_command).invoke(uvicorn_command, **options | ours)
 
 
-def _let_go_of_the_port_on_stopping() -> None:
-    """Or it stays open once the workers have stopped listening, and callers hang where none will accept."""
+def _close_port_on_shutdown() -> None:
+    """Patch uvicorn's supervisor to close its listening sockets when it tells the workers to stop.
+
+    Otherwise it keeps the port open after the workers have stopped accepting. New callers would then connect
+    and hang, instead of being turned away at once.
+    """
     terminate_all = Multiprocess.terminate_all
 
     def and_close(supervisor: Multiprocess) -> None:
@@ -107,13 +118,18 @@ def _let_go_of_the_port_on_stopping() -> None:
 
 
 def build() -> App:
-    """uvicorn calls this on its loop, with its own signal handlers in place."""
+    """Build one worker's app from the plan.
+
+    uvicorn calls this on its event loop, after it has installed its signal handlers. `drain_on_sigterm` needs
+    both, since it passes the signal on to uvicorn's handler once the work has drained.
+    """
     plan = json.loads(os.environ[PLAN])
     guard: Guard = import_from_string(plan["guard"])
     guarded, shedder = guard(plan, Shedder(settings=plan["settings"]))
     pages: dict[str, App] = {}
     if plan["metrics"]:
-        from spillgate.observe import prometheus  # the library reads the environment when it is imported
+        # Imported late, because prometheus_client reads PROMETHEUS_MULTIPROC_DIR when it is imported.
+        from spillgate.observe import prometheus
 
         prometheus.export(shedder)
         pages[plan["metrics"]] = prometheus.metrics_app()

@@ -1,4 +1,4 @@
-"""The base of every file format's model, and the messages for what does not fit one."""
+"""The base class for the models of our TOML formats, and plain messages for their validation errors."""
 
 import tomllib
 from pathlib import Path
@@ -27,7 +27,8 @@ class Model(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _a_flag_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+    def _reject_misplaced_booleans(cls, value: Any, info: ValidationInfo) -> Any:
+        """Allow true and false only in a boolean field. pydantic would read `limit = true` as 1."""
         kind = cls.model_fields[str(info.field_name)].annotation
         values = value.values() if isinstance(value, dict) and not _models_in(kind) else [value]
         if any(isinstance(each, bool) for each in values) and kind not in (bool, bool | None):
@@ -41,7 +42,8 @@ M = TypeVar("M", bound=Model)
 def read_toml(path: Path, model: type[M], limit: int) -> M:
     data = read_bytes(path, limit)
     try:
-        values = tomllib.loads(data.decode("utf-8-sig") + "\n")  # so that the last line has a number
+        # With a final newline, an error in the last line is reported by its number, not as "end of document".
+        values = tomllib.loads(data.decode("utf-8-sig") + "\n")
     except UnicodeDecodeError:
         raise InputError(f"{path}: TOML must be saved as UTF-8") from None
     except (ValueError, RecursionError) as error:
@@ -53,7 +55,9 @@ def validate(values: dict[str, Any], model: type[M], source: str) -> M:
     try:
         return model.model_validate(values)
     except ValidationError as error:
-        # A misspelt key also leaves the right one missing, and a newer format explains all the rest.
+        # Report one error, the likeliest cause of the others. A wrong `format` comes first, since a file in a
+        # newer format may break any rule. An unknown key comes next, since a misspelt key also makes the
+        # right one count as missing.
         first = min(error.errors(), key=lambda e: (e["loc"] != ("format",), e["type"] != "extra_forbidden"))
         raise InputError(f"{source}: {_explain(first, model)}") from None
 

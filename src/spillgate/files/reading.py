@@ -1,4 +1,4 @@
-"""Reads a user's file, and finds the word that they meant."""
+"""Reads a user's file up to a size limit, and suggests the right word for a misspelt one."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -23,7 +23,7 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The nearest known word, or else all of them."""
+    """A hint for an error message: the known word nearest to `word`, or all of them if none is near."""
     spellings = {name.casefold(): name for name in known}
     if near := get_close_matches(word.casefold(), spellings, n=1):
         return f"did you mean {spellings[near[0]]!r}?"

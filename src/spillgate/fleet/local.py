@@ -1,4 +1,7 @@
-"""The fleet's store for the workers of one server: a SQLite file, with the arithmetic of the Redis script."""
+"""Shares quotas among the workers of one server, through a SQLite file.
+
+It updates a bucket as the script in `redis.py` does, where the arithmetic is explained.
+"""
 
 import sqlite3
 import time
@@ -18,7 +21,10 @@ _INDEX = "CREATE INDEX IF NOT EXISTS by_expiry ON buckets (expires)"
 
 class LocalStore:
     def __init__(self, folder: Path, name: str, workers: int) -> None:
-        """Stores of one `name` share their quotas. Nothing is opened yet, so a fork is safe."""
+        """Stores with the same `name` share their quotas.
+
+        The file is opened anew for each exchange, so the process may safely fork after this.
+        """
         self._folder = folder
         self._name = name
         self._workers = workers
@@ -28,11 +34,11 @@ class LocalStore:
         with closing(sqlite3.connect(file, timeout=1.0)) as database, database:
             for statement in ("PRAGMA synchronous = OFF", "BEGIN IMMEDIATE", _TABLE, _INDEX):
                 database.execute(statement)
-            now = time.monotonic()  # which all processes of a machine share
+            now = time.monotonic()  # this clock is the same for all processes of a machine
             database.execute("DELETE FROM buckets WHERE expires < ?", [now])
-            return [self._settle(database, report, now) for report in reports], self._workers
+            return [self._update_bucket(database, report, now) for report in reports], self._workers
 
-    def _settle(self, database: sqlite3.Connection, report: UsageReport, now: float) -> FleetBalance:
+    def _update_bucket(self, database: sqlite3.Connection, report: UsageReport, now: float) -> FleetBalance:
         rate, burst = report.rate_limit
         key = sha256(f"{self._name}:{report.resource}:{report.tenant}".encode(errors="replace")).digest()
         row = database.execute("SELECT balance, demand, at FROM buckets WHERE key = ?", [key]).fetchone()
@@ -48,7 +54,9 @@ class LocalStore:
         return FleetBalance(balance, demand)
 
 
-_numbers = count()  # workers make their shedders in the same order
+# Stores are named 0, 1, 2 and so on. Every worker makes its shedders in the same order, so the same shedder
+# gets the same name in each.
+_numbers = count()
 
 
 def store_for(siblings: Siblings, workers: int) -> LocalStore:

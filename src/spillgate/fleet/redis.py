@@ -1,7 +1,14 @@
-"""The fleet's store on Redis or Valkey: one script call for each batch of buckets.
+"""Shares quotas through Redis or Valkey. One call of a Lua script updates a whole batch of token buckets.
 
-Format 1. `spillgate:1:<fleet>:<resource>:<tenant>` holds "balance demand time", and `spillgate:1:<fleet>`
-holds "presence time". Times are the server's, so hosts need not agree. Every key expires.
+In format 1, the key `spillgate:1:<fleet>:<resource>:<tenant>` holds "balance demand time". The balance is the
+tokens left, and is negative for a debt. Demand is a count of the tenant's requests that decays over
+`DEMAND_MEMORY`. The time is that of the last update.
+
+The key `spillgate:1:<fleet>` holds "presence time", from which the number of processes is estimated. Each
+process adds the seconds since its last exchange, and the sum decays over `PRESENCE_MEMORY`. With 3 processes
+and a memory of 20 s it settles near 60, and 60 / 20 gives the 3.
+
+Times come from the Redis server, so the hosts' clocks need not agree. Every key expires.
 """
 
 from collections.abc import Sequence
@@ -17,8 +24,14 @@ with needs("redis"):
 
 FORMAT = 1
 TIMEOUT = 1.0  # seconds
-PRESENCE_MEMORY = 20.0  # seconds: each process adds the time that it was there, and the sum fades over this
+PRESENCE_MEMORY = 20.0  # seconds
 
+# KEYS[1] is the fleet's key, and ARGV[1] the seconds to add to its presence. Each further key is a bucket,
+# with four arguments: its rate, its burst, the tokens used and the number of requests.
+#
+# Use is reported after it happens, so it may be paid from tokens earned since the last update, even those
+# that overflowed the bucket. Only one second's overflow counts, or a long idle time would pay for any use.
+# With a rate of 10 and a full bucket of 100, a report of 30 after an idle minute leaves 100 + 10 - 30 = 80.
 _SCRIPT = f"""
 local clock = redis.call('TIME')
 local now = clock[1] + clock[2] / 1e6
@@ -37,7 +50,6 @@ for i = 2, #KEYS do
   local rate, burst = tonumber(ARGV[4 * i - 6]), tonumber(ARGV[4 * i - 5])
   old = read(KEYS[i])
   local elapsed = math.max(0, now - (old[3] or now))
-  -- Use is reported late, so it is set against what was earned meanwhile, but not against a long idle time.
   local earned = math.min((old[1] or burst) + rate * elapsed, burst + rate * math.min(elapsed, 1))
   local balance = math.min(burst, earned - ARGV[4 * i - 4])
   local demand = (old[2] or 0) * math.exp(-elapsed / {DEMAND_MEMORY}) + ARGV[4 * i - 3]
@@ -51,12 +63,15 @@ return answer
 
 class RedisStore:
     def __init__(self, url: str) -> None:
-        """`url` is redis-py's, and may end in `#name` to keep fleets apart. No connection is left open."""
+        """`url` is a redis-py URL. It may end in `#name`, so that several fleets can share one server.
+
+        This connects once to check the kind of server, and leaves no connection open.
+        """
         name = url.partition("#")[2]
         self._prefix = f"spillgate:{FORMAT}:{quote(name or 'default', safe='')}".encode()
         self._client = _client(url)
         self._script = self._client.register_script(_SCRIPT)
-        _check_kind(self._client)
+        _reject_cluster(self._client)
 
     def exchange(self, reports: Sequence[UsageReport], elapsed: float) -> tuple[list[FleetBalance], float]:
         keys, numbers = [self._prefix], [min(elapsed, 2 * LAZY)]
@@ -65,19 +80,25 @@ class RedisStore:
                 self._prefix + f":{report.resource}:{report.tenant}".encode(errors="backslashreplace")
             )
             numbers += *report.rate_limit, report.used, report.asked
-        try:  # redis-py sends a number's repr, which for numpy's floats is no number
+        # Pass plain floats: redis-py sends a number's repr, and numpy's is `np.float64(1.0)`.
+        try:
             presence, *answers = self._script(keys, [float(each) for each in numbers])
         except redis.TimeoutError as error:
             raise TimeoutError(str(error)) from None
-        except redis.ResponseError as error:  # Redis quotes a command that it lacks, even with a password
-            self._client.connection_pool.disconnect()  # after a failover, the address leads to another node
+        except redis.ResponseError as error:
+            # Connect anew next time, since after a failover the same address leads to another node.
+            self._client.connection_pool.disconnect()
+            # Cut off the arguments that Redis quotes for an unknown command, which may hold a password.
             raise redis.ResponseError(str(error).partition(", with args")[0]) from None
         statements = [FleetBalance(*map(float, answer.split())) for answer in answers]
         return statements, float(presence) / PRESENCE_MEMORY
 
 
-def _check_kind(client: redis.Redis) -> None:
-    """A server that is down may come up later. A cluster never runs a script with keys on several nodes."""
+def _reject_cluster(client: redis.Redis) -> None:
+    """Raise `ValueError` for a Redis Cluster, which cannot run a script whose keys are on several nodes.
+
+    A server that cannot be asked passes, since it may come up later.
+    """
     try:
         is_cluster = client.info("cluster").get("cluster_enabled")
     except redis.RedisError:
@@ -91,19 +112,25 @@ def _check_kind(client: redis.Redis) -> None:
 
 
 def _client(url: str) -> redis.Redis:
-    """The library's own messages about a URL may quote its password, so none is passed on."""
+    """Make a client, without connecting.
+
+    redis-py's messages about a bad URL may quote its password, so they are replaced with our own.
+    """
     try:
         parts = urlsplit(url)
         if parts.scheme != "unix" and "@" in (parts.path if parts.hostname else url):
-            raise ValueError  # the library would take the start of the password for the address
+            # With a bare / in the password, redis-py would take what comes before it for the address.
+            raise ValueError
         client = redis.Redis.from_url(
             url.partition("#")[0],
             socket_timeout=TIMEOUT,
             socket_connect_timeout=TIMEOUT,
-            retry=Retry(NoBackoff(), 0),  # a script that timed out may have run
+            # Never retry: a script that timed out may have run, and its use would be counted twice.
+            retry=Retry(NoBackoff(), 0),
         )
         pool = client.connection_pool
-        pool.connection_class(**pool.connection_kwargs)  # only this checks the options; it opens no socket
+        # redis-py checks the URL's options only when it makes a connection object. That opens no socket.
+        pool.connection_class(**pool.connection_kwargs)
     except (ValueError, TypeError, redis.RedisError):
         raise ValueError(
             "fleet is not a valid URL; percent-encode any / ? or # in its password, "

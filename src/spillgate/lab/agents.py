@@ -1,4 +1,8 @@
-"""Load for an A2A agent: its card says how to send a message, and a task is good only if it completes."""
+"""Load for an A2A agent.
+
+The agent's card says how to send it a message. A request counts as served only if its task completes, or the
+agent replies with a message.
+"""
 
 import json
 from collections.abc import Sequence
@@ -10,7 +14,8 @@ from urllib.parse import urlsplit
 from spillgate.lab.load.dialer import explain, tls_context
 from spillgate.lab.load.target import Target
 from spillgate.lab.plan import UNIQUE, LoadError, Step, Stream
-from spillgate.wire.a2a import state_name
+from spillgate.terms import Outcome
+from spillgate.wire.a2a import TERMINAL, state_name
 from spillgate.wire.a2a_cards import CARD_PATHS
 
 LARGEST_CARD = 2**20  # bytes
@@ -20,7 +25,10 @@ CARD_TIMEOUT = 10.0
 def agent_stream(
     url: str, text: str, *, headers: Sequence[tuple[str, str]] = (), verify: bool = True, **options: Any
 ) -> Stream:
-    """Blocking messages. They go to the host in `url`, whatever host the card names."""
+    """Read the agent's card, and return a stream of messages that each wait for their task to end.
+
+    The messages go to the host in `url`, even if the card names another.
+    """
     binding, version, path = _choose(_read_card(Target.parse(url), headers, verify))
     if version.startswith("0."):
         parts = [{"kind": "text", "text": text}]
@@ -43,7 +51,11 @@ def agent_stream(
 
 
 def _read_card(target: Target, headers: Sequence[tuple[str, str]], verify: bool) -> Any:
-    """The request is written as the load's are. Errors leave out the query, which may be secret."""
+    """Fetch and parse the agent's card.
+
+    `Target.request` writes the request, so it carries the same credentials and given headers as the load.
+    Error messages leave out the URL's query, which may hold a secret.
+    """
     path, mark, query = target.path.partition("?")
     if not path.endswith(".json"):
         path = path.rstrip("/") + CARD_PATHS[0]
@@ -86,7 +98,10 @@ def _choose(card: Any) -> tuple[str, str, str]:
 
 
 def fault_in(body: bytes) -> str | None:
-    """Why a 200 answer is no completed task. A direct reply counts as one."""
+    """Say why the body of a successful HTTP answer is not a completed task, or return None if it is.
+
+    An agent may reply with a message and start no task. That counts as completed.
+    """
     try:
         answer = json.loads(body)
         if answer.get("error") is not None:
@@ -97,4 +112,4 @@ def fault_in(body: bytes) -> str | None:
         state = state_name((result.get("task") or result)["status"]["state"])
     except (ValueError, OverflowError, RecursionError, AttributeError, KeyError, TypeError):
         return "the answer was no A2A task or message"
-    return None if state == "completed" else f"the task was {state[:20]}"
+    return None if TERMINAL.get(state) is Outcome.SERVED else f"the task was {state[:20]}"

@@ -10,7 +10,7 @@ from spillgate.backoff.destinations import Address
 from spillgate.terms import Criticality, Heard, Reply
 
 MOST_ATTEMPTS = 10  # of a patient or hammering caller
-NO_HINT = 1.0  # seconds that a patient caller waits when it is not told
+NO_HINT = 1.0  # seconds that a patient caller waits after a refusal with no Retry-After
 
 _SERVER = Address("server")
 
@@ -23,7 +23,7 @@ class Behaviour(StrEnum):
 
 
 class Course(Protocol):
-    """One request's attempts. `backoff.call.Call` says what the methods mean."""
+    """Decides whether and when one request is sent again. `backoff.call.Call` documents the methods."""
 
     def next(self, now: float) -> Attempt | float | LocalRefusal: ...
 
@@ -31,6 +31,8 @@ class Course(Protocol):
 
 
 class _Naive:
+    """A patient or hammering caller. It retries refusals, with no retry budget and no throttle."""
+
     def __init__(self, patient: bool, deadline: float) -> None:
         self._patient = patient
         self._deadline = deadline
@@ -52,7 +54,10 @@ class _Naive:
 
 
 class Callers:
-    """The callers of one stream. Ours share one client, and so one budget and throttle."""
+    """The callers of one stream.
+
+    With `Behaviour.SPILLGATE` they act as one client, so they share its retry budget and its throttle.
+    """
 
     def __init__(self, behaviour: Behaviour, idempotent: bool, chance: Callable[[], float]) -> None:
         self._behaviour = behaviour

@@ -12,10 +12,11 @@ from spillgate.lab.process import serve_asgi
 from spillgate.lab.records import Run, Summary
 from spillgate.lab.report.tables import percent
 
-POOL = 10
-HOLD = 0.05
+POOL = 10  # connections
+HOLD = 0.05  # seconds for which a request holds a connection
 TIMEOUT = 1.0
-LOADS = (0.5, 0.7, 0.9, 1.5, 2.5, 4.0, 0.5)  # as multiples of POOL / HOLD; the last shows recovery
+# Each step's rate, as a multiple of the capacity, POOL / HOLD. The last step shows recovery.
+LOADS = (0.5, 0.7, 0.9, 1.5, 2.5, 4.0, 0.5)
 SERVICE = (
     f"A FastAPI route holds one of {POOL} pooled connections for {HOLD * 1000:.0f} ms. "
     f"Its callers give up after {TIMEOUT:g} s."
@@ -29,7 +30,7 @@ class DemoRun:
 
     name: str
     run: Run
-    steps: list[Summary]  # those that were reached
+    steps: list[Summary]  # the second half of each step; fewer steps if Ctrl-C ended the run
 
     @classmethod
     def of(cls, name: str, run: Run, stream: Stream) -> "DemoRun":
@@ -65,9 +66,10 @@ def step_names() -> list[str]:
 
 
 def run_demo(step_seconds: float, on_progress: Callable[[str, Progress], None]) -> list[DemoRun]:
-    """The bare trial and then the guarded one. Ctrl-C ends the list early."""
+    """Load the bare service, and then the guarded one. After Ctrl-C, return the runs so far."""
     stream = Stream(path="/orders", steps=[Step(load * POOL / HOLD, step_seconds) for load in LOADS])
-    defaults = {name: "" for name in os.environ if name.startswith(PREFIX)}  # empty counts as unset
+    # Blank the user's SPILLGATE_* variables, so the demo runs on the defaults. Empty counts as unset.
+    defaults = {name: "" for name in os.environ if name.startswith(PREFIX)}
     trials = []
     for name in ("bare", "guarded"):
         with serve_asgi(f"spillgate.lab.demo_service:{name}", "--factory", env=defaults) as server:

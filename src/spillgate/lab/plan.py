@@ -15,10 +15,12 @@ MAX_SECONDS = 3_600
 MAX_RATE = 100_000
 MAX_STEPS = 100
 MAX_TIMEOUT = 600
-MAX_SOCKETS = 20_000  # below the usual range of local ports
+MAX_SOCKETS = 20_000  # fewer than the local ports that a system usually has for outgoing connections
 MAX_BODY = 16 * 2**20
 
-UNIQUE = "unique-for-each-request-00000000"  # in a judged stream's body, it stands for a new id
+# A placeholder for a request's body. If the stream has a `judge`, each request replaces it with a random id
+# of the same length, so Content-Length stays right.
+UNIQUE = "unique-for-each-request-00000000"
 
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
@@ -46,7 +48,9 @@ class Stream:
     headers: Sequence[tuple[str, str]] = ()
     body: bytes = b""
     tier: Criticality | Mapping[Criticality, float] | None = None  # one tier, or a weight for each
-    judge: Callable[[bytes], str | None] | None = None  # finds the fault, if any, in a 2xx answer's body
+    # Reads the body of an answer that would count as served. It returns None if the body is good, or else the
+    # cause, and the request then counts as an error.
+    judge: Callable[[bytes], str | None] | None = None
     behaviour: Behaviour = Behaviour.ONCE
     keep_alive: bool = True  # False opens a connection for every request
     connections: int = 0  # opened before the run and kept open; more are opened when none is free
@@ -91,7 +95,11 @@ class Stream:
             start += seconds
 
     def arrivals(self, seed: int) -> Iterator[tuple[float, Criticality | None]]:
-        """Poisson times of arrival, each with a tier. Other streams in the run do not change them."""
+        """Yield Poisson times of arrival, each with a tier.
+
+        The random numbers come from the seed and this stream's name, so adding another stream to the run does
+        not change them.
+        """
         random = Random(f"{seed}/{self.name}")
         tiers, weights = list(self.mix), list(accumulate(self.mix.values()))
         for rate, at, end in self.windows():
@@ -100,7 +108,7 @@ class Stream:
 
 
 def check_run(streams: Sequence[Stream], timeout: float) -> None:
-    """Hold a whole run to its limits."""
+    """Raise `LoadError` if the streams share a name, send nothing, or together exceed a limit."""
     names = [stream.name for stream in streams]
     if not names or len(set(names)) < len(names):
         raise LoadError(f"a run needs one or more streams, each with its own name, got {names}")

@@ -17,7 +17,9 @@ from spillgate.lab.load.dialer import raise_file_limit
 
 HOST = "127.0.0.1"
 START_TIMEOUT = 30.0
-STOP_TIMEOUT = 2.0  # a collapsed server would first work through its whole backlog
+# Seconds that a server gets to exit before it is killed. Left alone, an overloaded server would first work
+# through its whole backlog.
+STOP_TIMEOUT = 2.0
 
 
 class ServerError(Exception):
@@ -63,7 +65,9 @@ def serve(
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                start_new_session=True,  # its workers end with it, and Ctrl-C reaches only us
+                # In its own process group, it can be killed together with its workers, and Ctrl-C reaches
+                # only us.
+                start_new_session=True,
             )
         try:
             server = Server(port, process.pid, log)

@@ -45,13 +45,13 @@ class Record(NamedTuple):
     latency: float  # from `at` to the end of the answer, or to the caller's giving up
     fate: Fate
     status: int = 0  # 0 when none arrived
-    attempts: int = 1  # that were sent; 0 when its own client refused it
+    attempts: int = 1  # how often it was sent; 0 if the client refused it without sending it
     hinted: bool = False  # the answer had a Retry-After
 
 
 @dataclass(frozen=True, slots=True)
 class Summary:
-    """Figures for a set of requests. A percentile of nothing is None; a share of nothing is 0."""
+    """Figures for a set of requests. With no requests to count, a percentile is None and a share is 0."""
 
     seconds: float
     requests: int
@@ -78,7 +78,7 @@ def summarize(records: Iterable[Record], seconds: float) -> Summary:
 
 
 def summarize_latencies(latencies: Mapping[Fate, Latencies], seconds: float, attempts: int) -> Summary:
-    """The same, from the latencies of each of the four fates."""
+    """Sum up requests that were offered over `seconds`, given their latencies grouped by fate."""
     requests = sum(map(len, latencies.values()))
     share = {fate: len(latencies[fate]) / max(requests, 1) for fate in Fate}
     return Summary(

@@ -1,4 +1,4 @@
 """`spillgate check`.
 
-`survey` finds a service's capacity, `trial` overloads it, and `verdicts` judges what it saw.
+`survey` finds a service's capacity, `trial` overloads it, and `verdicts` judges how it coped.
 """

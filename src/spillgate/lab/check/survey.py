@@ -10,13 +10,13 @@ from spillgate.lab.plan import LoadError, Step
 from spillgate.lab.records import Fate, Run, Summary
 
 FIRST_RATE = 8.0
-LEAST_STEP, STEP_IN_LATENCIES = 2.0, 8  # seconds
-LEAST_TIMEOUT, TIMEOUT_IN_LATENCIES = 2.0, 10
+LEAST_STEP, STEP_IN_LATENCIES = 2.0, 8  # a step lasts 2 s or 8 unloaded latencies, whichever is longer
+LEAST_TIMEOUT, TIMEOUT_IN_LATENCIES = 2.0, 10  # likewise for the default timeout
 SLOWEST = 5.0  # seconds of unloaded latency: a slower service would take too long to check
 LONGEST_REST = 60.0  # seconds
-SLIGHT = 1.25  # times the first estimate: the overload under which capacity is measured
+SLIGHT = 1.25  # capacity is measured under a slight overload: this many times its first estimate
 
-Offer = Callable[[Sequence[Step], float], Run]  # steps and a timeout
+Offer = Callable[[Sequence[Step], float], Run]  # sends load, given its steps and the timeout
 
 
 class Point(NamedTuple):
@@ -32,7 +32,7 @@ class Survey:
     timeout: float
     points: list[Point] = field(default_factory=list)
     capacity: float | None = None
-    obstacle: str = ""  # why there is no capacity
+    obstacle: str = ""  # why the check could not overload the service, if it could not
 
     @property
     def step(self) -> float:
@@ -40,7 +40,7 @@ class Survey:
 
     @property
     def knee(self) -> float | None:
-        """By Little's law."""
+        """The requests in flight that just fill the service: capacity times latency, by Little's law."""
         return self.capacity and self.capacity * self.latency
 
 
@@ -49,7 +49,7 @@ def survey(offer: Offer, max_rate: float, timeout: float | None) -> Survey:
     rate = min(FIRST_RATE, 1 / found.latency, max_rate)
     while True:
         run = offer([Step(rate, found.step)], found.timeout)
-        point, behind = _read(run)
+        point, behind = _measure(run)
         found.points.append(point)
         if run.lagged:
             found.obstacle = f"the tester could not keep up at {rate:,.0f}/s"
@@ -64,7 +64,7 @@ def survey(offer: Offer, max_rate: float, timeout: float | None) -> Survey:
     if not estimate:
         raise LoadError(f"the service stopped serving at {rate:,.2g}/s; does it limit each caller's rate?")
     rest(offer, found)
-    point, behind = _read(offer([Step(min(max_rate, SLIGHT * estimate), 2 * found.step)], found.timeout))
+    point, behind = _measure(offer([Step(min(max_rate, SLIGHT * estimate), 2 * found.step)], found.timeout))
     found.points.append(point)
     found.capacity = (
         point.throughput
@@ -101,8 +101,12 @@ def _unloaded(offer: Offer, max_rate: float, timeout: float | None) -> Survey:
     )
 
 
-def _read(run: Run) -> tuple[Point, bool]:
-    """Also whether answers fell behind, by more than chance would explain, in the run's last two thirds."""
+def _measure(run: Run) -> tuple[Point, bool]:
+    """Measure the last two thirds of a run, and say whether the answers fell behind the requests.
+
+    They fell behind if the shortfall is more than 3% plus a margin for chance. Of 400 requests, that is more
+    than 12 + 30.
+    """
     start, end = run.seconds / 3, run.seconds
     sent = sum(start <= record.at for record in run.records)
     done = sum(

@@ -1,4 +1,8 @@
-"""The whole check: the survey, and then twice capacity with health probes, and a calm after it."""
+"""Runs the whole check.
+
+It finds the service's capacity, and then offers half of that for one step, twice that for six steps, and half
+again for three. Health probes run beside the load until the overload ends.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -22,11 +26,15 @@ class Trial:
 
     @property
     def flood(self) -> tuple[float, float]:
-        """The part of the overload that is judged. What comes before is for the service to notice it."""
+        """The start and end of the part of the overload that is judged, in seconds.
+
+        The overload begins 2.5 steps earlier, which gives the service time to notice it.
+        """
         return 3.5 * self.survey.step, 7 * self.survey.step
 
     @property
     def calm(self) -> tuple[float, float]:
+        """The start and end of the time in which recovery is judged, from one step after the overload."""
         return 8 * self.survey.step, 10 * self.survey.step
 
 

@@ -1,4 +1,4 @@
-"""Passes or fails a trial, and says what cap it would set."""
+"""Passes or fails a trial, and recommends a cap on the requests in flight."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -14,8 +14,9 @@ from spillgate.lab.report.page import Table
 from spillgate.lab.report.tables import duration, number, percent
 
 QUICK_REFUSAL = 0.1  # seconds
-OBJECTIVE, OBJECTIVE_MARGIN = 3.0, 0.1  # times the unloaded p95, and seconds on top
-FLAT = 0.8  # of capacity
+# The default latency objective is 3 times the unloaded p95, plus 0.1 s.
+OBJECTIVE, OBJECTIVE_MARGIN = 3.0, 0.1
+FLAT = 0.8  # under overload, goodput must stay at this share of capacity or more
 NEARLY_ALL = 0.95
 
 
@@ -34,7 +35,7 @@ class Verdict:
 class CheckResult:
     trial: Trial
     verdicts: list[Verdict]
-    refusal_cost: float | None  # the time of a quick refusal, over that of a success with no load
+    refusal_cost: float | None  # the p10 latency of refusals, divided by the mean latency with no load
 
     @classmethod
     def of(cls, trial: Trial, objective: float | None) -> "CheckResult":
@@ -45,7 +46,7 @@ class CheckResult:
         refusals = [each for each in flood if each.fate is Fate.REFUSED]
         objective = objective or OBJECTIVE * trial.survey.p95 + OBJECTIVE_MARGIN
         latency = _latency(flood, objective, trial.survey.timeout)
-        verdicts = [*_refusals(refusals), latency, *_flow(trial, trial.run)]
+        verdicts = [*_refusals(refusals), latency, *_goodput_health_and_recovery(trial, trial.run)]
         return cls(trial, verdicts, _percentile(refusals, 10) / trial.survey.latency if refusals else None)
 
     @property
@@ -115,7 +116,11 @@ def _refusals(refusals: list[Record]) -> Iterator[Verdict]:
 
 
 def _latency(flood: list[Record], objective: float, timeout: float) -> Verdict:
-    """A request that got no answer counts as slow, even if its caller left within the objective."""
+    """Judge the p95 latency of the requests that were served or timed out.
+
+    A request that timed out is recorded with the timeout as its latency, though it would have taken longer.
+    So a p95 at the timeout fails, even if the objective is longer than that.
+    """
     name = "served within the objective"
     admitted = [each for each in flood if each.fate in (Fate.SERVED, Fate.NO_ANSWER)]
     if not any(each.fate is Fate.SERVED for each in admitted):
@@ -126,7 +131,7 @@ def _latency(flood: list[Record], objective: float, timeout: float) -> Verdict:
     return Verdict(name, slow <= objective, f"p95 {duration(slow)}, of {duration(objective)}")
 
 
-def _flow(trial: Trial, run: Run) -> Iterator[Verdict]:
+def _goodput_health_and_recovery(trial: Trial, run: Run) -> Iterator[Verdict]:
     share = run.summary(*trial.flood, stream=LOAD).goodput / (trial.survey.capacity or 1)
     yield Verdict("goodput stays flat", share >= FLAT, f"{share:.0%} of capacity")
     if trial.health_path is None:

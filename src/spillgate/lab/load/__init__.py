@@ -24,8 +24,8 @@ from spillgate.lab.plan import LoadError, Stream, check_run
 from spillgate.lab.records import Record, Run
 from spillgate.terms import Criticality
 
-TICK = 0.001  # the loop's timers are no finer
-SENDS_PER_TURN = 200  # a tester that is behind must still read its answers
+TICK = 0.001  # seconds: the resolution of the event loop's timers
+SENDS_PER_TURN = 200  # after this many sends in a row, pause to read answers, even if behind schedule
 UPKEEP_EVERY = 0.05
 PROGRESS_EVERY = 0.5
 WARM_UP_TIMEOUT = 10.0
@@ -37,7 +37,7 @@ class Progress:
     """A run so far."""
 
     elapsed: float
-    recent: Sequence[Record]  # settled since the last report
+    recent: Sequence[Record]  # the requests that have ended since the last report
     interval: float  # seconds since the last report
 
 
@@ -55,10 +55,10 @@ def run_load(
     Raises `LoadError` when the plan is out of bounds or the server cannot be reached.
     """
     check_run(streams, timeout)
-    driver = _Driver(Target.parse(url), streams, timeout, verify, on_progress)
+    generator = _LoadGenerator(Target.parse(url), streams, timeout, verify, on_progress)
     try:
         with asyncio.Runner(loop_factory=_new_loop) as runner:
-            return runner.run(driver.run(seed))
+            return runner.run(generator.run(seed))
     finally:
         gc.unfreeze()
 
@@ -71,7 +71,7 @@ def _new_loop() -> asyncio.AbstractEventLoop:
     return uvloop.new_event_loop()
 
 
-class _Driver:
+class _LoadGenerator:
     def __init__(
         self,
         target: Target,
@@ -80,13 +80,12 @@ class _Driver:
         verify: bool,
         on_progress: Callable[[Progress], None] | None,
     ) -> None:
-        self._ledger = Scoreboard(timeout)
+        self._scoreboard = Scoreboard(timeout)
         self._dialer = Dialer(target, verify=verify)
-        self._pools = [ConnectionPool(stream, target, self._dialer, self._ledger) for stream in streams]
+        self._pools = [ConnectionPool(stream, target, self._dialer, self._scoreboard) for stream in streams]
         self._seconds = max(stream.seconds for stream in streams)
-        self._sent: deque[tuple[PendingRequest, ConnectionPool]] = (
-            deque()
-        )  # with one timeout, also the order of deadlines
+        # Oldest first. All requests have the same timeout, so the first is also the next to time out.
+        self._sent: deque[tuple[PendingRequest, ConnectionPool]] = deque()
         self._on_progress = on_progress
         self._next_upkeep = self._reported_at = 0.0
         self._reported = 0
@@ -96,55 +95,58 @@ class _Driver:
             )
 
     async def run(self, seed: int) -> Run:
-        ledger, seconds, interrupted = self._ledger, self._seconds, False
+        scoreboard, seconds, interrupted = self._scoreboard, self._seconds, False
         try:
             await self._dialer.reach()
-            with suppress(TimeoutError):  # upkeep opens the rest
+            with suppress(TimeoutError):  # if time runs out, `_upkeep` opens the rest during the run
                 async with asyncio.timeout(WARM_UP_TIMEOUT):
                     for pool in self._pools:
                         await pool.warm_up()
-            ledger.origin = perf_counter()
+            scoreboard.origin = perf_counter()
             try:
                 await self._offer(seed)
-                await self._drain(ledger.timeout + 1)
-            except asyncio.CancelledError:  # how the runner delivers Ctrl-C
-                seconds, interrupted = min(ledger.now(), seconds), True
+                await self._drain(scoreboard.timeout + 1)
+            except asyncio.CancelledError:  # on Ctrl-C, `asyncio.Runner` cancels this task
+                seconds, interrupted = min(scoreboard.now(), seconds), True
                 await self._drain(INTERRUPT_GRACE)
         finally:
             for pool in self._pools:
                 await pool.close()
-        return ledger.close(seconds, interrupted=interrupted, socket_limit=self._dialer.limit)
+        return scoreboard.close(seconds, interrupted=interrupted, socket_limit=self._dialer.limit)
 
     async def _offer(self, seed: int) -> None:
-        ledger, burst = self._ledger, 0
+        scoreboard, burst = self._scoreboard, 0
         schedule = heapq.merge(*(_arrivals(pool, seed) for pool in self._pools), key=itemgetter(0))
         for at, tier, pool in schedule:
             burst += 1
-            while (lag := ledger.now() - at) < 0 or burst > SENDS_PER_TURN:
+            while (lag := scoreboard.now() - at) < 0 or burst > SENDS_PER_TURN:
                 burst = 0
                 await self._pause(-lag)
-            ledger.due += 1
+            scoreboard.due += 1
             if lag > LATE:
-                ledger.late += 1
-                ledger.worst_lag = max(ledger.worst_lag, lag)
-            if lag >= ledger.timeout:
-                ledger.too_late += 1
+                scoreboard.late += 1
+                scoreboard.worst_lag = max(scoreboard.worst_lag, lag)
+            if lag >= scoreboard.timeout:
+                scoreboard.too_late += 1
                 continue
             call = PendingRequest(at, tier)
             self._sent.append((call, pool))
             pool.send(call)
-        while (left := self._seconds - ledger.now()) > 0:
+        while (left := self._seconds - scoreboard.now()) > 0:
             await self._pause(left)
 
     async def _drain(self, patience: float) -> None:
-        end = self._ledger.now() + patience
-        while self._ledger.waiting and self._ledger.now() < end:
+        end = self._scoreboard.now() + patience
+        while self._scoreboard.waiting and self._scoreboard.now() < end:
             await self._pause(10 * TICK)
 
     async def _pause(self, seconds: float) -> None:
-        """Let the loop read answers for up to `seconds`, after hanging up on the overdue."""
-        now, sent = self._ledger.now(), self._sent
-        while sent and (sent[0][0].settled or now - sent[0][0].at >= self._ledger.timeout):
+        """Hang up on requests that have timed out, and then let the loop read answers.
+
+        It sleeps for ten ticks at most, so a caller that wants a longer pause calls it in a loop.
+        """
+        now, sent = self._scoreboard.now(), self._sent
+        while sent and (sent[0][0].settled or now - sent[0][0].at >= self._scoreboard.timeout):
             call, pool = sent.popleft()
             if not call.settled:
                 pool.hang_up(call)
@@ -154,11 +156,13 @@ class _Driver:
         await asyncio.sleep(min(max(seconds, TICK), 10 * TICK) if seconds > 0 else 0)
 
     def _upkeep(self, now: float) -> None:
-        gc.freeze()  # a full collection would walk every record, and show as the server's latency
+        # Hide the records from the garbage collector. A full collection would stop the tester while it walked
+        # them all, and the pause would be measured as the server's latency.
+        gc.freeze()
         for pool in self._pools:
             pool.top_up()
         if self._on_progress and (interval := now - self._reported_at) >= PROGRESS_EVERY:
-            records = self._ledger.records
+            records = self._scoreboard.records
             self._on_progress(Progress(now, records[self._reported :], interval))
             self._reported_at, self._reported = now, len(records)
 

@@ -15,23 +15,24 @@ _KEPT = {b"spillgate-refused", b"spillgate-attempt-id", b"retry-after", b"retry-
 
 @dataclass(slots=True)
 class PendingRequest:
-    """A request that has fallen due."""
+    """A request whose scheduled time has come. It is `settled` once it has ended, in whatever way."""
 
     at: float
     tier: Criticality | None
     settled: bool = False
-    # A task while it waits to connect, and a timer while it waits to retry.
+    # What to close or cancel when the caller hangs up: the connection that carries the request, the task that
+    # is connecting for it, or the timer of its next attempt.
     sender: "Connection | asyncio.Task[None] | asyncio.Handle | None" = None
-    plain: bytes = b""  # without the headers of an attempt
-    request: bytes = b""  # its present attempt
+    plain: bytes = b""  # the request without the headers that our own client adds to each attempt
+    request: bytes = b""  # the bytes of the current attempt
     attempts: int = 0
     attempt_id: str | None = None
-    body: bytearray | None = None  # of its answer, if its stream reads that
+    body: bytearray | None = None  # the answer's body, kept only if the stream has a `judge`
     course: Course | None = None  # None for a caller that never retries
 
 
 class Owner(Protocol):
-    """Hears what happens on a connection."""
+    """The callbacks by which a connection tells its pool what has happened."""
 
     def answered(self, call: PendingRequest, status: int, headers: dict[str, str]) -> None: ...
     def failed(self, call: PendingRequest, cause: str) -> None: ...
@@ -41,7 +42,11 @@ class Owner(Protocol):
 
 
 class Connection(asyncio.Protocol):
-    """The `on_*` methods are httptools' callbacks. With no `on_body`, a body never reaches Python."""
+    """Sends a request, and parses the status and headers of its answer.
+
+    The `on_*` methods are httptools' callbacks. There is no `on_body`, so httptools skips the body without a
+    call into Python.
+    """
 
     _transport: asyncio.Transport
 
@@ -61,7 +66,8 @@ class Connection(asyncio.Protocol):
         self._call, self._was_idle, self._status = call, was_idle, 0
         self._heard = self._framed = self._complete = False
         self._headers = {}
-        if self._parser is None or self._head:  # after HEAD, a parser still waits for the body
+        # An answer to HEAD has no body, but the parser would wait for one. So use a new parser.
+        if self._parser is None or self._head:
             self._parser = HttpResponseParser(self)
         self._transport.write(call.request)
 
@@ -78,7 +84,7 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         call, parser = self._call, self._parser
-        if call is None or parser is None:  # such as a 408 on an idle connection
+        if call is None or parser is None:  # data that we did not ask for, such as a 408 when idle
             self.close()
             return
         self._heard = True
@@ -103,7 +109,8 @@ class Connection(asyncio.Protocol):
         self.close()
         if call is None:
             return
-        if self._status >= 200 and not self._framed and exc is None:  # the close ends such a body
+        # With neither Content-Length nor Transfer-Encoding, a clean close marks the end of the body.
+        if self._status >= 200 and not self._framed and exc is None:
             self._owner.answered(call, self._status, self._headers)
         else:
             self._owner.cut_off(call, self._was_idle and not self._heard)

@@ -26,11 +26,12 @@ class Dialer:
         self.sockets = 0  # open or opening; the pools keep this count
 
     async def reach(self) -> None:
-        """Check that the target is there, and settle on its address so that no request waits for DNS."""
+        """Find an address of the target that accepts connections, and keep it so no request waits for DNS."""
         loop = asyncio.get_running_loop()
         try:
             async with asyncio.timeout(REACH_TIMEOUT):
                 found = await loop.getaddrinfo(self._target.host, self._target.port, type=socket.SOCK_STREAM)
+                # `remaining` counts up to 0, which marks the last address.
                 for remaining, (*_, address) in enumerate(found, start=1 - len(found)):
                     self._address = str(address[0])
                     try:

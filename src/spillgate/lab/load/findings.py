@@ -1,4 +1,8 @@
-"""What a load test of one stream found, by step and by tier. It holds no secret of the request."""
+"""What a load test of one stream found, by step and by tier.
+
+Findings go into reports, so they leave out what may be secret: the values of headers, the body, and the URL's
+credentials and query.
+"""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass

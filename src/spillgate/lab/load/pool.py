@@ -18,26 +18,27 @@ from spillgate.terms import Criticality, Heard, Reply
 from spillgate.wire.claims import write_claims
 from spillgate.wire.replies import IDEMPOTENT, read_reply
 
-OPENED_AT_ONCE = 100  # by one top-up; fits the smallest usual accept queue
+OPENED_AT_ONCE = 100  # the most that one `top_up` opens, so as not to overflow a server's accept queue
 
 
 class ConnectionPool:
-    """Every call that is sent here is settled exactly once."""
+    """Sends one stream's requests. Each ends in exactly one call of `_settle`, which records its fate."""
 
-    def __init__(self, stream: Stream, target: Target, dialer: Dialer, ledger: Scoreboard) -> None:
+    def __init__(self, stream: Stream, target: Target, dialer: Dialer, scoreboard: Scoreboard) -> None:
         self.stream = stream
         self._dialer = dialer
-        self._ledger = ledger
+        self._scoreboard = scoreboard
         self._requests = {tier: target.request(stream, tier) for tier in stream.mix}
         self._callers = None
         if stream.behaviour is not Behaviour.ONCE:
             self._callers = Callers(stream.behaviour, stream.method in IDEMPOTENT, chance)
         self._open: set[Connection] = set()
-        self._idle: OrderedDict[Connection, None] = OrderedDict()  # longest idle first, so all stay warm
+        # The connection that has been idle longest is used next, so all of them stay in use.
+        self._idle: OrderedDict[Connection, None] = OrderedDict()
         self._opening: set[asyncio.Task[None]] = set()
 
     def send(self, call: PendingRequest) -> None:
-        self._ledger.waiting += 1
+        self._scoreboard.waiting += 1
         call.request = call.plain = self._requests[call.tier]
         if self.stream.judge is not None:
             call.request = call.plain = call.plain.replace(
@@ -48,22 +49,25 @@ class ConnectionPool:
             self._transmit(call)
         else:
             tier = Criticality.CRITICAL if call.tier is None else call.tier
-            call.course = self._callers.begin(tier, call.at + self._ledger.timeout, self._ledger.now())
-            self._go_on(call)
+            call.course = self._callers.begin(
+                tier, call.at + self._scoreboard.timeout, self._scoreboard.now()
+            )
+            self._next_attempt(call)
 
-    def _go_on(self, call: PendingRequest) -> None:
+    def _next_attempt(self, call: PendingRequest) -> None:
+        """Do what the caller's behaviour says: send an attempt, wait, or give up without sending."""
         assert call.course is not None
-        now, call.sender = self._ledger.now(), None
+        now, call.sender = self._scoreboard.now(), None
         step = call.course.next(now)
         if isinstance(step, LocalRefusal):
             self._settle(call, Fate.REFUSED)
         elif not isinstance(step, Attempt):
-            call.sender = asyncio.get_running_loop().call_later(step, self._go_on, call)
+            call.sender = asyncio.get_running_loop().call_later(step, self._next_attempt, call)
         else:
             call.attempts = step.number
             if self.stream.behaviour is Behaviour.SPILLGATE:
                 call.attempt_id = token_hex(8)
-                time_left = call.at + self._ledger.timeout - now
+                time_left = call.at + self._scoreboard.timeout - now
                 claims = write_claims(None, time_left, step.number, call.attempt_id, None)
                 call.request = with_headers(call.plain, claims)
             self._transmit(call)
@@ -78,7 +82,7 @@ class ConnectionPool:
     def hang_up(self, call: PendingRequest) -> None:
         sender = call.sender
         if call.course is not None and isinstance(sender, Connection | asyncio.Task):
-            call.course.heard(Reply(Heard.FAILED), self._ledger.now())
+            call.course.heard(Reply(Heard.FAILED), self._scoreboard.now())
         self._settle(call, Fate.NO_ANSWER)
         if isinstance(sender, Connection):
             sender.close()
@@ -117,19 +121,21 @@ class ConnectionPool:
             self._settle(call, fate, cause=cause)
 
     def cut_off(self, call: PendingRequest, was_idle: bool) -> None:
-        if was_idle and self.stream.method in IDEMPOTENT:  # the server's idle timeout crossed our request
+        # The server may have closed the idle connection just as we sent on it. That is no failure, so send
+        # again if the method is safe to repeat.
+        if was_idle and self.stream.method in IDEMPOTENT:
             self._send_afresh(call)
         else:
             self.failed(call, "connection closed before a whole answer")
 
     def _retries(self, call: PendingRequest, reply: Reply) -> bool:
         assert call.course is not None
-        if again := call.course.heard(reply, self._ledger.now()):
-            call.sender = asyncio.get_running_loop().call_soon(self._go_on, call)
+        if again := call.course.heard(reply, self._scoreboard.now()):
+            call.sender = asyncio.get_running_loop().call_soon(self._next_attempt, call)
         return again
 
     def _send_afresh(self, call: PendingRequest) -> None:
-        """On a new connection, a close can only be the server's answer to this request."""
+        """Send on a new connection, which the server cannot have closed for being idle."""
         if self._dialer.sockets < self._dialer.limit:
             call.sender = self._start_opening(call)
         else:
@@ -179,15 +185,19 @@ class ConnectionPool:
     def _settle(
         self, call: PendingRequest, fate: Fate | None, status: int = 0, cause: str = "", hinted: bool = False
     ) -> None:
-        """A fate of None means that we had no socket, which says nothing about the server."""
-        ledger = self._ledger
+        """Record how a request ended.
+
+        A fate of None means that the tester had no socket for it. That says nothing about the server, so the
+        request is counted apart and leaves no record.
+        """
+        scoreboard = self._scoreboard
         call.settled, call.sender = True, None
-        ledger.waiting -= 1
+        scoreboard.waiting -= 1
         if fate is None:
-            ledger.no_socket += 1
+            scoreboard.no_socket += 1
         else:
-            latency = ledger.now() - call.at
-            ledger.add(
+            latency = scoreboard.now() - call.at
+            scoreboard.add(
                 Record(self.stream.name, call.tier, call.at, latency, fate, status, call.attempts, hinted),
                 cause,
             )

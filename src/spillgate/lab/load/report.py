@@ -46,7 +46,7 @@ def load_report(findings: Findings) -> str:
 
 
 def all_served(most: float) -> Series:
-    """The diagonal of a chart against offered load."""
+    """The line y = x up to `most`: what goodput would be if every offered request were served."""
     return Series("if all were served", [(0, 0), (most, most)], guide=True)
 
 
@@ -65,7 +65,11 @@ def timeline_chart(title: str, run: Run, *, wide: bool = True) -> Chart:
 
 
 def _split_by_direction(steps: Sequence[StepResult]) -> tuple[list[StepResult], list[StepResult]]:
-    """A step after a heavier one meets that one's backlog, so it is no point of the same curve."""
+    """Separate the steps in which load rises from those that come after a heavier step.
+
+    With rates of 100, 400 and 200, the step at 200 may meet the backlog left by 400. It would distort the
+    curve of goodput against load, so it gets a line of its own.
+    """
     rising: list[StepResult] = []
     falling: list[StepResult] = []
     for step in steps:

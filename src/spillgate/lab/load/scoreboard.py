@@ -1,4 +1,4 @@
-"""The running account of a load test, including the tester's own shortfalls."""
+"""Collects the records of a load test, and counts the requests that the tester sent late or not at all."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -8,8 +8,8 @@ from time import perf_counter
 from spillgate.lab.records import Fate, Record, Run
 
 LATE = 0.025  # a send this far behind its schedule is late
-LATE_SHARE = 0.01  # fewer late sends than this cannot move a p99
-LAGGED_SHARE = 0.25
+LATE_SHARE = 0.01  # warn if more than this share of sends is late, which is enough to move a p99
+LAGGED_SHARE = 0.25  # a run is `lagged` if over this share of sends, plus 10, is late or has no socket
 
 
 @dataclass(slots=True)
@@ -18,8 +18,8 @@ class Scoreboard:
     origin: float = field(default_factory=perf_counter)
     records: list[Record] = field(default_factory=list)
     errors: Counter[str] = field(default_factory=Counter)
-    due: int = 0
-    waiting: int = 0
+    due: int = 0  # requests whose scheduled time has come
+    waiting: int = 0  # requests that have begun and not yet ended
     late: int = 0
     worst_lag: float = 0.0
     too_late: int = 0  # never sent: the timeout had already passed
@@ -29,7 +29,8 @@ class Scoreboard:
         return perf_counter() - self.origin
 
     def add(self, record: Record, cause: str) -> None:
-        if record.latency >= self.timeout:  # the caller had left, even if we had not yet hung up
+        # Timeouts are only checked now and then, so an answer can slip in after one. It does not count.
+        if record.latency >= self.timeout:
             record = record._replace(latency=self.timeout, fate=Fate.NO_ANSWER, status=0)
         elif record.fate is Fate.ERROR:
             self.errors[cause or f"status {record.status}"] += 1

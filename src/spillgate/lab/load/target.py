@@ -22,7 +22,10 @@ class Target:
 
     @classmethod
     def parse(cls, url: str) -> "Target":
-        """Read a URL as curl does: with no scheme, it is http. Errors never quote it, for its password."""
+        """Read a URL as curl does: with no scheme, it is http.
+
+        Error messages never quote the URL, because it may hold a password.
+        """
         has_scheme = re.match(r"[^/?]*://", url)
         try:
             parts = urlsplit(url if has_scheme else f"http://{url}")

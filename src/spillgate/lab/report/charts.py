@@ -14,8 +14,8 @@ from matplotlib.ticker import StrMethodFormatter
 GREEN, RED, BLUE, AMBER, PURPLE, GREY = "#1a9e77", "#e5533d", "#3b82f6", "#d08c00", "#a371f7", "#8b949e"
 _INK = "#78828c"
 _STYLE = {
-    "svg.fonttype": "none",  # text stays text
-    "svg.hashsalt": "spillgate",  # the same figures give the same bytes
+    "svg.fonttype": "none",  # write labels as text, not as outlines
+    "svg.hashsalt": "spillgate",  # a fixed salt for the ids, so the same data gives the same file
     "text.parse_math": False,
     "font.size": 11,
     "font.sans-serif": ["Helvetica", "Arial", "DejaVu Sans"],

@@ -11,7 +11,7 @@ class Chart:
     title: str
     svg: str  # from `charts.line_chart`
     note: str = ""
-    wide: bool = True  # two that are not share a row
+    wide: bool = True  # if False, it takes half a row, beside another such chart
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,7 +40,7 @@ def duration(seconds: float | None) -> str:
 
 
 def percent(share: float) -> str:
-    """Rounding never turns a few into none, or nearly all into all."""
+    """Format a share. One that is nearly 0 or 1 shows as <0.1% or >99.9%, never as 0.0% or 100.0%."""
     if share in (0, 1):
         return f"{share:.0%}"
     if share < 0.001:

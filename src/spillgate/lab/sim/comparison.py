@@ -1,4 +1,4 @@
-"""One workload met three ways: with no shedder, with the best fixed cap, and with Spillgate."""
+"""Runs one workload three ways: with no shedder, with the best fixed cap, and with Spillgate."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -48,7 +48,7 @@ class Comparison:
     scenario: Scenario
     seed: int
     cap: int
-    late: int
+    late: int  # requests left out because they come after the scenario's end
     bare: Contender
     fixed: Contender
     spillgate: Contender
@@ -109,7 +109,11 @@ class Comparison:
 
 
 def _check_callers(scenario: Scenario) -> None:
-    """The search tries caps that refuse nearly everyone, and a refused caller is back at once."""
+    """Reject a scenario whose closed-loop callers could send too many requests.
+
+    The search for the best cap tries caps that refuse nearly everyone. A refused caller sends again after
+    only `think` seconds, so 100 callers with a `think` of 0.01 can send 10,000 requests a second.
+    """
     rate = sum((route.callers or 0) / max(route.think, ROUND_TRIP) for route in scenario.routes)
     if rate * scenario.duration > MAX_REQUESTS:
         raise InputError(

@@ -14,7 +14,7 @@ def shipped() -> dict[str, Path]:
 
 
 def find_scenario(name: str) -> Path:
-    """A shipped scenario's name, or else a path."""
+    """The file of the shipped scenario with this name. Any other name is taken as a path."""
     names, path = shipped(), Path(name)
     if name in names:
         return names[name]
@@ -29,6 +29,7 @@ def read_scenario(path: Path) -> Scenario:
 
 
 def _anchored(route: RouteSpec, folder: Path) -> RouteSpec:
+    """Make the path of a route's trace relative to `folder`, which holds the scenario file."""
     if route.trace is None:
         return route
     trace = route.trace.model_copy(update={"file": folder / route.trace.file})

@@ -76,13 +76,14 @@ def _timeline(contender: Contender) -> list[tuple[float, Summary]]:
 
 
 def _limits(comparison: Comparison) -> Chart:
-    """Routes that always shared a limit share a line."""
+    """Chart the learned limit over time. Routes whose limits were the same throughout get one line."""
     names: dict[tuple[tuple[float, float | None], ...], list[str]] = {}
     for name in dict.fromkeys(route.path or route.name for route in comparison.scenario.routes):
         if steps := _steps(comparison.spillgate.result, name):
             names.setdefault(tuple(steps), []).append(name)
     series = [
-        Series(_label(routes), steps, color, dashed=color != GREEN)  # dashes let a shared stretch show both
+        # All lines but the first are dashed, so that both show where two overlap.
+        Series(_label(routes), steps, color, dashed=color != GREEN)
         for (steps, routes), color in zip(names.items(), _LIMIT_COLORS, strict=False)
     ]
     note = "For each congested route. A gap means no limit." if series else "Spillgate set no limit."
@@ -95,7 +96,8 @@ def _limits(comparison: Comparison) -> Chart:
     if comparison.cap <= 3 * highest:  # a far higher line would flatten the rest
         series.append(Series(comparison.fixed.name, cap, BLUE))
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the names, with its own fonts
+        # A glyph that matplotlib's font lacks does no harm, since the browser draws the text.
+        warnings.filterwarnings("ignore", "Glyph")
         svg = line_chart(series, x_label=TIME, y_label="requests in flight")
     return Chart("Learned limit", svg, note)
 

@@ -52,9 +52,10 @@ class Result:
         tier: Criticality | None = None,
         tenant: str | None = None,
     ) -> Summary:
-        """Sum up the requests sent in a window, by default the scenario's measured one.
+        """Sum up the requests sent in a window, by default from `measure_from` to the scenario's end.
 
-        Goodput counts the answers given in the window, or a high cap would earn from its backlog afterwards.
+        Goodput differs: it counts the answers given in the window, whenever their requests were sent.
+        Otherwise a high cap would get credit for a backlog that it serves after the window has closed.
         """
         start = self.scenario.measure_from if start is None else start
         end = self.scenario.duration if end is None else end

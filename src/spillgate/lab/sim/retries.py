@@ -1,4 +1,4 @@
-"""The simulated requests whose callers may try again, between their attempts."""
+"""Keeps the state of each simulated request whose caller may retry, from one attempt to the next."""
 
 from dataclasses import dataclass
 from random import Random
@@ -13,7 +13,7 @@ from spillgate.terms import Heard, Reason, Refusal, Reply
 class Retrying:
     course: Course
     stream: int
-    sent: float  # its first attempt
+    sent: float  # when the request arrived, before any retry
     work: float
 
 
@@ -34,7 +34,7 @@ class Retries:
         self.open[index] = Retrying(course, stream, sent, work)
 
     def refused(self, index: int, refusal: Refusal, now: float) -> bool:
-        """True if the caller goes on."""
+        """Tell the caller that its attempt was refused. Return True if it may try again."""
         heard = Heard.NOTHING if refusal.reason is Reason.EXPIRED else Heard.REFUSED
         reply = Reply(heard, heard is Heard.REFUSED, True, refusal.retry_after, refusal.reason)
         if self.open[index].course.heard(reply, now):

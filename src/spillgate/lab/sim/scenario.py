@@ -25,14 +25,21 @@ ReplicaNumber = Annotated[int, Field(ge=1, le=MAX_REPLICAS)]
 
 
 class Bottleneck(Model):
-    """What routes compete for. Work takes its service time while no more than `size` run."""
+    """A resource that routes compete for: a pool of slots, CPU cores, or a server that runs batches.
+
+    In a pool or a batch, `size` requests run and the rest wait. On a CPU all of them run, and with more than
+    `size` they share the cores. A batch gets slower as it fills.
+    """
 
     kind: Annotated[Literal["pool", "cpu", "batch"], BeforeValidator(as_word)]
     size: Size
-    thrash: float = Field(default=0.0, ge=0, le=10)  # cpu: overhead added for each further `size` at work
-    slowdown: float = Field(default=2.0, ge=1, le=100)  # batch: of a full batch, against one request alone
+    # cpu: the overhead for each `size` requests beyond the first `size`. With a size of 4 and a thrash of
+    # 0.05, 12 running requests each need 10% more CPU time.
+    thrash: float = Field(default=0.0, ge=0, le=10)
+    # batch: a request takes this many times as long in a full batch as it does alone.
+    slowdown: float = Field(default=2.0, ge=1, le=100)
     give_up: Seconds | None = None  # pool: a request that has waited this long for a slot fails
-    local: bool = False  # pool: it is in the service's own process, where its waiters can be seen
+    local: bool = False  # pool: it is in the service's own process, so Spillgate can see who waits for it
 
     @model_validator(mode="after")
     def _keys_fit_the_kind(self) -> Self:
@@ -87,8 +94,8 @@ class RouteSpec(Model):
     rate: Rate | None = None
     burst: Size = 1  # requests that arrive together
     callers: Size | None = None  # a closed loop: each sends again once it has its answer
-    think: Moment = 0.0
-    at_once: Size | None = None
+    think: Moment = 0.0  # seconds that each of the `callers` waits before it sends again
+    at_once: Size | None = None  # this many requests arrive at `start`, and no more
     start: Moment = 0.0
     trace: Trace | None = None
 
@@ -130,11 +137,12 @@ class Change(Model):
     service_time: Seconds | None = None
     hang: Seconds | None = None  # requests do no work, and fail after this long
     lasting: Seconds | None = None  # for how long new requests hang
-    share: float | None = Field(default=None, gt=0, le=1)  # of them that do; by default all
+    # The share of new requests that hang; by default all.
+    share: float | None = Field(default=None, gt=0, le=1)
     bottleneck: str | None = None
     size: Size | None = None
     stall: Seconds | None = None  # no work in the bottleneck advances for this long
-    pause: Seconds | None = None
+    pause: Seconds | None = None  # every process stands still for this long
     join: ReplicaNumber | None = None  # this replica has had no traffic until now
     restart: ReplicaNumber | None = None  # this replica loses its work, and all that it has learned
 

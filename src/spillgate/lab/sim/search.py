@@ -6,15 +6,17 @@ from spillgate.lab.sim.engine import run
 from spillgate.lab.sim.result import Result
 from spillgate.lab.sim.workload import Workload
 
-STRIDES = (2.0, 1.4, 1.18, 1.08)
+STRIDES = (2.0, 1.4, 1.18, 1.08)  # the factors by which `best_cap` raises and lowers the cap, in turn
 LARGEST = 200_000
-RUNG = 3  # the ratio between the caps of a survey
-NEARLY = 0.99  # this share of the best goodput is as good,
-MORE_LOST = 1.1  # unless the share that goes unserved grows by more than this factor
+RUNG = 3  # the coarse search multiplies the cap by this: 1, 3, 9, 27 and so on
+# A cap is as good as the best if it keeps 99% of the best goodput, and leaves at most 1.1 times as many
+# requests unserved.
+NEARLY = 0.99
+MORE_LOST = 1.1
 
 
 def best_cap(workload: Workload, start: int | None = None) -> tuple[int, Result]:
-    """Climb to the cap with the most goodput, in ever smaller strides. Among equals the lowest wins."""
+    """Find the cap with the most goodput by hill climbing, in ever smaller steps. A tie goes to the lower."""
     goodputs: dict[int, float] = {}
     best_goodput, best, kept = -inf, 0, None
 
@@ -43,9 +45,11 @@ def best_cap(workload: Workload, start: int | None = None) -> tuple[int, Result]
 def fair_cap(workload: Workload) -> tuple[int, Result]:
     """The lowest cap that is as good as the best, which is the one that an operator would choose.
 
-    Goodput is flat from the knee until callers time out, so chance alone may crown a cap with a long queue.
+    Once a cap fills the bottleneck, a higher one adds waiting but no goodput, until callers time out. So the
+    cap with the most goodput may be a high one that won by chance, and has a needlessly long latency. This
+    bisects below it, to within 5%.
     """
-    high, result = best_cap(workload, _survey(workload))
+    high, result = best_cap(workload, _coarse_search(workload))
     best, low = result.summary(), 0
     while high - low > max(1, high // 20):
         middle = (low + high) // 2
@@ -58,10 +62,11 @@ def fair_cap(workload: Workload) -> tuple[int, Result]:
     return high, result
 
 
-def _survey(workload: Workload) -> int:
-    """Where to start the climb: the best of a ladder of caps, up to one that refuses nothing.
+def _coarse_search(workload: Workload) -> int:
+    """Try caps of 1, 3, 9 and so on until one refuses nothing, and return the best as a place to start.
 
-    A climb alone can stop on a plateau, or on the lower of two peaks where routes want different caps.
+    Hill climbing alone can stop where goodput is flat, or on the lower of two peaks when routes need
+    different caps.
     """
     goodputs, cap = {}, 1
     while cap <= LARGEST:

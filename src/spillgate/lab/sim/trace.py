@@ -24,8 +24,8 @@ MAX_ROWS = 1_000_000
 HEAD = 30  # rows in which to find the separator and the header
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,2})?", re.IGNORECASE)
-_YEAR_FIRST = re.compile(r"\d{4}")  # the month follows, whatever `day_first` says
-_NO_HOUR = re.compile(r"\d+:\d+[.,]\d+")  # how a spreadsheet shows, and saves, a time with a fraction
+_YEAR_FIRST = re.compile(r"\d{4}")  # such a date is year, month, day, whatever `day_first` says
+_NO_HOUR = re.compile(r"\d+:\d+[.,]\d+")  # as in 05:30.2, where a spreadsheet has dropped the hour
 _ANY_DAY = datetime(2000, 1, 1)  # for times that come without a date
 
 Floats = NDArray[np.float64]
@@ -51,7 +51,7 @@ _OTHER_FORMATS = {
 
 
 def read_trace(trace: Trace) -> tuple[Floats, Floats]:
-    """Each request's time since the first, in order, and the seconds of work that the trace adds to it."""
+    """Return two arrays in order of arrival: seconds since the first request, and seconds of added work."""
     data = read_bytes(trace.file, MAX_BYTES)
     try:
         with warnings.catch_warnings(action="ignore", category=parser.UnknownTimezoneWarning):
@@ -93,7 +93,8 @@ def _columns(rows: list[_Row], trace: Trace) -> tuple[list[_Cell], list[_Cell]]:
     names = [name for name in (trace.time, trace.work) if name]
     start = _first_request(rows, names)
     header = rows[start - 1] if start else _Row(0, ["time"] * len(rows[0].cells))
-    requests = [row for row in rows[start:] if row.cells != header.cells]  # joined files repeat it
+    # A trace that was joined from several files repeats the header.
+    requests = [row for row in rows[start:] if row.cells != header.cells]
     if not requests:
         raise InputError(f"there are no requests below line {header.line}")
     for row in requests:
@@ -111,7 +112,11 @@ def _columns(rows: list[_Row], trace: Trace) -> tuple[list[_Cell], list[_Cell]]:
 
 
 def _first_request(rows: list[_Row], names: Sequence[str]) -> int:
-    """Requests follow the row that holds the names. With none to look for, they begin with a time."""
+    """The index of the first row that is a request, past any title and header.
+
+    If columns are named, it is the row after the one that holds those names. Otherwise it is the first row
+    that starts with a time.
+    """
     head = rows[:HEAD]
     if not names:
         return next((n for n, row in enumerate(head) if _is_time(next(filter(None, row.cells)))), 1)
@@ -138,6 +143,7 @@ def _times(cells: list[_Cell], trace: Trace) -> Floats:
         if "time_scale" not in trace.model_fields_set:
             _check_seconds(numbers, cells[0])
         return np.asarray((numbers - numbers.min()) * trace.time_scale)
+    # Without `day_first`, read the dates both ways, and accept them only if the times come out the same.
     orders = (False, True) if trace.day_first is None else (trace.day_first,)
     readings = [_since_first(cells, day_first) for day_first in orders]
     if len(doubtful := np.flatnonzero(readings[0] != readings[-1])):
@@ -174,9 +180,9 @@ def _date(text: str, day_first: bool) -> datetime | None:
     with suppress(ValueError):
         return datetime.fromisoformat(text)
     with suppress(ValueError, ArithmeticError):
-        if ":" in text:  # or any stray number would pass for a day of the month
+        if ":" in text:  # without this check, dateutil would read a bare 12 as a day of the month
             moment = parser.parse(text, default=_ANY_DAY, dayfirst=day_first and not _YEAR_FIRST.match(text))
-            moment.utcoffset()  # an impossible offset fails only when it is used
+            moment.utcoffset()  # raises if the offset is impossible, which parsing does not check
             return moment
     return None
 

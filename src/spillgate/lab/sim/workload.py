@@ -15,7 +15,7 @@ STEPS = 50  # a gradual change is made in this many steps
 
 @dataclass(frozen=True, slots=True)
 class Curve:
-    """A value that steps at given times."""
+    """A step function of time: `values[i]` holds from `times[i]` until the next time."""
 
     times: Floats
     values: Floats
@@ -24,7 +24,7 @@ class Curve:
     def of(cls, first: float, changes: list[tuple[Change, float]]) -> "Curve":
         times, values = [0.0], [first]
         for change, goal in sorted(changes, key=lambda pair: pair[0].at):
-            while len(times) > 1 and times[-1] > change.at:  # it interrupts a gradual change
+            while len(times) > 1 and times[-1] > change.at:  # drop the rest of an unfinished gradual change
                 del times[-1], values[-1]
             steps = STEPS if change.over else 1
             times += list(np.linspace(change.at, change.at + change.over, steps))
@@ -73,7 +73,7 @@ def draw(scenario: Scenario, seed: int) -> Workload:
 
 
 def lognormal(spread: float, count: int, random: np.random.Generator) -> Floats:
-    """Factors with a mean of 1."""
+    """Draw `count` lognormal factors, with a mean of 1 and a standard deviation of `spread`."""
     variance = log1p(spread**2)
     return random.lognormal(-variance / 2, sqrt(variance), count)
 
