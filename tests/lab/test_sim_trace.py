@@ -110,3 +110,10 @@ def test_the_order_of_day_and_month_is_never_guessed(read):
 def test_a_mistake_is_named_with_its_line(read, text, message):
     with pytest.raises(InputError, match=re.escape(message)):
         read(text)
+
+
+@pytest.mark.parametrize("missing", ["#DIV/0!", "#N/A", "#WERT!", "NaN", "n/a"])
+@pytest.mark.parametrize("text", ["Seconds\n{}\n3\n4\n", "#Calls\n1\n{}\n4\n"])
+def test_a_missing_time_is_not_passed_over_as_a_title_or_comment(read, text, missing):
+    with pytest.raises(InputError, match=re.escape(f"{missing!r} is not a")):
+        read(text.format(missing), work=None)

@@ -119,3 +119,15 @@ def test_what_would_spoil_the_check_stops_it_early(monkeypatch, tmp_path, quota,
 
     assert result.exit_code == 2
     assert message in result.stderr
+
+
+def test_a_low_max_rate_binds_every_step(check):
+    rates, service = [], pool_behind(10**9, slots=1, time=0.5)
+
+    def noting_rates(url, streams, **options):
+        rates.extend(step.rate for step in streams[0].steps)
+        return service(url, streams, **options)
+
+    check(noting_rates, "--max-rate", "4")
+
+    assert max(rates) == 4

@@ -63,7 +63,7 @@ def survey(offer: Offer, max_rate: float, timeout: float | None) -> Survey:
     estimate = max(each.throughput for each in found.points)
     if not estimate:
         raise LoadError(f"the service stopped serving at {rate:,.2g}/s; does it limit each caller's rate?")
-    rest(offer, found)
+    _rest(offer, found, max_rate)
     point, behind = _measure(offer([Step(min(max_rate, SLIGHT * estimate), 2 * found.step)], found.timeout))
     found.points.append(point)
     found.capacity = (
@@ -71,7 +71,7 @@ def survey(offer: Offer, max_rate: float, timeout: float | None) -> Survey:
         if behind and point.throughput > estimate / SLIGHT
         else max(estimate, point.throughput)
     )
-    rest(offer, found)
+    _rest(offer, found, max_rate)
     return found
 
 
@@ -116,9 +116,9 @@ def _measure(run: Run) -> tuple[Point, bool]:
     return point, sent - done > 0.03 * sent + 1.5 * sqrt(sent)
 
 
-def rest(offer: Offer, found: Survey) -> None:
+def _rest(offer: Offer, found: Survey, max_rate: float) -> None:
     """Wait for the backlog of an overload to clear."""
     for _ in range(round(LONGEST_REST / (1 + found.timeout))):
-        summary = offer(_gentle(found.latency, FIRST_RATE, 4), found.timeout).summary()
+        summary = offer(_gentle(found.latency, max_rate, 4), found.timeout).summary()
         if summary.served == 1 and (summary.p99 or 0) < 2 * found.p95 + 0.05:
             return

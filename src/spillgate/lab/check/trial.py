@@ -63,7 +63,8 @@ def try_service(
         )
 
     def served(path: str) -> float:
-        return offer([Step(40, 0.2)], 2.0, shape=probe(path)).summary().served
+        rate = min(40.0, max_rate)
+        return offer([Step(rate, 8 / rate)], 2.0, shape=probe(path)).summary().served
 
     if health and not served(health):
         raise LoadError(f"the health check at {health} fails with no load on the service")

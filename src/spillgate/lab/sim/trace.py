@@ -26,6 +26,8 @@ HEAD = 30  # rows in which to find the separator and the header
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,2})?", re.IGNORECASE)
 _YEAR_FIRST = re.compile(r"\d{4}")  # such a date is year, month, day, whatever `day_first` says
 _NO_HOUR = re.compile(r"\d+:\d+[.,]\d+")  # as in 05:30.2, where a spreadsheet has dropped the hour
+# What spreadsheets and programs write for a value that they lack. Such a row is no comment or title.
+_NO_VALUE = re.compile(r"#[A-Z][A-Z/0]*[!?]|#N/?[ADV]|(?i:n/?a|nan|nat|null|none|-?inf)")
 _ANY_DAY = datetime(2000, 1, 1)  # for times that come without a date
 
 Floats = NDArray[np.float64]
@@ -83,9 +85,13 @@ def _rows(data: bytes, decimal_comma: bool) -> list[_Row]:
         rows = [_Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     except csv.Error as error:
         raise InputError(f"line {reader.line_num}: {error}; check the quotes up to here") from None
-    if not (rows := [row for row in rows if any(row.cells) and not row.cells[0].startswith("#")]):
+    if not (rows := [row for row in rows if any(row.cells) and not _is_comment(row.cells[0])]):
         raise InputError("it is empty")
     return rows
+
+
+def _is_comment(first_cell: str) -> bool:
+    return first_cell.startswith("#") and not _NO_VALUE.fullmatch(first_cell)
 
 
 def _columns(rows: list[_Row], trace: Trace) -> tuple[list[_Cell], list[_Cell]]:
@@ -119,7 +125,7 @@ def _first_request(rows: list[_Row], names: Sequence[str]) -> int:
     """
     head = rows[:HEAD]
     if not names:
-        return next((n for n, row in enumerate(head) if _is_time(next(filter(None, row.cells)))), 1)
+        return next((n for n, row in enumerate(head) if _stands_for_time(next(filter(None, row.cells)))), 1)
     for index, row in enumerate(head):
         if set(map(_plain, names)) <= set(map(_plain, row.cells)):
             return index + 1
@@ -129,8 +135,13 @@ def _first_request(rows: list[_Row], names: Sequence[str]) -> int:
     raise InputError(f"line {widest.line}: there is no column {missing!r}; {hint}")
 
 
-def _is_time(text: str) -> bool:
-    return bool(text[0].isdigit() or _NUMBER.fullmatch(text) or _date(text, day_first=False))
+def _stands_for_time(text: str) -> bool:
+    return bool(
+        text[0].isdigit()
+        or _NUMBER.fullmatch(text)
+        or _NO_VALUE.fullmatch(text)
+        or _date(text, day_first=False)
+    )
 
 
 def _plain(name: str) -> str:
