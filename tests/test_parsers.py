@@ -1,6 +1,6 @@
 """Whatever a parser is given, it returns a sound value or a message that is fit to show.
 
-A longer run, with new seeds: pytest tests/test_parsers.py tests/wire --hypothesis-profile=long
+A longer run, with new seeds: pytest -m hypothesis --hypothesis-profile=long
 """
 
 import json
@@ -21,6 +21,7 @@ from spillgate.lab.sim import files, trace
 from spillgate.lab.sim.scenario import Trace
 from spillgate.terms import Refusal
 from spillgate.wire import a2a, grpc, mcp
+from tests.support.damage import ODD_VALUES, damaged
 
 MANUAL = Path(__file__).parent.parent / "docs/operating.md"
 SETTINGS = re.findall(rb"```toml\n(.*?)```", MANUAL.read_bytes(), re.DOTALL)
@@ -34,32 +35,6 @@ MESSAGES = [
     b'{"id": "a", "result": {"task": {"status": {"state": "TASK_STATE_COMPLETED"}}}}',
     b'{"id": 1, "error": {"code": -32000}}',
 ]
-ODD_VALUES = [
-    b"0",
-    b"-1",
-    b"1e999",
-    b"nan",
-    b"inf",
-    b"true",
-    b"null",
-    b'""',
-    b"[]",
-    b"{}",
-    b"[[1]]",
-    b"9" * 400,
-]
-ODD_VALUES += [b"1979-05-27", b"07:32:00", b'"\\u0000"', b'"redis://["', b"1e-320", b"\n", b'"', b"\xff"]
-
-
-@st.composite
-def damaged(draw, samples):
-    """A good input with a few words replaced by other words of it, odd values or any bytes."""
-    words = re.findall(rb'"[^"\n]*"|[\w.]+|.', draw(st.sampled_from(samples)), re.DOTALL)
-    places = [place for place, word in enumerate(words) if word.strip()]
-    others = st.sampled_from(ODD_VALUES) | st.sampled_from(words) | st.binary(max_size=6)
-    for place, word in draw(st.lists(st.tuples(st.sampled_from(places), others), min_size=1, max_size=3)):
-        words[place] = word
-    return b"".join(words)
 
 
 @pytest.fixture(scope="module")
