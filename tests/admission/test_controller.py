@@ -61,7 +61,7 @@ def test_processes_that_began_to_hold_at_different_times_dip_together():
         controller, found = Controller(enforcing=True), []
         controller.review(reading(began, all_late=True))
         for tick in range(began * 4 + 1, 4000):
-            before = controller.step.state
+            before = controller.decision.state
             dipped = before is State.DIP and tick / 4 > found[-1] + 2
             now = reading(tick / 4, 8 if before is State.DIP else 15, 1.0 if dipped else 1.5, pressed=True)
             if before is State.DIP and not dipped:

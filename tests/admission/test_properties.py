@@ -46,12 +46,12 @@ class World:
     def withdraw(self, index):
         if self.waiting:
             ticket = self.waiting.pop(index % len(self.waiting))
-            self.gate.withdraw(ticket, self.now)
+            self.gate.waiting.withdraw(ticket, self.now)
             self.withdrawn += ticket.resumes is None
 
     def hang_up(self, index):
         if self.running:
-            self.gate.hung_up(self.running[index % len(self.running)], self.now)
+            self.gate.running.hung_up(self.running[index % len(self.running)], self.now)
 
     def move_or_resume(self, index, lane):
         if not self.running:
@@ -59,9 +59,9 @@ class World:
         permit = self.running[index % len(self.running)]
         if permit in self.moved:
             self.moved.remove(permit)
-            if isinstance(ticket := self.gate.resume(permit, self.now), Ticket):
+            if isinstance(ticket := self.gate.running.resume(permit, self.now), Ticket):
                 self.waiting.append(ticket)
-        elif self.gate.move(permit, lane, self.now):
+        elif self.gate.running.move(permit, lane, self.now):
             self.moved.add(permit)
 
     def unpark(self, count, cost):
@@ -70,8 +70,8 @@ class World:
     def wait(self, seconds):
         self.now += seconds
         for ticket in list(self.waiting):
-            if ticket.route is not None and self.gate.next_check(ticket, self.now) <= self.now:
-                self.gate.expire(ticket, self.now)
+            if ticket.route is not None and self.gate.waiting.next_check(ticket, self.now) <= self.now:
+                self.gate.waiting.expire(ticket, self.now)
         self.gate.tick(self.now)
 
     def traffic(self, route, waves, size, latency):
@@ -112,7 +112,7 @@ class World:
         assert sum(lane.in_flight for lane in self.gate.lanes()) == len(self.running)
         assert sum(lane.queue.size for lane in lanes) == len(self.waiting)
         assert all(min(lane.running) >= 0 and lane.limit.value >= 1 for lane in lanes)
-        assert all(isfinite(self.gate.next_check(ticket, self.now)) for ticket in self.waiting)
+        assert all(isfinite(self.gate.waiting.next_check(ticket, self.now)) for ticket in self.waiting)
         assert sum(self.gate.tally.admitted) == self.admitted
         if self.policy.shadow:
             assert not self.waiting and not self.refused

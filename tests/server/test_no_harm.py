@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from spillgate import Backoff
-from spillgate.admission import gate
+from spillgate.admission import waiting
 from spillgate.client.httpx import AsyncClient
 from tests.support.asgi import Call, full, guarded, load, reply, start
 from tests.support.virtual import burn, now, settle, virtual
@@ -122,7 +122,7 @@ async def test_switching_off_starts_those_who_wait():
 
 @virtual
 async def test_queued_bodies_are_bounded_in_bytes(monkeypatch):
-    monkeypatch.setattr(gate, "MOST_QUEUED_BYTES", 10_000)
+    monkeypatch.setattr(waiting, "MOST_QUEUED_BYTES", 10_000)
     app = await full(max_wait=None)
 
     def upload():

@@ -117,7 +117,7 @@ def set_up(handler, seems_quick=False, keeps_tickets=False, **options):
     app = guarded(handler, trust=True, **options)
     driver = app.shedder.driver
     if seems_quick:
-        driver.gate.moves_quickly = lambda ticket: ticket.route is not None
+        driver.gate.waiting.moves_quickly = lambda ticket: ticket.route is not None
     if keeps_tickets:
         driver.caller_left = lambda ticket: None
     return app

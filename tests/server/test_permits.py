@@ -22,11 +22,10 @@ async def endless_stream(scope, receive, send):
     await StreamingResponse(chunks(), media_type="text/event-stream")(scope, receive, send)
 
 
-def record(app, step):
+def record(part, step):
     """The permits that reach one of the gate's steps, which is all that a learned limit hears."""
-    gate, permits = app.shedder.driver.gate, []
-    original = getattr(gate, step)
-    setattr(gate, step, lambda permit, now: permits.append(permit) or original(permit, now))
+    permits, original = [], getattr(part, step)
+    setattr(part, step, lambda permit, now: permits.append(permit) or original(permit, now))
     return permits
 
 
@@ -96,7 +95,7 @@ async def test_only_a_disconnect_before_the_answer_is_a_hang_up(leaves):
         await asyncio.sleep(1)
 
     app = guarded(slow_to_tidy_up)
-    hang_ups = record(app, "hung_up")
+    hang_ups = record(app.shedder.driver.gate.running, "hung_up")
     await Call(app)
 
     *_, call = [Call(app) for _ in range(3)]  # one that has waited long is watched
@@ -121,7 +120,7 @@ async def test_the_status_of_a_complete_answer_decides_the_outcome(cancel, statu
         await send({"type": "http.response.body"})
 
     app = guarded(answer, cancel=cancel)
-    released = record(app, "release")
+    released = record(app.shedder.driver.gate, "release")
     call = Call(app)
     call.hang_up()
     await call

@@ -9,6 +9,7 @@ from fastapi import Depends, FastAPI, Header
 
 import spillgate
 from spillgate import Quota, Refused, Shedder, ShedMiddleware, Tenant
+from spillgate.admission.tenancy.prices import MOST_PRICES, Prices
 from tests.support.asgi import Call, load, reply
 from tests.support.virtual import now, virtual
 
@@ -201,3 +202,12 @@ async def test_a_request_that_waits_in_identify_leaves_its_slot_to_other_tenants
 
     assert modest.answered_at < 11 and load(app) == (0, 0)
     assert 4 <= sum(call.status == 200 for call in greedy) <= 8
+
+
+def test_a_full_table_of_prices_forgets_one_for_a_new_route_and_none_for_a_known_one():
+    prices, routes = Prices(), [str(number) for number in range(MOST_PRICES + 1)]
+
+    for route in (*routes, routes[-1]):
+        prices.learn(route, "tokens", 5)
+
+    assert [route for route in routes if prices.usual(route, "tokens") is None] == ["0"]

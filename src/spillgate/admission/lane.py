@@ -66,7 +66,7 @@ class Ticket(Waiter):
 
     route: Route | None = None  # where it waits; None once it has left
     resumes: Permit | None = None  # work that has begun and needs its slot back
-    firm: bool = False  # resuming work that never passes the limit, however long it has to wait
+    keeps_to_limit: bool = False  # resuming work that never passes the limit, however long it has to wait
     brief: bool = False  # it came while its tier was being shed, so it may wait only for `Lane.brief`
     cleared: bool = False  # it was parked, and may now be offered again
     gone: bool = False  # its caller has hung up, but it stays in the queue
@@ -226,7 +226,7 @@ class Lane:
     def shuts_out(self, request: Request, now: float) -> bool:
         """Whether a full lane can refuse this request at once. If not, the full decision follows."""
         waits, tier = self.waits, request.criticality
-        if request.firm:
+        if request.never_shed:
             return False
         if waits.max_wait == 0:
             return self.limit.basis is Basis.FIXED
@@ -318,9 +318,9 @@ class Lane:
             )
             return since + min(wait, (ticket.request.deadline - since) / 4, waits.max_wait or inf)
         if ticket.resumes is not None:
-            return inf if ticket.firm else since + self.patience
+            return inf if ticket.keeps_to_limit else since + self.patience
         assert ticket.route is not None
-        if ticket.request.firm:
+        if ticket.request.never_shed:
             return ticket.route.last_start(ticket.request)
         wait = min(self.brief, waits.bound) if ticket.brief else waits.longest_wait(ticket)
         wait = min(wait, 0.9 * (ticket.request.deadline - since))  # refuse while the caller still listens
@@ -331,7 +331,7 @@ class Lane:
 
     def next_up(self, now: float) -> Ticket:
         oldest, newest = self.queue.best()
-        if oldest.resumes is not None or oldest.favoured or oldest.request.firm:
+        if oldest.resumes is not None or oldest.favoured or oldest.request.never_shed:
             return oldest
         if self.limit.basis is _UNPROVEN and not self.waits.deserted:
             return oldest
@@ -342,4 +342,4 @@ class Lane:
 
     def victim_for(self, newcomer: Ticket, now: float) -> Ticket | None:
         victim = self.queue.victim_for(newcomer, self._newest_first(self.queue.worst()[0], now))
-        return None if victim is None or victim.request.firm else victim
+        return None if victim is None or victim.request.never_shed else victim

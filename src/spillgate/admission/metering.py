@@ -54,10 +54,10 @@ class Metering:
         use up the quota. `waited` is the seconds that the caller has been asking.
         """
         scheduler, accounting, route = self._scheduler, self._scheduler.accounting, permit.route
-        named_already = permit.request.tenant == tenant and not permit.request.paid
+        named_already = permit.request.tenant == tenant and not permit.request.skips_quota
         if accounting is None or route is None or permit.lender is not None or named_already:
             return True
-        request = replace(permit.request, tenant=tenant, paid=False)
+        request = replace(permit.request, tenant=tenant, skips_quota=False)
         if accounting.over_quota(request, not waited, now):
             refusal = scheduler.refuse(request, route.lane, QUOTA, now)
             if scheduler.enforcing:

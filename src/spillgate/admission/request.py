@@ -32,10 +32,12 @@ class Request:
     follow_up: bool = False  # it continues work that was admitted earlier
     inner: bool = False  # it serves work that was admitted earlier, so draining lets it pass
     # Quotas are not checked on admission: the request is part of other work, or its tenant is named later.
-    paid: bool = False
+    skips_quota: bool = False
     detached: bool = False  # its work outlives the answer, so the deadline bounds only its wait
-    block: bool = False  # it comes from `admit()`, and not from a server
-    firm: bool = False  # it waits for its turn however long that takes, and only its deadline refuses it
+    from_admit: bool = False  # it comes from `admit()`, and not from a server
+    never_shed: bool = (
+        False  # it waits for its turn however long that takes, and only its deadline refuses it
+    )
     trusted: bool = True  # an untrusted caller's deadline can shorten its wait, but never lengthen it
     work_deadline: float | None = None  # for work that outlives the answer, where that is not `deadline`
 

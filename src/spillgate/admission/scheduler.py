@@ -84,7 +84,7 @@ class Scheduler:
         free, shed = lane.free_slots(tier, now), tier < lane.waits.shed_below
         owed = lane.owes(request, now)
         won = None if owed else lane.draw(request, self._chance, now)
-        if shed and won is False and not request.firm and free <= lane.limit.value // 4:
+        if shed and won is False and not request.never_shed and free <= lane.limit.value // 4:
             return self.refuse(request, lane, OVERLOAD, now)
         if free > 0 and not lane.queue.ahead_of(request):
             return self.grant(request, route, now)
@@ -98,7 +98,7 @@ class Scheduler:
     def enqueue(self, request: Request, route: Route, now: float, favoured: bool) -> Ticket | Refusal:
         """Queue the request, or refuse it. A `favoured` one is not held to the brief wait of a shed tier."""
         lane = route.lane
-        if request.firm:
+        if request.never_shed:
             self.add(waiter := Ticket(request, now), route)
             return waiter
         brief = request.criticality < lane.waits.shed_below and not favoured
@@ -121,7 +121,7 @@ class Scheduler:
             lane.waiting_since = ticket.since
         lane.queue.add(ticket)
         self.queued_bytes += ticket.size
-        if not (ticket.begun or ticket.set_aside or ticket.request.firm):
+        if not (ticket.begun or ticket.set_aside or ticket.request.never_shed):
             lane.waits.join(ticket, lane.in_flight - lane.stuck)
             lane.observe(ticket.since)
 
@@ -248,14 +248,14 @@ class Scheduler:
     def hold_for_quota(self, ticket: Ticket, lane: Lane, now: float) -> None:
         """Refuse a request whose tenant is, or may prove to be, out of quota, or put it in the quota room.
 
-        A firm request waits until its deadline. Others wait only to learn what the tenant's running work
-        costs.
+        A `never_shed` request waits until its deadline. Others wait only to learn what the tenant's
+        running work costs.
         """
         assert self.accounting is not None
         request, room = ticket.request, self.quota_room
         has_place = ticket.route is room or room.lane.queue.size < self.max_queue
         hopeful = has_place and now - ticket.since < longest_wait_for_price(lane)
-        waits = request.firm or (hopeful and not self.accounting.over_quota(request, False, now))
+        waits = request.never_shed or (hopeful and not self.accounting.over_quota(request, False, now))
         if not waits or now >= request.deadline:
             self.answer(ticket, self.refuse(request, lane, QUOTA, now), now)
         elif ticket.route is not room:

@@ -143,7 +143,7 @@ class Call:
     ) -> None:
         self.spec = spec
         # True once this layer has taken on the call's retries. Layers above must then not retry it.
-        self.settled = False
+        self.retried_here = False  # retrying was up to this call, so the layers above should not retry
         self._rules = rules
         self._channels = channels
         self._chance = chance
@@ -219,7 +219,7 @@ class Call:
             return False
         if spec.retried_above and reply.status is None:  # an exception cannot tell that layer to stop
             return False
-        self.settled = True
+        self.retried_here = True
         return self._next_round(channel, refused, now)
 
     def cancelled(self, now: float) -> None:

@@ -11,7 +11,7 @@ from math import exp, log
 WEIGHT = 1.15  # a refusal moves the level this many times as far as an accept does
 # The highest level. The level is the logarithm of the share let through, so from 0 up every call is sent. At
 # a low rate of calls, this margin absorbs ten refusals.
-GRACE = 0.6
+TOP_LEVEL = 0.6
 # The share let through never falls below the share that the destination accepts, clamped to this range. If
 # 10% are accepted the floor is 10%; if 50% are, it is 20%.
 LEAST, AMPLE = 0.02, 0.2
@@ -25,7 +25,7 @@ class Throttle:
     __slots__ = ("_level", "_recent", "_streak", "_updated")
 
     def __init__(self, now: float) -> None:
-        self._level = GRACE  # the logarithm of the share
+        self._level = TOP_LEVEL  # the logarithm of the share
         self._recent = 0.0  # attempts in the last PACE
         self._streak = 0
         self._updated = now
@@ -37,13 +37,13 @@ class Throttle:
     def sent(self, now: float) -> None:
         elapsed, self._updated = now - self._updated, now
         self._recent = self._recent * exp(-elapsed / PACE) + 1
-        if self._level < GRACE:
-            self._level = min(GRACE, self._level + elapsed / FORGET)
+        if self._level < TOP_LEVEL:
+            self._level = min(TOP_LEVEL, self._level + elapsed / FORGET)
 
     def accepted(self) -> None:
         self._streak += 1
-        if self._level < GRACE:
-            self._level = min(GRACE, self._level + 1 / (FEW + self._recent))
+        if self._level < TOP_LEVEL:
+            self._level = min(TOP_LEVEL, self._level + 1 / (FEW + self._recent))
             if self._level < 0 and self._streak > STREAK + self._recent:
                 self._level = 0.0
 

@@ -93,7 +93,7 @@ class _Sender:
     def refuse(self, local: LocalRefusal) -> NoReturn:
         raise Refused(local.refusal.reason, local.refusal.retry_after, local=True)
 
-    def settle(self, ending: list[Any] | Exception) -> None:
+    def forbid_retries(self, ending: list[Any] | Exception) -> None:
         if isinstance(ending, Exception):
             vars(ending)[_SETTLED] = True
 

@@ -44,7 +44,7 @@ class Sender(Protocol[R]):
     def refuse(self, local: LocalRefusal) -> R:
         """Return or raise what the destination's own refusal would look like."""
 
-    def settle(self, ending: R | Exception) -> None:
+    def forbid_retries(self, ending: R | Exception) -> None:
         """Tell the layers above not to retry."""
 
     async def fall_back(self, refused: Refused) -> tuple[R] | None:
@@ -104,7 +104,7 @@ class Caller:
                     return answer
                 call = call or self._take_over(spec, calm, serial, now)
                 again = call.heard(reply, clock())
-            if reply.heard is Heard.ACCEPTED and not again and failure is None and not call.settled:
+            if reply.heard is Heard.ACCEPTED and not again and failure is None and not call.retried_here:
                 return answer
             if reply.heard is Heard.REFUSED and is_under(step.address, self.rules.destinations.shared):
                 context.note_call(pushed_back=True)
@@ -151,9 +151,9 @@ class Caller:
             if substitute:
                 await _drop(ending, sender)
                 return substitute[0]
-        if call.settled:
-            sender.settle(ending if isinstance(ending, Exception) else ending[0])
-        context.note_call(met_refusal=call.settled or reply.turned_away)
+        if call.retried_here:
+            sender.forbid_retries(ending if isinstance(ending, Exception) else ending[0])
+        context.note_call(met_refusal=call.retried_here or reply.turned_away)
         _note_end(call.spec, reply)
         if isinstance(ending, Exception):
             raise ending

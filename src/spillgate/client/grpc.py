@@ -121,7 +121,7 @@ class _Sender:
     def refuse(self, local: LocalRefusal) -> Any:
         return _LocalError(*_status_of(local))
 
-    def settle(self, ending: Any) -> None:
+    def forbid_retries(self, ending: Any) -> None:
         pass
 
     async def fall_back(self, refused: Refused) -> None:

@@ -177,7 +177,7 @@ class HttpSender(ABC, Generic[R]):
     @abstractmethod
     def build(self, status: int, headers: Headers, body: bytes) -> R: ...
 
-    def settle(self, ending: Any) -> None:
+    def forbid_retries(self, ending: Any) -> None:
         if not isinstance(ending, Exception):
             ending.headers["x-should-retry"] = "false"
 

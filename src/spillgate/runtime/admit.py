@@ -63,7 +63,7 @@ class Guard:
         owner, frame, request = threading.get_ident(), sys._getframe(1), self._request()
         answer = self._offer(owner, request)
         if isinstance(answer, Ticket):
-            answer = self._driver.block(answer)
+            answer = self._driver.wait_on_thread(answer)
         return self._enter(frame, owner, request, answer)
 
     async def __aexit__(
@@ -92,13 +92,13 @@ class Guard:
             work.attempt,
             tenant=tenant,
             job=work.job or outer.job,
-            block=True,
-            firm=work.wait,
+            from_admit=True,
+            never_shed=work.wait,
         )
         if request.job is not None:
             request.luck = luck_of(request.job, time.time())
         request.inner = outer.is_admitted
-        request.paid = parent is not None and tenant == parent.request.tenant
+        request.skips_quota = parent is not None and tenant == parent.request.tenant
         return request
 
     def _offer(self, owner: object, request: Request) -> Permit | Ticket | Refusal | None:
@@ -108,7 +108,7 @@ class Guard:
         parent = current().parent_permit(self._driver, self._options.lane)
         # A framework may move a request's handler to another task or thread, so such work may use the
         # request's slot. Tasks started inside an `admit()` block are parallel work, and need their own.
-        if parent is not None and not (parent.request.block and isinstance(owner, asyncio.Task)):
+        if parent is not None and not (parent.request.from_admit and isinstance(owner, asyncio.Task)):
             return self._driver.offer_inner(request, parent)
         return self._driver.offer(request, self._driver.clock())
 
@@ -118,7 +118,7 @@ class Guard:
         if isinstance(answer, Refusal):
             raise refused_midway(answer)
         outer, serving = current(), Serving(self._driver, answer, request)
-        if answer is not None and request.paid and (parent := outer.permit_from(self._driver)):
+        if answer is not None and request.skips_quota and (parent := outer.permit_from(self._driver)):
             answer.reservation = parent.reservation
         shared = None if answer else outer.held_permit(self._driver, self._options.lane, owner)
         serving.begin(owner, outer, shared)

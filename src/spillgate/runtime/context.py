@@ -50,7 +50,7 @@ class RequestContext:
         """Bill the CPU time so far to the previous context. Call before this one becomes current."""
         if self._permit is not None and self._driver is not None and (meter := self._driver.meter):
             meter.install()
-            meter.settle(_payer())
+            meter.bill_elapsed(_payer())
 
     @property
     def criticality(self) -> Criticality:

@@ -34,7 +34,7 @@ class Meter:
         self._loops: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
         self._wrapped: set[str] = set()
 
-    def settle(self, bill: Bill | None) -> None:
+    def bill_elapsed(self, bill: Bill | None) -> None:
         """Bill the time since this thread's mark, and set the mark anew."""
         mark = self._thread.mark
         now = self._thread.mark = thread_time()
@@ -51,7 +51,7 @@ class Meter:
         try:
             return function(*args, **kwargs)
         finally:
-            self.settle(bill or self._payer())
+            self.bill_elapsed(bill or self._payer())
             thread.running = unbilled is not None
             thread.mark = None if unbilled is None else thread_time() - unbilled
 

@@ -155,7 +155,7 @@ class Driver:
     def offer(
         self, request: Request, now: float, park: bool = False, again: bool = False
     ) -> Permit | Ticket | Refusal:
-        if (forced := self.forced or Driver.forced_everywhere) and not request.firm:
+        if (forced := self.forced or Driver.forced_everywhere) and not request.never_shed:
             return forced
         gate = self.gate
         if self._pressure is not None and now >= self._pressure_due:
@@ -174,7 +174,7 @@ class Driver:
 
     def offer_inner(self, request: Request, parent: Permit) -> Permit | Ticket | Refusal:
         """For work that a task or thread does on behalf of `parent`, and may do in its slot."""
-        if (forced := self.forced or Driver.forced_everywhere) and not request.firm:
+        if (forced := self.forced or Driver.forced_everywhere) and not request.never_shed:
             return forced
         return self.call(self.gate.offer_inner, request, parent)
 
@@ -182,11 +182,11 @@ class Driver:
 
     def weigh(self, ticket: Ticket, size: int) -> None:
         """The waiter's body will keep `size` bytes in memory for as long as it waits."""
-        self.call(self.gate.weigh, ticket, size)
+        self.call(self.gate.waiting.weigh, ticket, size)
 
     def moves_quickly(self, ticket: Ticket) -> bool:
         """Whether the wait is likely to be so short that a timer and a listener would cost more."""
-        return self.gate.moves_quickly(ticket)
+        return self.gate.waiting.moves_quickly(ticket)
 
     def time_to_sleep(self, ticket: Ticket) -> float | None:
         """Seconds that a waiter should sleep before it asks again; None once its ticket has left the queue.
@@ -195,14 +195,16 @@ class Driver:
         """
         with self.lock:
             now = self.clock()
-            self.gate.expire(ticket, now)
+            self.gate.waiting.expire(ticket, now)
             time_to_sleep = (
-                None if ticket.route is None else max(self.gate.next_check(ticket, now) - now, SHORTEST_SLEEP)
+                None
+                if ticket.route is None
+                else max(self.gate.waiting.next_check(ticket, now) - now, SHORTEST_SLEEP)
             )
         self._deliver()
         return time_to_sleep
 
-    def block(self, ticket: Ticket) -> Permit | Refusal:
+    def wait_on_thread(self, ticket: Ticket) -> Permit | Refusal:
         """Wait on this thread for the ticket's answer. Tasks use `waiting.wait_for_turn`."""
         woken = threading.Event()
         ticket.wake = woken.set
@@ -218,19 +220,19 @@ class Driver:
 
     def withdraw(self, ticket: Ticket) -> None:
         """The waiter has stopped waiting. If it had just been given a slot, that is passed on."""
-        self.call(self.gate.withdraw, ticket)
+        self.call(self.gate.waiting.withdraw, ticket)
         if ticket.wake is not None:
             ticket.wake()
 
     def caller_left(self, ticket: Ticket) -> None:
         """The caller of a waiting request has hung up. The gate decides whether the ticket stays."""
-        self.call(self.gate.caller_left, ticket)
+        self.call(self.gate.waiting.caller_left, ticket)
 
     # A request that was admitted holds a permit.
 
     def left_before_start(self, permit: Permit) -> bool:
         """The caller left during the wait. True if the work is to be dropped; its slot is then given back."""
-        return self.call(self.gate.left_before_start, permit)
+        return self.call(self.gate.waiting.left_before_start, permit)
 
     def answering(self, permit: Permit) -> None:
         """Record when the answer began, for a request that has a deadline."""
@@ -238,31 +240,31 @@ class Driver:
 
     def first_piece(self, permit: Permit) -> None:
         """A streamed answer has sent its first content."""
-        self.call(self.gate.first_piece, permit)
+        self.call(self.gate.running.first_piece, permit)
 
     def hung_up(self, permit: Permit) -> None:
         """The caller of running work has gone. The work goes on, and keeps its slot."""
-        self.call(self.gate.hung_up, permit)
+        self.call(self.gate.running.hung_up, permit)
 
     def move(self, permit: Permit, lane: str) -> bool:
         """Carry running work over to another lane. False if that has no room."""
-        return self.call(self.gate.move, permit, lane)
+        return self.call(self.gate.running.move, permit, lane)
 
     def resume(self, permit: Permit) -> Permit | Ticket:
         """Bring moved work back to its own lane. It may have to wait, but is never refused."""
-        return self.call(self.gate.resume, permit)
+        return self.call(self.gate.running.resume, permit)
 
     def vacate(self, permit: Permit) -> None:
         """Give back a slot that no work has used."""
-        self.call(self.gate.vacate, permit)
+        self.call(self.gate.running.vacate, permit)
 
     def reenter(self, permit: Permit) -> Permit | Ticket:
         """Like `resume`, for admitted work that gave its slot back."""
-        return self.call(self.gate.reenter, permit)
+        return self.call(self.gate.running.reenter, permit)
 
     def push_back(self, permit: Permit) -> None:
         """A shared upstream refused a call that this work made."""
-        self.call(self.gate.push_back, permit)
+        self.call(self.gate.running.push_back, permit)
 
     def under_pressure(self, permit: Permit) -> bool:
         return self.call(self.gate.under_pressure, permit)
@@ -302,7 +304,7 @@ class Driver:
 
     def release(self, permit: Permit) -> None:
         if self.meter is not None:
-            self.meter.settle(partial(self.charge, permit, CPU_SECONDS))
+            self.meter.bill_elapsed(partial(self.charge, permit, CPU_SECONDS))
         self.lock.acquire()
         try:
             self.gate.release(permit, self.clock())

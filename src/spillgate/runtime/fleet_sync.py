@@ -63,7 +63,7 @@ class FleetSync:
         if quotas.cut_off:
             logger.warning("the fleet's store is back")
         with self._lock:
-            quotas.settle([bucket for bucket, _ in due], balances, processes, self._clock())
+            quotas.apply_balances([bucket for bucket, _ in due], balances, processes, self._clock())
         return True
 
     def _leave_to_parent(self) -> None:

@@ -48,7 +48,7 @@ class Intake(Generic[S]):
         tenant = None if self._identify is None else self._identify(source)
         plan, route, lane = plan_of(plans, tenant), ruled.route, ruled.lane
         own = min(ruled.criticality if tier_is_ruled else plan.criticality, plan.max_criticality)
-        vouched = Request(route, own, lane, tenant=tenant, paid=self._named_later)
+        vouched = Request(route, own, lane, tenant=tenant, skips_quota=self._named_later)
         if claims is None:
             return vouched, vouched
         self._driver.malformed_headers += claims.malformed
@@ -61,7 +61,7 @@ class Intake(Generic[S]):
                 now + claims.time_left,
                 claims.attempt,
                 tenant=tenant,
-                paid=self._named_later,
+                skips_quota=self._named_later,
                 trusted=False,
             ), vouched
         unix_time = time.time()
@@ -69,7 +69,7 @@ class Intake(Generic[S]):
         request = Request(
             route, tier, lane, now + claims.time_left - age, claims.attempt, age, tenant, claims.job, luck
         )
-        request.paid = self._named_later
+        request.skips_quota = self._named_later
         for_work = claims.result_time_left if claims.task_time_left == inf else claims.task_time_left
         if for_work != claims.time_left:
             request.work_deadline = now + for_work - age

@@ -1,6 +1,7 @@
 """The learned limit.
 
-`timing` measures requests, and `route_stats` judges each route's against its own baseline. `route_watch`
+`timing` measures requests, and `route_stats` judges each route's against its own baseline, which
+begins in `first_baseline`. `route_watch`
 hears of a route's requests. `learner` puts the routes that are late into a `group`, by the rules of
 `membership`. The group takes readings for its `controller`, which decides the limit with what `dips` finds
 of the baseline.

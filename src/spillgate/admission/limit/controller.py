@@ -47,7 +47,7 @@ class Decision(NamedTuple):
 class Controller:
     def __init__(self, *, enforcing: bool) -> None:
         """If `enforcing` is false, the limit holds no request back, so the controller makes no dips."""
-        self.step = Decision(State.OPEN, None, "")  # the latest decision
+        self.decision = Decision(State.OPEN, None, "")  # the latest decision
         self.window = NOTHING  # which requests the group should put in the next cohort
         self.unloaded = 1.0  # the slowdown with no queue: 2 means the baselines are half what they should be
         self.trend: Trend  # in WATCH
@@ -59,47 +59,49 @@ class Controller:
     @property
     def late_work_ends(self) -> bool:
         """Whether the state is WATCH and late requests are being served, as they are not in an outage."""
-        return self.step.state is State.WATCH and self.trend.reference is not None
+        return self.decision.state is State.WATCH and self.trend.reference is not None
 
     def review(self, reading: Reading) -> Decision:
         """Decide the next state and limit from one reading. The first case that matches wins."""
         sight = reading.sight
-        match self.step.state:
+        match self.decision.state:
             case State.OPEN | State.WATCH | State.HOLD if (
                 sight and sight.flooded and self._mistakes < MOST_MISTAKES
             ):
-                step = self._begin_holding(reading, reading.in_flight - sight.waiting, IN_SIGHT, sight)
+                decision = self._begin_holding(reading, reading.in_flight - sight.waiting, IN_SIGHT, sight)
             case State.OPEN | State.WATCH if not reading.late:
-                step = Decision(State.OPEN, None, "requests are on time again")
+                decision = Decision(State.OPEN, None, "requests are on time again")
             case State.SEEN | State.DIP if sight and sight.refuted:
-                step = Decision(State.OPEN, None, "first pieces are no sooner under a limit", mistaken=True)
+                decision = Decision(
+                    State.OPEN, None, "first pieces are no sooner under a limit", mistaken=True
+                )
             case State.WATCH | State.HOLD if reading.hits_outweigh and not self._may_be_cheaper(reading):
-                step = self._let_go(reading, "most of what a limit would refuse waits for nothing")
+                decision = self._let_go(reading, "most of what a limit would refuse waits for nothing")
             case State.OPEN | State.WATCH if reading.all_late and self._mistakes < MOST_MISTAKES:
                 knee = max(reading.busy, reading.usual.busy)
-                step = self._begin_holding(reading, knee, "demand rose, and every request is late")
+                decision = self._begin_holding(reading, knee, "demand rose, and every request is late")
             case State.OPEN:
                 self.trend, self.window = Trend(reading, GAIN), ALREADY_LATE
-                step = Decision(State.WATCH, None, "most requests are late")
+                decision = Decision(State.WATCH, None, "most requests are late")
             case State.WATCH:
-                step = self._watch(reading)
+                decision = self._watch(reading)
             case State.SEEN if self.held.hides_a_queue(reading):
-                step = self._begin_holding(
+                decision = self._begin_holding(
                     reading, reading.busy, "what is behind the queue in sight is slow too"
                 )
             case State.HOLD | State.SEEN:
                 self.held.observe(reading)
                 if sight is not None:
                     self.held.see(reading, sight)
-                step = self._end_of_hold(reading) or self._hold(reading)
+                decision = self._end_of_hold(reading) or self._hold(reading)
             case State.DIP:
-                step = self._dip(reading)
-        if step.state is not self.step.state:
+                decision = self._dip(reading)
+        if decision.state is not self.decision.state:
             self._entered = reading.now
-        if step.limit is not None:
+        if decision.limit is not None:
             self.unloaded = self.held.dips.unloaded
-        self.step = step._replace(mistaken=False) if step.mistaken else step
-        return step
+        self.decision = decision._replace(mistaken=False) if decision.mistaken else decision
+        return decision
 
     def rescale(self) -> None:
         """Call after multiplying the routes' baselines by `unloaded`, which then returns to 1."""
@@ -117,14 +119,14 @@ class Controller:
                 return self._begin_holding(reading, knee, "requests are late, and callers give up")
             if trend.keeps_growing(reading, reading.demand_rose and not self._mistakes):
                 return self._begin_holding(reading, reading.busy, "the backlog keeps growing")
-        level = trend.is_level(reading)
+        level = trend.has_watched_long_enough(reading)
         if level and cohort.complete and cohort.served:
             self.unloaded = max(1.0, cohort.slowdown)
             return Decision(State.OPEN, None, "it is slower, but its backlog is level")
         if cohort.complete or (cohort.quick_end_known and not level):
             trend.learn(reading, self.window is ALREADY_LATE)
             self.window = trend.next_cohort(reading)
-        return self.step
+        return self.decision
 
     def _begin_holding(
         self, reading: Reading, knee: float, reason: str, sight: Sight | None = None
@@ -162,11 +164,13 @@ class Controller:
         True unless a complete cohort shows over half the latency that is expected with no queue.
         """
         cohort = reading.cohort
-        return self.step.state is State.HOLD and not (cohort.complete and cohort.slowdown > self.unloaded / 2)
+        return self.decision.state is State.HOLD and not (
+            cohort.complete and cohort.slowdown > self.unloaded / 2
+        )
 
     def _let_go(self, reading: Reading, reason: str) -> Decision:
         """Go to WATCH with a new trend. Any limit that this drops is reported as mistaken."""
-        limited = self.step.limit is not None
+        limited = self.decision.limit is not None
         self.trend, self.unloaded = Trend(reading, self.held.slowdown if limited else GAIN), 1.0
         self.window = self.trend.next_cohort(reading)
         return Decision(State.WATCH, None, reason, limited)
@@ -189,7 +193,7 @@ class Controller:
             self.window = held.next_cohort(reading)
             slow = f"latency is {held.slowdown / self.unloaded:.1f}x its baseline"
             return self._holding(IN_SIGHT if held.in_sight else slow, mistaken)
-        return self._holding(self.step.reason)
+        return self._holding(self.decision.reason)
 
     def _dip(self, reading: Reading) -> Decision:
         """Wait for in-flight work to fall to the dip's limit, then measure a cohort.
@@ -198,7 +202,7 @@ class Controller:
         complete, or the service stalls.
         """
         now, cohort, held, latency = reading.now, reading.cohort, self.held, self.held.latency(reading)
-        limit = self.step.limit or 1
+        limit = self.decision.limit or 1
         last_progress = reading.last_end if held.drained else self._entered + STALL * latency
         if cohort.complete or now - last_progress > STALL * latency:
             mistaken = cohort.complete and cohort.count > 0 and held.learn_from_dip(reading)
@@ -208,4 +212,4 @@ class Controller:
         if not held.drained and reading.in_flight <= limit and now >= self._entered + latency / 2:
             start = now + latency / 4
             held.drained, self.window = True, Window(start, start + latency / GAIN, min(limit, 8))
-        return self.step._replace(limit=max(1, round(held.limit))) if cohort.count else self.step
+        return self.decision._replace(limit=max(1, round(held.limit))) if cohort.count else self.decision

@@ -9,7 +9,7 @@ from spillgate.admission.lane import Lane
 from spillgate.admission.limit.controller import Controller, Decision, State
 from spillgate.admission.limit.held import GAIN, SPARE
 from spillgate.admission.limit.readings import ALREADY_LATE, Reading, Sight, Usual, beyond_chance
-from spillgate.admission.limit.route_stats import CHANCE, FEW, LATE, OVERDUE, SURGE, RouteStats
+from spillgate.admission.limit.route_stats import CHANCE_EVIDENCE, FEW, LATE, OVERDUE, SURGE, RouteStats
 from spillgate.admission.limit.sight import Sightings, Waiters, count_of
 from spillgate.admission.limit.timing import UNSURE, Baseline, Mark, Measure, Sample, measure
 from spillgate.terms import SERVED
@@ -60,7 +60,7 @@ class Group:
 
     @property
     def limited(self) -> bool:
-        return self.controller.step.limit is not None
+        return self.controller.decision.limit is not None
 
     @property
     def in_sight(self) -> bool:
@@ -149,7 +149,7 @@ class Group:
         else:
             self._read_lateness(reading)
         reading.hits_outweigh = self._hits_outweigh(now)
-        limited, step = self.limited, self.controller.review(reading)
+        limited, decision = self.limited, self.controller.review(reading)
         if self.limited and not limited:
             self._pile = in_flight
             self._pile_top = [
@@ -162,7 +162,7 @@ class Group:
             self._rescale(self.controller.unloaded)
         if self.controller.window is not self._window:
             self._new_cohort()
-        return step
+        return decision
 
     def _rescale(self, factor: float) -> None:
         """Multiply the members' baselines by `factor`, so the tests for late, stuck and cache hit follow."""
@@ -185,7 +185,7 @@ class Group:
                 for each in waiters[stats]
             )
             self._waits_later = 2 * sum(map(bool, answered)) > count_of(waiters)
-        self.sightings.note_look(waiters, self.members, self.controller.step.state is State.DIP, now)
+        self.sightings.note_look(waiters, self.members, self.controller.decision.state is State.DIP, now)
 
     def _sight(self, reading: Reading) -> Sight | None:
         """Return the direct evidence of a queue, if any: from first pieces, or else from the last look.
@@ -250,7 +250,7 @@ class Group:
         members, now = self.members, reading.now
         self._overtaking, self.overrun = 0.0, True
         reading.served = self._served
-        reading.late = sum(stats.evidence for stats in members) > CHANCE
+        reading.late = sum(stats.evidence for stats in members) > CHANCE_EVIDENCE
         reading.leaving = sum(each.leaving * each.evidence for each in members) / (
             sum(each.evidence for each in members) or 1.0
         )
@@ -285,7 +285,7 @@ class Group:
         reading.overtaken = clogged and self._overtaking > (0.4 if reading.usual.spread < 0.8 else 0.7)
         if reading.cohort.complete and self._pile_top and reading.usual.weight < UNSURE:
             top = measure(self._pile_top, reading.now)
-            reading.pile = inf if top.loss > 0.2 else top.slowdown
+            reading.pile_slowdown = inf if top.loss > 0.2 else top.slowdown
         oldest = [each.baseline.mean for stats in self.members for each in islice(stats.running, FEW)]
         reading.longest = self._longest = max(oldest, default=0.0)
 

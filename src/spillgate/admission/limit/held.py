@@ -265,7 +265,7 @@ class HeldLimit:
 
         If so, the first baseline must be too low.
         """
-        return self._timed < 2 * UNSURE and reading.cohort.slowdown > max(2.0, reading.pile / relief)
+        return self._timed < 2 * UNSURE and reading.cohort.slowdown > max(2.0, reading.pile_slowdown / relief)
 
     def _follow_the_law(self, reading: Reading, slowdown: float, error: float, binds: bool) -> float:
         """Move the limit towards gain * throughput * baseline.

@@ -17,10 +17,9 @@ from spillgate.admission.limit.group import Group
 from spillgate.admission.limit.in_force import HARD_CAP, Basis, Limit
 from spillgate.admission.limit.membership import belongs, stands_apart
 from spillgate.admission.limit.route_stats import (
-    CHANCE,
-    PROOF,
+    CHANCE_EVIDENCE,
     RAMP_FLOOR,
-    STUCK,
+    SURE_EVIDENCE,
     RouteStats,
 )
 from spillgate.admission.limit.route_watch import COLD_DELAY, COLD_WAIT, RouteWatch
@@ -28,6 +27,7 @@ from spillgate.admission.limit.sight import (
     Waiters,
     count_of,
 )
+from spillgate.admission.limit.timing import STUCK
 from spillgate.admission.scheduler import Scheduler
 
 RATE_WINDOW = 0.25  # the least seconds over which the admission rate is measured
@@ -74,7 +74,12 @@ class Learner:
             lane.waits.max_wait = max_wait
 
     def review(self, watch: RouteWatch, now: float) -> None:
-        if self.groups or self._suspects or watch.stats.evidence > CHANCE or not watch.stats.learning:
+        if (
+            self.groups
+            or self._suspects
+            or watch.stats.evidence > CHANCE_EVIDENCE
+            or not watch.stats.learning
+        ):
             self._regroup(watch, now)
         if (group := watch.group) is not None and now >= group.next_review:
             self.steer(group, now)
@@ -144,20 +149,23 @@ class Learner:
         """Start a group if this route is proved late, or if the suspects are when taken together.
 
         A route may have too few requests to prove anything alone, so the suspects add up their evidence
-        beyond `CHANCE`.
+        beyond `CHANCE_EVIDENCE`.
         """
-        if watch.stats.evidence <= CHANCE:
+        if watch.stats.evidence <= CHANCE_EVIDENCE:
             self._suspects.pop(watch, None)
             return
         self._suspects[watch] = None
         late = [watch]
-        if watch.stats.evidence < PROOF:
+        if watch.stats.evidence < SURE_EVIDENCE:
             late = [
                 each
                 for each in self._suspects
                 if now - each.stats.last_late < STUCK * each.stats.baseline.mean
             ]
-            if sum(each.stats.evidence - CHANCE for each in late) < PROOF + len(self.watches) / 8:
+            if (
+                sum(each.stats.evidence - CHANCE_EVIDENCE for each in late)
+                < SURE_EVIDENCE + len(self.watches) / 8
+            ):
                 return
         group = self.new_group(now)
         for each in late:
@@ -200,14 +208,14 @@ class Learner:
 
     def steer(self, group: Group, now: float) -> None:
         """Review a group and apply the decision: dissolve the group, or set or lift its lane's limit."""
-        before, lane = group.controller.step, group.lane
-        step = group.review(now, self._wall(now))
-        self._report(group, before, step)
-        if step.state is State.OPEN:
+        before, lane = group.controller.decision, group.lane
+        decision = group.review(now, self._wall(now))
+        self._report(group, before, decision)
+        if decision.state is State.OPEN:
             self._dissolve(group, now)
-        elif step.limit is not None:
+        elif decision.limit is not None:
             lane.stuck = sum(stats.stuck for stats in group.members)
-            lane.limit.set(min(HARD_CAP, step.limit + lane.stuck), Basis.PROVEN)
+            lane.limit.set(min(HARD_CAP, decision.limit + lane.stuck), Basis.PROVEN)
             lane.service_time = group.service_time * group.controller.unloaded
             lane.rate = max(group.controller.held.knee / lane.service_time, group.usual_rate)
             lane.waits.tentative = group.controller.held.tentative
@@ -245,24 +253,24 @@ class Learner:
             group.logged = True
             self._scheduler.outbox.append(replace(lane.bottleneck, limit=lane.limit.value))
 
-    def _report(self, group: Group, before: Decision, step: Decision) -> None:
+    def _report(self, group: Group, before: Decision, decision: Decision) -> None:
         """Count the refusals under a mistaken limit as false ones, and announce a change of the limit."""
-        if step.mistaken and self._scheduler.recorder is not None:
+        if decision.mistaken and self._scheduler.recorder is not None:
             self._scheduler.recorder.lanes[self._name].false["experiment"] += group.lane.refused
-        if step.mistaken or (before.state is State.DIP and step.state is not State.DIP):
+        if decision.mistaken or (before.state is State.DIP and decision.state is not State.DIP):
             group.lane.refused = 0
         # The slot that is lent to a probe is no change of the limit.
-        if (step.state, step.reason) != (before.state, before.reason) or step.state is State.DIP:
-            self._announce(group, step)
+        if (decision.state, decision.reason) != (before.state, before.reason) or decision.state is State.DIP:
+            self._announce(group, decision)
 
-    def _announce(self, group: Group, step: Decision) -> None:
-        if step.limit != group.announced:
+    def _announce(self, group: Group, decision: Decision) -> None:
+        if decision.limit != group.announced:
             routes = [watch.route for watch in self.members(group)]
             old = group.announced or sum(sum(route.running) for route in routes)
             self._scheduler.outbox.append(
-                LimitChanged(tuple(each.name for each in routes), old, step.limit, step.reason)
+                LimitChanged(tuple(each.name for each in routes), old, decision.limit, decision.reason)
             )
-            group.announced = step.limit
+            group.announced = decision.limit
 
     def _new_lane(self) -> Lane:
         lane = Lane(self._name, Limit(RAMP_FLOOR, Basis.UNPROVEN), self._max_wait)

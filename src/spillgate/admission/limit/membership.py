@@ -4,14 +4,15 @@ from spillgate.admission.limit.group import Group
 from spillgate.admission.limit.held import GAIN
 from spillgate.admission.limit.readings import beyond_chance
 from spillgate.admission.limit.route_stats import (
-    CHANCE,
+    CHANCE_EVIDENCE,
     FEW,
     LATE,
-    PROOF,
-    STUCK,
+    MANY,
+    SURE_EVIDENCE,
     SURGE,
 )
 from spillgate.admission.limit.route_watch import RouteWatch
+from spillgate.admission.limit.timing import STUCK
 
 
 def belongs(watch: RouteWatch, group: Group, now: float) -> bool:
@@ -23,7 +24,7 @@ def belongs(watch: RouteWatch, group: Group, now: float) -> bool:
     # cannot be waiting in the group's queue.
     if stats.baseline.weight and stats.present_latency(now) < group.service_time / 10:
         return False
-    if stats.evidence >= (PROOF if watch.group is None else PROOF / 2):
+    if stats.evidence >= (SURE_EVIDENCE if watch.group is None else SURE_EVIDENCE / 2):
         # A pause of the process makes a quick route late for a moment.
         lasting = stats.baseline.mean > group.service_time / 4 or (
             stats.last_late - stats.late_since.at > STUCK * group.service_time and not stats.on_time
@@ -43,7 +44,7 @@ def belongs(watch: RouteWatch, group: Group, now: float) -> bool:
     none_prompt = stats.last_on_time < group.late_since - LATE * usual
     if group.overrun and waits and none_prompt and (usual or len(stats.running) < FEW):
         return True
-    if group.overrun and stats.evidence > CHANCE and stats.last_on_time < group.late_since:
+    if group.overrun and stats.evidence > CHANCE_EVIDENCE and stats.last_on_time < group.late_since:
         return True
     # Long requests can fill a pool while only short ones show the wait. So a route whose demand has surged
     # is held too, if it is less critical or if the limit has not helped without it.
@@ -58,10 +59,10 @@ def belongs(watch: RouteWatch, group: Group, now: float) -> bool:
 def stands_apart(watch: RouteWatch, group: Group, now: float) -> bool:
     """Whether a route should leave its group: it is hung, or on time where the queue would delay it."""
     stats, time = watch.stats, group.service_time * group.controller.unloaded
-    if stats.stuck > PROOF / 2 and now - watch.last_served > STUCK * max(stats.baseline.mean, time):
+    if stats.stuck > MANY / 2 and now - watch.last_served > STUCK * max(stats.baseline.mean, time):
         return True
     quick = LATE * stats.baseline.latency < (GAIN - 1) * time
-    return quick and stats.on_time > PROOF and now - stats.last_late > STUCK / 2 * time
+    return quick and stats.on_time > MANY and now - stats.last_late > STUCK / 2 * time
 
 
 def _top_tier(running: list[int]) -> int:

@@ -96,11 +96,11 @@ class Passes:
         if holders:
             stats.sort_running()
 
-    def settle(self) -> None:
+    def report(self) -> None:
         """Bring the gate's counts up to date: seat the running holders, and count the finished ones."""
         self.seat(list(self.running))
         self.count_finished()
 
     def withdraw(self) -> None:
         self.void()
-        self.settle()
+        self.report()

@@ -55,7 +55,7 @@ class Reading:
     pressed: bool = False  # the backlog is growing, or requests are being refused
     shedding: bool = False  # a tier is being refused on arrival
     # The slowdown just before the limit; inf unless the baseline is unsure and few were lost then.
-    pile: float = inf
+    pile_slowdown: float = inf
     overtaken: bool = False  # fresh requests keep their usual pace while most others are long overdue
     longest: float = 0.0  # the usual service time of the work that has been in its slots longest
 

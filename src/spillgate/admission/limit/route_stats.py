@@ -8,24 +8,24 @@ without (Page's CUSUM test). So a late request says little on a route where a qu
 from collections import deque
 from collections.abc import Hashable
 from itertools import islice
-from math import exp, expm1, inf, log, sqrt
+from math import exp, inf, log, sqrt
 from operator import attrgetter
 
+from spillgate.admission.limit.first_baseline import first_guess, first_real_request
 from spillgate.admission.limit.first_pieces import FirstPieces
-from spillgate.admission.limit.timing import CLIP, MEMORY, UNSURE, Baseline, Mark, Sample, measure
-from spillgate.admission.limit.trials import first_real_request
+from spillgate.admission.limit.timing import CLIP, MEMORY, STUCK, UNSURE, Baseline, Mark, Sample
 from spillgate.admission.request import Request
 from spillgate.terms import SERVED, Outcome
 
 LATE = 2.0  # a request is late past this many times the baseline
 LATE_IN_A_QUEUE = 0.8  # the share of requests that are late when there is a queue
 LATE_BY_CHANCE = 0.1, 0.3  # the same when there is none: it is measured, within these
-PROOF = 16.0  # the evidence, as a log likelihood ratio, at which a route counts as late
-CHANCE = PROOF / 4  # the evidence that a healthy route often reaches by chance
+SURE_EVIDENCE = 16.0  # the evidence, as a log likelihood ratio, at which a route counts as late
+CHANCE_EVIDENCE = SURE_EVIDENCE / 4  # the evidence that a healthy route often reaches by chance
+MANY = 16  # requests: so many that fare alike are no chance
 FEW = 4  # requests that make a first baseline, or show that a tenant's work is of another length
 SURGE = 1.7  # demand has surged if it is this many times the earlier throughput
 OVERDUE = 3  # service times after which a running request is overdue
-STUCK = 10  # a request is stuck once one that began this many service times later is served on time
 PILE_TOP = 24  # how many of the newest requests are kept, to measure the slowdown just before a limit
 RAMP_FLOOR = 10  # requests that the ramp always lets run at once
 MOST_PENDING = 100_000  # samples, which pile up behind a request that has not ended
@@ -47,7 +47,7 @@ class RouteStats:
         self.misjudged = False  # a queue in sight has proved to delay only some of its requests
         self.mark = Mark()  # as of the last review
         self.ramp = float(RAMP_FLOOR)  # twice the most that have been in flight when one was served on time
-        self.evidence = 0.0  # the log likelihood ratio that its requests wait in a queue; see `PROOF`
+        self.evidence = 0.0  # the log likelihood ratio that its requests wait in a queue; see `SURE_EVIDENCE`
         self.late_since = self.mark  # when the first of the late requests began
         self.last_late = self.last_on_time = -1e18  # when the last such request began
         self.on_time = 0  # how many requests in a row were on time
@@ -159,7 +159,7 @@ class RouteStats:
         if not baseline.weight:
             self._find_first_baseline(now)
             return None if baseline.weight else self._skip_hung_start(sample, now)
-        if self.learning and self.evidence < CHANCE and sample.crowd <= self._crowd:
+        if self.learning and self.evidence < CHANCE_EVIDENCE and sample.crowd <= self._crowd:
             baseline.learn_mean(latency)
         if latency < 1.25 * baseline.latency and 2 * sample.crowd > self.ramp:
             self.ramp = 2 * sample.crowd
@@ -179,20 +179,9 @@ class RouteStats:
         waiting = self._unjudged
         while waiting and not (waiting[0].timed and waiting[0].baseline is self.baseline):
             waiting.popleft()
-        first = list(islice(waiting, FEW))
-        whole, served = measure(first, now), [each.time(now) for each in first if each.outcome is SERVED]
-        others = min((each.time(now) for each in first if each.outcome is not SERVED), default=0.0)
-        if served and whole.complete and not whole.loss:
-            self.baseline.start(whole.slowdown)
-        elif served and (
-            whole.complete or others > max(1.0, (CLIP**2 if served[1:] else STUCK) * max(served))
-        ):
-            self.baseline.start(max(served))  # the others are hung, or crowded out, or other work
-            self._prompt_gap = len(first) / len(served)
-        elif whole.complete and whole.count and self.leaving > 0.5:
-            # Most callers give up. They would not do so before a usual latency, so guess a quarter of their
-            # wait.
-            self.baseline.start(whole.slowdown / CLIP**2)
+        if (guess := first_guess(list(islice(waiting, FEW)), self.leaving, now)) is not None:
+            self.baseline.start(guess.latency)
+            self._prompt_gap = guess.prompt_gap or self._prompt_gap
 
     def outgrow_trials(self, others_are_late: bool, now: float) -> bool:
         """Start the baseline again if it rests on trial requests. Returns whether it did.
@@ -254,21 +243,7 @@ class RouteStats:
         if len(self._usual_kinds) > MOST_USUAL_KINDS:
             self._usual_kinds.clear()
         self.ramp = max(RAMP_FLOOR, self.ramp * exp(-elapsed / baseline.mean / MEMORY))
-        # Throughput is averaged over five service times, or thirty requests where that is longer.
-        rate, window = (
-            (self.served - last.served) / elapsed,
-            max(5 * baseline.mean, 30 * age / (self.served + 1)),
-        )
-        lately, long_run = (expm1(-elapsed / each) / expm1(-age / each) for each in (window, 40 * window))
-        offered = max(last.offered, self.offered - waiting)
-        self.mark = Mark(
-            now,
-            offered,
-            self.served,
-            last.throughput + (rate - last.throughput) * lately,
-            last.long_run + (rate - last.long_run) * long_run,
-            last.demand - ((offered - last.offered) / elapsed - last.demand) * expm1(-elapsed / window / 2),
-        )
+        self.mark = last.next(now, self.offered - waiting, self.served, baseline.mean, age)
 
     def _find_long_kind(self, now: float) -> None:
         """One tenant's or tier's far longer work gets a baseline of its own, or it would look stuck."""
@@ -303,7 +278,7 @@ class RouteStats:
                 self.failing += ((sample.outcome is Outcome.FAILED) - self.failing) / 16
             if late := sample.latency is None or sample.latency > threshold or sample.lost:
                 self.late_since = self.late_since if self.evidence else sample.mark
-                self.evidence = min(self.evidence + log(LATE_IN_A_QUEUE / share), 1.5 * PROOF)
+                self.evidence = min(self.evidence + log(LATE_IN_A_QUEUE / share), 1.5 * SURE_EVIDENCE)
                 self.last_late, self.on_time = sample.started, 0
                 self._since_prompt += sample.started > self._last_prompt
             elif sample.timed and sample.time(now) >= baseline.shortest:

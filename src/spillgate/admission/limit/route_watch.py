@@ -10,7 +10,7 @@ from spillgate.admission.limit.held import GAIN
 from spillgate.admission.limit.in_force import HARD_CAP
 from spillgate.admission.limit.passes import Passes
 from spillgate.admission.limit.route_stats import (
-    CHANCE,
+    CHANCE_EVIDENCE,
     FEW,
     LATE,
     RouteStats,
@@ -164,7 +164,11 @@ class RouteWatch:
             return self.end_calm()
         # In a busy process, quiet routes share the `TIMED` requests a second. A route with late requests goes
         # by its own rate alone.
-        shared = 0.0 if stats.evidence > CHANCE else min(self._learner.rate(now) / TIMED, own / LEAST_TIMED)
+        shared = (
+            0.0
+            if stats.evidence > CHANCE_EVIDENCE
+            else min(self._learner.rate(now) / TIMED, own / LEAST_TIMED)
+        )
         # Keep the passes even. With one pass each, of two kinds of request that alternate, one is never
         # timed.
         if earned := 2 * int(max(own / TIMED, shared) / 2):

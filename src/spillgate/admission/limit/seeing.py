@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from spillgate.admission.limit.group import Group
 from spillgate.admission.limit.learner import Learner
-from spillgate.admission.limit.route_stats import PROOF, STUCK, RouteStats
+from spillgate.admission.limit.route_stats import MANY, RouteStats
 from spillgate.admission.limit.route_watch import RAREST_LOOK, RouteWatch
 from spillgate.admission.limit.sight import (
     EVENT,
@@ -16,6 +16,7 @@ from spillgate.admission.limit.sight import (
     is_one_key,
     starts_a_limit,
 )
+from spillgate.admission.limit.timing import STUCK
 
 SHARES_THE_WAIT = 0.2  # a queue delays a route if over this share of its requests in flight wait there
 PASSED_BY = "most requests do not wait in that queue"
@@ -103,7 +104,7 @@ def _group_for(learner: Learner, sighting: Sighting, waiters: Waiters, now: floa
     if sighting.key not in group.sightings.keys:
         group.sightings.keys.append(sighting.key)
     for watch in watches if group.in_sight or group.sightings.flooded else ():
-        if watch.group is not group and (group is not watch.apart_from or count_of(delayed) > PROOF):
+        if watch.group is not group and (group is not watch.apart_from or count_of(delayed) > MANY):
             if watch.group is not None:
                 learner.leave(watch, watch.group)
             learner.join(watch, group, now)

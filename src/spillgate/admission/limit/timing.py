@@ -10,7 +10,7 @@ come first and make any change look smaller than it is.
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from math import exp, inf, sqrt
+from math import exp, expm1, inf, sqrt
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ LEAST_ROOT = 1e-3
 MEMORY = 200  # requests that a baseline remembers, or 30 service times' worth if that is more
 UNSURE = 16  # requests: a baseline that rests on fewer may be far too low
 RANGE = 6  # work of one kind takes up to this many times more or less than usual; more if widely spread
+STUCK = 10  # a request is stuck once one that began this many service times later is served on time
 RELAX = 1.0002  # the factor by which the ceiling on a baseline's root may rise in each service time
 
 
@@ -113,6 +114,22 @@ class Mark(NamedTuple):
     throughput: float = 0.0  # lately
     long_run: float = 0.0  # the same, over forty times as long
     demand: float = 0.0  # requests offered a second, lately; it starts from nothing
+
+    def next(self, now: float, offered: int, served: int, service_time: float, age: float) -> "Mark":
+        """The mark that follows this one, from the counts at `now`. The route has been known for `age`."""
+        elapsed, offered = now - self.at, max(self.offered, offered)
+        rate, demand = (served - self.served) / elapsed, (offered - self.offered) / elapsed
+        # Throughput is averaged over five service times, or thirty requests where that is longer.
+        window = max(5 * service_time, 30 * age / (served + 1))
+        lately, long_run = (expm1(-elapsed / each) / expm1(-age / each) for each in (window, 40 * window))
+        return Mark(
+            now,
+            offered,
+            served,
+            self.throughput + (rate - self.throughput) * lately,
+            self.long_run + (rate - self.long_run) * long_run,
+            self.demand - (demand - self.demand) * expm1(-elapsed / window / 2),
+        )
 
 
 @dataclass(slots=True, eq=False)

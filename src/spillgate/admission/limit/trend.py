@@ -14,7 +14,7 @@ GROWN = 1.5  # how much the backlog and the latency must both grow, to show a bo
 STEADY_DEMAND = 1.6  # the latency must grow by this further factor if demand has not risen
 SMALL = 8  # requests in flight: so few are no backlog
 KEEPING_UP = 2.5  # the service keeps up if it serves this many requests for each that the backlog gains
-LEVEL = 12  # latencies without growth, after which the service is only slower
+WATCH_LENGTH = 12  # latencies; if `keeps_growing` finds no bottleneck in them, the service is only slower
 
 
 class Reference(NamedTuple):
@@ -57,13 +57,13 @@ class Trend:
             return False  # behind a bottleneck, throughput would not be rising
         # Under steady demand, slow growth is let run until it is more than callers are likely to bear.
         keeps_up = reading.served - first.served > KEEPING_UP * (reading.in_flight - first.backlog)
-        bearable = cohort.quick_end < max(LEVEL, BOUND / reading.usual.service_time)
+        bearable = cohort.quick_end < max(WATCH_LENGTH, BOUND / reading.usual.service_time)
         return reading.demand_rose or not (keeps_up and bearable)
 
-    def is_level(self, reading: Reading) -> bool:
-        """Whether `LEVEL` latencies have passed since the reference was taken."""
+    def has_watched_long_enough(self, reading: Reading) -> bool:
+        """Whether a bottleneck would have shown by now: `WATCH_LENGTH` latencies after the reference."""
         first = self.reference
-        return first is not None and reading.now - first.at > LEVEL * self._latency(reading)
+        return first is not None and reading.now - first.at > WATCH_LENGTH * self._latency(reading)
 
     def learn(self, reading: Reading, rough: bool) -> None:
         """Take in a cohort whose quick end is known."""

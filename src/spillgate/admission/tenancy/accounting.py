@@ -19,8 +19,8 @@ LONGEST_GAP = 0.5  # seconds of waiting that one look may refund for a request t
 
 
 def _is_metered(request: Request) -> bool:
-    """Whether quotas apply. Polls and `paid` work are exempt, so a tenant can finish what it has begun."""
-    return request.lane != READS and not request.paid
+    """Whether quotas apply. Polls and inner work are exempt, so a tenant can finish what it has begun."""
+    return request.lane != READS and not request.skips_quota
 
 
 class Accounting:
@@ -62,7 +62,7 @@ class Accounting:
             permit.place = queue.ledger.pool.enter(now)
         account = permit.account = queue.account_of(permit.request, now)
         queue.ledger.start(account)
-        unnamed = permit.request.paid and not permit.request.block
+        unnamed = permit.request.skips_quota and not permit.request.from_admit
         if not (permit.excused or unnamed) and (
             bucket_set := self.quotas.bucket_set_of(permit.request.tenant, now)
         ):

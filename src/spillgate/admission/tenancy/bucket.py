@@ -142,7 +142,7 @@ class TokenBucket:
     def has_news(self) -> bool:
         return bool(self.asked or self._unreported or self.drain)
 
-    def settle(self, statement: FleetBalance, now: float) -> None:
+    def apply_balance(self, statement: FleetBalance, now: float) -> None:
         """Set this process's share and tokens from the store's answer to a report."""
         self.advance(now)
         self._share = min(1.0, max(0.001, self._demand) / max(0.001, statement.demand))

@@ -64,9 +64,9 @@ class Prices:
         first_bill = amount > 0 and not usual  # which shows more than any free answer
         count = 1 if first_bill else max(1, count + (not late))
         usual += (amount if late else amount - usual) * max(SMOOTHING, 1 / count)
-        if len(self._usual) >= MOST_PRICES:
-            self._usual.clear()
         self._usual[route, resource] = usual, count
+        if len(self._usual) > MOST_PRICES:
+            del self._usual[next(iter(self._usual))]  # the first that was learned
         return usual
 
 

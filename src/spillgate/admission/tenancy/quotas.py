@@ -199,12 +199,12 @@ class Quotas:
                     self.news[name] = bucket_set
         return reports
 
-    def settle(
+    def apply_balances(
         self, buckets: Sequence[TokenBucket], statements: Sequence[FleetBalance], processes: float, now: float
     ) -> None:
         self.cut_off, self.processes = False, max(1.0, processes)
         for bucket, statement in zip(buckets, statements, strict=True):
-            bucket.settle(statement, now)
+            bucket.apply_balance(statement, now)
 
 
 def _stop_guessing(bucket: TokenBucket, resource: str, reservation: Reservation) -> None:

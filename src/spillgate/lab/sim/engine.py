@@ -30,14 +30,19 @@ from spillgate.lab.sim.workload import MAX_REQUESTS, Curve, Workload, lognormal
 from spillgate.terms import Outcome, Reason, Refusal
 
 ROUND_TRIP = 0.001  # the least time between a caller's requests
-TICK = 1e-9  # a timer fires this much late, so that rounding between two clocks cannot make it early
-NO_HINT = Refusal(Reason.OVERLOAD)  # a counter's refusal
+# A ticket is checked this much late. Converting to a replica's clock and back can round down, and a check
+# that came too early would find nothing due.
+TICK = 1e-9
+NO_HINT = Refusal(Reason.OVERLOAD)  # what a fixed cap answers: a refusal with no Retry-After
 
 _next_end = attrgetter("next_end")
 
 
 def run(workload: Workload, cap: float | None = None) -> Result:
-    """`cap` is for each replica, and infinity means no shedder. None runs Spillgate with no settings."""
+    """Simulate the workload with a fixed `cap` on each replica's requests in flight.
+
+    A cap of infinity means no shedder. A cap of None means Spillgate, with its default settings.
+    """
     return _Engine(workload, cap).run()
 
 
@@ -83,7 +88,7 @@ class _Engine:
                 self._at(change.at, self._start_replica, change.join or change.restart)
         for stream, route in enumerate(self._routes):
             for _ in range(route.callers or 0):
-                self._at(route.start, self._call, stream)
+                self._at(route.start, self._send_closed_loop, stream)
 
     def run(self) -> Result:
         workload, events, stations = self._workload, self._events, self._stations
@@ -128,7 +133,8 @@ class _Engine:
             self._fail(job, now)
         self._waiting = {ticket: job for ticket, job in self._waiting.items() if job.replica is not old}
 
-    def _call(self, stream: int, now: float) -> None:
+    def _send_closed_loop(self, stream: int, now: float) -> None:
+        """Send the next request of one of a route's `callers`."""
         if now >= self._workload.scenario.duration:
             return
         if len(self._sent) > MAX_REQUESTS:
@@ -148,9 +154,9 @@ class _Engine:
         else:
             self._retries.begin(index, stream, sent, work, now)
             self._attempts[index] = 0
-            self._go_on(index, now)
+            self._next_attempt(index, now)
 
-    def _go_on(self, index: int, now: float) -> None:
+    def _next_attempt(self, index: int, now: float) -> None:
         request = self._retries.open[index]
         step = request.course.next(now)
         if isinstance(step, Attempt):
@@ -160,11 +166,11 @@ class _Engine:
             del self._retries.open[index]
             self._settle(index, request.stream, REFUSED, now)
         else:
-            self._at(now + step, self._go_on, index)
+            self._at(now + step, self._next_attempt, index)
 
     def _refuse(self, index: int, stream: int, refusal: Refusal, now: float) -> None:
         if index in self._retries.open and self._retries.refused(index, refusal, now):
-            self._at(now + ROUND_TRIP, self._go_on, index)
+            self._at(now + ROUND_TRIP, self._next_attempt, index)
         else:
             self._settle(index, stream, REFUSED, now)
 
@@ -193,7 +199,7 @@ class _Engine:
             job.ticket = answer
             self._waiting[answer] = job
             self._at(sent + route.timeout, self._give_up, job)
-            self._nap(job, now)
+            self._schedule_check(job, now)
             return
         watched = (answer is not None and answer.watched) or index in self._retries.open
         if route.callers or route.on_timeout == "cancel" or watched:
@@ -231,24 +237,27 @@ class _Engine:
             self._settle(job.index, job.stream, ERROR, now)
 
     def _abort(self, job: Job, now: float) -> None:
-        """Its replica has gone, so no gate hears of it again."""
+        """Drop a job whose replica was replaced. The old gate is gone too, so nothing is released."""
         job.ticket = None
         self._station_of[job.stream].remove(job, now)
         self._running.pop(job, None)
 
-    def _nap(self, job: Job, now: float) -> None:
+    def _schedule_check(self, job: Job, now: float) -> None:
+        """If the job is still queued, set a timer for when the gate next wants to check its ticket."""
         gate, skew = job.replica.gate, job.replica.skew
         if gate is not None and job.ticket is not None and job.ticket.route is not None:
-            self._at(max(gate.next_check(job.ticket, now + skew) - skew, now) + TICK, self._wake, job)
+            due = gate.waiting.next_check(job.ticket, now + skew) - skew
+            self._at(max(due, now) + TICK, self._check_ticket, job)
 
-    def _wake(self, job: Job, now: float) -> None:
+    def _check_ticket(self, job: Job, now: float) -> None:
         gate = job.replica.gate
         if gate is not None and job.ticket is not None and job.ticket.route is not None:
-            gate.expire(job.ticket, now + job.replica.skew)
+            gate.waiting.expire(job.ticket, now + job.replica.skew)
             self._deliver(job.replica, now)
-            self._nap(job, now)
+            self._schedule_check(job, now)
 
     def _deliver(self, replica: Replica, now: float) -> None:
+        """Act on what the gate has put in its outbox: answers for queued requests, and events."""
         assert replica.gate is not None
         if not (outbox := replica.gate.outbox):
             return
@@ -267,6 +276,7 @@ class _Engine:
         outbox.clear()
 
     def _look(self, replica: Replica, now: float) -> None:
+        """Tell the gate which admitted requests are waiting in the service's local pools."""
         assert replica.gate is not None
         found = [Sighting(each, "a pool", None, each.waiters_in_sight()) for each in self._stations]
         replica.gate.see([each for each in found if each.permits], now + replica.skew)
@@ -288,6 +298,7 @@ class _Engine:
             self._deliver(replica, now)
 
     def _give_up(self, job: Job, now: float) -> None:
+        """The caller's timeout has come. The route's `on_timeout` says what the server sees of that."""
         if job.settled:
             return
         job.settled = True
@@ -302,17 +313,18 @@ class _Engine:
             if job.ticket is not None and not job.admitted:
                 if manner == "cancel":
                     del self._waiting[job.ticket]
-                    replica.gate.withdraw(job.ticket, now + replica.skew)
+                    replica.gate.waiting.withdraw(job.ticket, now + replica.skew)
                 else:
-                    replica.gate.caller_left(job.ticket, now + replica.skew)
+                    replica.gate.waiting.caller_left(job.ticket, now + replica.skew)
             elif job.permit is not None and job.permit.watched:
-                replica.gate.hung_up(job.permit, now + replica.skew)
+                replica.gate.running.hung_up(job.permit, now + replica.skew)
             self._deliver(replica, now)
 
     def _settle(self, index: int, stream: int, fate: int, now: float) -> None:
+        """Record how a request ended for its caller. A closed-loop caller then schedules its next one."""
         if index in self._retries.open:
             self._retries.end(index, fate, now)
         self._fates[index] = fate
         self._latencies[index] = now - self._sent[index]
         if (route := self._routes[stream]).callers:
-            self._at(now + max(route.think, ROUND_TRIP), self._call, stream)
+            self._at(now + max(route.think, ROUND_TRIP), self._send_closed_loop, stream)

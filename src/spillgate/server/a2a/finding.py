@@ -22,7 +22,7 @@ from spillgate.server.http.wrapping import has_a_shedder, routers_under, unfolde
 from spillgate.server.rules import is_readiness
 from spillgate.system.log import logger
 
-GRACE = 20.0  # seconds that shutdown waits for running tasks; Kubernetes allows 30 in all
+SHUTDOWN_WAIT = 20.0  # seconds that shutdown waits for running tasks; Kubernetes allows 30 in all
 STORING = 0.1  # further seconds to wait, as the SDK stores an execution's last events after it returns
 
 NO_AGENT = (
@@ -190,6 +190,6 @@ async def _finish_tasks(shedder: Shedder) -> None:
     """Wait at shutdown for running tasks. The server waits only for connections, which tasks outlive."""
     driver, was_draining = shedder.driver, shedder.driver.draining
     if not (was_draining and driver.waited_to_drain):
-        await shedder.drained(GRACE)
+        await shedder.drained(SHUTDOWN_WAIT)
     driver.draining = was_draining  # tests start the same app again
     await asyncio.sleep(STORING)

@@ -19,7 +19,9 @@ from spillgate.wire.refusals import DO_NOT_RETRY
 
 SWEEP = 0.025  # seconds between checks for requests that are waiting on their caller
 
-GRACE = 2  # sweeps that may find a request waiting before it gives up its slot; a body often lags its headers
+SWEEPS_ALLOWED = (
+    2  # sweeps that may find a request waiting before it gives up its slot; a body often lags its headers
+)
 BODIES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
 # A key that the proxy sets in a start message when no work began on any upstream.
 PROMISED = "spillgate.promised"
@@ -227,7 +229,7 @@ class Exchange:
     def found_waiting(self) -> None:
         if self._lane is None:
             self._strikes += 1
-            if self._strikes < GRACE or not self._move(STALLED):
+            if self._strikes < SWEEPS_ALLOWED or not self._move(STALLED):
                 self._stalls.add(self)
 
     def _subscribe(self) -> None:

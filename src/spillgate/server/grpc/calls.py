@@ -122,7 +122,7 @@ class ServerCall:
         if self.answer is None:
             self.answer = self.driver.offer(self.request, self.driver.clock())
         if isinstance(self.answer, Ticket):
-            self.answer = self.driver.block(self.answer)
+            self.answer = self.driver.wait_on_thread(self.answer)
         if not isinstance(self.answer, Permit):
             _abort(context, *self.refusal())
         if streams:

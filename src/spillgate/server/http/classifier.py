@@ -41,7 +41,7 @@ class RequestKind:
     request: Request  # shared by all requests of this kind, and never changed
     exempt: Callable[[Scope], bool] | None  # tells from its headers whether a request is exempt
     rule: Rule
-    tier_is_ruled: bool
+    tier_is_ruled: bool  # the rule sets the tier, in place of the tenant's plan
     unguarded: bool  # it is the status page, or goes to an A2A agent that has a guard of its own
     note_success: Callable[[], None] | None = None  # call on success, so that a new route earns its name
 

@@ -16,9 +16,9 @@ from spillgate.server.http.shortlist import Outline, Shortlist, outline_of
 from spillgate.server.http.wrapping import layers_of, unfolded
 from spillgate.server.rules import HEALTH_PATHS
 
-FIRST_SHAPES = 64  # names that become routes at first sight; later ones need `PROOF`
+FIRST_SHAPES = 64  # names that become routes at first sight; later ones need `SUCCESSES`
 MAX_SHAPES = 256  # names that may become routes, in all
-PROOF = 3  # successful answers that make a later name a route
+SUCCESSES = 3  # successful answers that make a later name a route
 MOST_CANDIDATES = 1024  # names whose successes are counted at one time
 
 _LANGUAGE = "(?#language)^"  # marks the pattern of Django's `i18n_patterns`
@@ -213,7 +213,7 @@ class RouteNames:
         if len(self._answered) >= MOST_CANDIDATES:
             self._answered.clear()
         self._answered[name] += 1
-        if earned := self._answered[name] >= PROOF and self.has_room:
+        if earned := self._answered[name] >= SUCCESSES and self.has_room:
             self._known.add(name)
         return earned
 

@@ -91,7 +91,7 @@ class ShedMiddleware:
         request, vouched = self._intake.requests(environ, kind.request, kind.tier_is_ruled, claims, now)
         answer = driver.offer(request, now)
         attempt_id, queued = claims.attempt_id if claims else None, isinstance(answer, Ticket)
-        decided = driver.block(answer) if isinstance(answer, Ticket) else answer
+        decided = driver.wait_on_thread(answer) if isinstance(answer, Ticket) else answer
         if not isinstance(decided, Permit):
             return self._refuse(environ, start_response, decided, attempt_id)
         permit, serving = decided, Serving(driver, decided, vouched)
