@@ -165,9 +165,8 @@ def figures(run, marked):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--servers", nargs="+", choices=SERVERS, default=list(SERVERS))
-    parser.add_argument("--bare", action="store_true", help="also run each without Spillgate")
     options = parser.parse_args()
-    modes = [("guarded", None), ("bare", {"SPILLGATE_MODE": "off"})][: 1 + options.bare]
+    modes = [("guarded", None), ("bare", {"SPILLGATE_MODE": "off"})]
     rows = [
         (name, label, *figures(SERVERS[name](name, env), not env))
         for name in options.servers

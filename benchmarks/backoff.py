@@ -6,6 +6,7 @@ import time
 from bisect import bisect_left
 from contextlib import ExitStack
 from itertools import count
+from math import inf
 from statistics import median
 
 import httpx
@@ -13,7 +14,7 @@ import uvloop
 
 from benchmarks.apps import hops
 from benchmarks.support.callers import NAMES, getter, within
-from benchmarks.support.rig import LOAD_CORE, server, show, stream
+from benchmarks.support.rig import LOAD_CORE, mark, server, show, stream
 from spillgate import Backoff
 from spillgate.client.httpx import AsyncClient
 from spillgate.lab.load import run_load
@@ -36,6 +37,11 @@ def rate(times, start, end):
     return sum(start <= at < end for at in times if at is not None) / (end - start)
 
 
+def judged(name, value, shape, least=-inf, most=inf):
+    """A figure, marked if it is ours and misses its target."""
+    return mark(format(value, shape), name != "spillgate" or least <= value <= most)
+
+
 def overload(names):
     """0.7x for 3 s, then 4x for 20 s; the last 12 s count as settled."""
     yield "attempts / calls", "attempts / calls sent", "server sees, settled", "goodput, settled"
@@ -47,9 +53,9 @@ def overload(names):
         yield (
             name,
             f"{len(attempts) / len(ends):.2f}x",
-            f"{len(attempts) / len({call for _, call in attempts}):.2f}x",
-            f"{rate([at for at, _ in attempts], *settled) / CAPACITY:.2f}x",
-            f"{rate(ends, *settled) / CAPACITY:.0%}",
+            judged(name, len(attempts) / len({call for _, call in attempts}), ".3f", most=1.1),
+            judged(name, rate([at for at, _ in attempts], *settled) / CAPACITY, ".2f", most=2.2),
+            judged(name, rate(ends, *settled) / CAPACITY, ".1%", least=0.95),
         )
 
 
@@ -70,7 +76,8 @@ def crowd(names):
         retries = [at for at, call in attempts if at != first[call]]
         most = max(bisect_left(retries, at + 0.1) - index for index, at in enumerate(retries))
         took = f"{max(ends) - attempts[0][0]:.1f} s"
-        yield label, f"{len(ends) / hops.CROWD:.1%}", len(retries), f"{most / len(retries):.1%}", took
+        finished = judged(name, len(ends) / hops.CROWD, ".1%", least=0.99)
+        yield label, finished, len(retries), judged(name, most / len(retries), ".1%", most=0.1), took
 
 
 def chain(stack, name, app, last, hop_count):
@@ -95,13 +102,14 @@ def upstream(names):
         window = seen["arrivals"][0] + 5, seen["arrivals"][0] + 20
         refused = rate(seen["refusals"], *window) / rate(seen["arrivals"], *window)
         used = rate(seen["answers"], *window) / most
-        yield name, f"{used:.0%}", f"{refused:.1%}", f"{run.summary(5).goodput / most:.0%}"
+        figures = judged(name, used, ".0%", least=0.9), judged(name, refused, ".1%", most=0.1)
+        yield name, *figures, f"{run.summary(5).goodput / most:.0%}"
 
 
 def mesh(names):
     """Three hops: 0.7x for 3 s, 4x for 8 s, and 0.7x for 15 s. Recovered is 99% served from then on."""
     calm, spike, after = 3, 8, 15
-    yield "last hop's load / edge's", "goodput in the spike", "recovered after"
+    yield "last hop's load / edge's", "goodput in the spike", "recovered after, s"
     contenders = [(name, name, "guarded") for name in names] + [("tenacity, no shedder", "tenacity", "bare")]
     for label, name, app in contenders:
         with ExitStack() as stack:
@@ -113,7 +121,8 @@ def mesh(names):
         flood = run.summary(calm, calm + spike)
         load = rate(seen, seen[0] + calm, seen[0] + calm + spike) / flood.offered
         well = [wait for wait in range(after - 2) if run.summary(calm + spike + wait).served >= 0.99]
-        yield label, f"{load:.2f}x", f"{flood.goodput / CAPACITY:.0%}", f"{well[0]} s" if well else "never"
+        recovery = judged(name, well[0] if well else inf, "g", most=5)
+        yield label, judged(name, load, ".2f", most=1.2), f"{flood.goodput / CAPACITY:.0%}", recovery
 
 
 def endpoints(names):
@@ -129,7 +138,7 @@ def endpoints(names):
             bases = [stack.enter_context(server("benchmarks.apps.hops:guarded")).url for _ in range(3)]
             get = getter(name, [], backoff=Backoff(endpoints=bases))
             ends = uvloop.run(beside_a_flood(get, [base + "/work" for base in bases]))
-        yield name, f"{sum(end is not None for end in ends) / len(ends):.1%}"
+        yield name, judged(name, sum(end is not None for end in ends) / len(ends), ".1%", least=0.99)
 
 
 def healthy(names):
@@ -157,7 +166,12 @@ def healthy(names):
     for name in names:
         ratio = median(ours / plain for ours, plain in zip(times[name], times["none"], strict=True))
         plain = f"{median(times['none']) * 1e6:.0f} µs"
-        yield name, f"{ratio - 1:.1%}", plain, refused if name == "spillgate" else ""
+        yield (
+            name,
+            judged(name, ratio - 1, ".1%", most=0.03),
+            plain,
+            mark(refused, not refused) if name == "spillgate" else "",
+        )
 
 
 PARTS = {part.__name__: part for part in (overload, crowd, upstream, mesh, endpoints, healthy)}

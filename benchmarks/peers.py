@@ -1,21 +1,23 @@
 """Spillgate beside other shedders, on real servers: python -m benchmarks.peers
 
-Every contender meets the same arrivals, from a cold start: 0.7x, and then 4x. Each request opens its own
-connection, because uvicorn's limit counts connections and would refuse everything beside a pool of idle ones.
-A proxy runs on the load's core, so it takes no CPU from the service.
+Every contender meets the same arrivals, from a cold start: 0.7x, 4x and then 10x. They take turns in each
+round. Each request opens its own connection, because uvicorn's limit counts connections and would refuse
+everything beside a pool of idle ones. A proxy runs on the load's core, so it takes no CPU from the service.
 """
 
 import argparse
 from functools import partial
+from itertools import pairwise
 from shutil import which
+from statistics import median
 
 from benchmarks.apps.services import NOMINAL
 from benchmarks.support import contenders
 from benchmarks.support.rig import capacity, console, offer, show, stream
 from spillgate.lab.report.tables import duration, percent
 
-CALM, SETTLE, FLOOD = 3, 3, 7  # seconds
-TRIAL_CALM, TRIAL_SETTLE, TRIAL_FLOOD = 1, 0.5, 2
+CALM, SETTLE, FLOOD = 6, 3, 8  # seconds; the first SETTLE of each flood are measured apart
+TRIAL_CALM, TRIAL_SETTLE, TRIAL_FLOOD = 2, 1, 3
 NEAR = 0.02  # a score this close to the best is a tie
 WAIT_RATE, WAIT_CAP = 400, 1000  # 160 in flight and no bottleneck, so the best cap is any that never binds
 
@@ -30,61 +32,82 @@ CONTENDERS = {  # a label, a way to start, and the caps to search
     "uvicorn": ("uvicorn --limit-concurrency", contenders.uvicorn, CAPS),
     "haproxy": ("HAProxy maxconn", contenders.haproxy, QUEUED_CAPS),
     "envoy": ("Envoy adaptive concurrency", contenders.envoy, None),
-    "spillgate": ("Spillgate, no settings", contenders.spillgate, None),
+    "middleware": ("Spillgate's middleware", contenders.spillgate, None),
+    "door": ("Spillgate's door", contenders.door, None),
+    "proxy": ("Spillgate's proxy", contenders.proxy, None),
 }
 
 
-def meet(start, route, *steps):
+def meet(start, route, *steps, seed=0):
     with start() as service:
-        return offer(service.url, stream(route, *steps, keep_alive=False))
+        return offer(service.url, stream(route, *steps, keep_alive=False), seed=seed)
 
 
-def calm_then_flood(start, route, most, calm, settle, flood):
-    run = meet(start, route, (0.7 * most, calm), (4 * most, flood))
-    return run.summary(0, calm), run.summary(calm + settle)
-
-
-def best_cap(start, caps, route, most, scale):
+def best_cap(start, caps, route, most):
     """The lowest of the caps that serve the most at 4x and refuse the least at 0.7x."""
-    seconds = [scale * part for part in (TRIAL_CALM, TRIAL_SETTLE, TRIAL_FLOOD)]
     scores = {}
     for cap in caps:
-        calm, flood = calm_then_flood(partial(start, cap), route, most, *seconds)
-        scores[cap] = flood.goodput / most - calm.refused
+        run = meet(partial(start, cap), route, (0.7 * most, TRIAL_CALM), (4 * most, TRIAL_FLOOD))
+        goodput = run.summary(TRIAL_CALM + TRIAL_SETTLE).goodput
+        scores[cap] = goodput / most - run.summary(0, TRIAL_CALM).refused
     return min(cap for cap, score in scores.items() if score >= max(scores.values()) - NEAR)
 
 
-def overloaded(route, names, scale):
+def one_run(start, route, most, seed):
+    """The summaries of the calm, the onset of 4x, the rest of 4x, and 10x after its onset."""
+    run = meet(start, route, (0.7 * most, CALM), (4 * most, FLOOD), (10 * most, FLOOD), seed=seed)
+    edges = 0, CALM, CALM + SETTLE, CALM + FLOOD
+    return *(run.summary(*span) for span in pairwise(edges)), run.summary(CALM + FLOOD + SETTLE)
+
+
+def median_time(times):
+    known = [each for each in times if each is not None]
+    return duration(median(known) if known else None)
+
+
+def overloaded(route, names, rounds):
     with contenders.bare() as service:
         most = capacity(service.url, route, NOMINAL[route], keep_alive=False)
-    rows = []
+    starts = {}
     for label, start, caps in map(CONTENDERS.get, names):
         if caps:
-            cap = best_cap(start, caps[route], route, most, scale)
+            cap = best_cap(start, caps[route], route, most)
             label, start = f"{label}, best cap {cap}", partial(start, cap)
-        calm, flood = calm_then_flood(start, route, most, scale * CALM, scale * SETTLE, scale * FLOOD)
-        times = map(duration, (flood.p99, flood.refusal_p99))
-        lost = percent(flood.error + flood.no_answer)
-        rows.append([label, percent(calm.refused), f"{flood.goodput / most:.0%}", *times, lost])
-    columns = ["", "refused at 0.7x", "goodput at 4x", "p99 served", "p99 to a refusal", "error or no answer"]
-    show(f"{route}: capacity {most:.0f}/s", columns, rows)
+        starts[label] = start
+    runs = [[one_run(start, route, most, seed) for start in starts.values()] for seed in range(rounds)]
+    rows = []
+    for label, *own in zip(starts, *runs, strict=True):
+        calm, onset, flood, deluge = zip(*own, strict=True)
+        rows.append(
+            [
+                label,
+                percent(max(1 - each.served for each in calm)),
+                percent(max(each.no_answer for each in onset)),
+                *(f"{min(each.goodput for each in part) / most:.0%}" for part in (flood, deluge)),
+                median_time(each.p99 for each in flood),
+                median_time(each.refusal_p99 for each in flood),
+            ]
+        )
+    columns = ["", "lost at 0.7x", f"unanswered in the first {SETTLE} s", "goodput at 4x", "at 10x"]
+    title = f"{route}: capacity {most:.0f}/s; shares are the worst run's, and times at 4x the median run's"
+    show(title, [*columns, "p99 served", "p99 to a refusal"], rows)
 
 
-def slow_but_healthy(names, scale):
+def slow_but_healthy(names):
     rows = []
     for label, start, caps in map(CONTENDERS.get, names):
         if caps:
             label, start = f"{label}, cap {WAIT_CAP}", partial(start, WAIT_CAP)
-        total = meet(start, "wait", (WAIT_RATE, scale * CALM)).summary()
+        total = meet(start, "wait", (WAIT_RATE, CALM)).summary()
         rows.append([label, percent(total.refused), percent(total.served), duration(total.p99)])
     show(f"wait: {WAIT_RATE}/s of 400 ms waits, cold", ["", "refused", "served", "p99 served"], rows)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--routes", nargs="+", choices=[*CAPS, "wait"], default=[*CAPS, "wait"])
+    parser.add_argument("--routes", nargs="+", choices=[*CAPS, "wait"], default=["pool", "cpu", "wait"])
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--scale", type=float, default=1, help="multiplies the length of every step")
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     missing = [name for name in ("haproxy", "envoy") if name in options.contenders and not which(name)]
     for name in missing:
@@ -92,9 +115,9 @@ def main():
     names = [name for name in options.contenders if name not in missing]
     for route in options.routes:
         if route == "wait":
-            slow_but_healthy(names, options.scale)
+            slow_but_healthy(names)
         else:
-            overloaded(route, names, options.scale)
+            overloaded(route, names, options.rounds)
 
 
 if __name__ == "__main__":

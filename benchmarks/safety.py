@@ -12,7 +12,7 @@ from math import inf
 import numpy as np
 
 from benchmarks.simulated import situations
-from benchmarks.support.rig import mark, show
+from benchmarks.support.rig import NO_DRIFT, mark, show
 from spillgate.lab.sim.engine import run
 from spillgate.lab.sim.search import best_cap
 from spillgate.lab.sim.workload import draw
@@ -135,8 +135,9 @@ class Bench:
         yield from spread("goodput", ours, bare, (0.97, 0.9, 0.8))
         yield row("median latency, to unloaded: median", np.median(latency), 3, most=True, shape="{:.2f}x")
         yield row("median latency, to unloaded: worst", latency.max(), 3, most=True, shape="{:.2f}x")
-        yield row("last quarter's latency, to the second's: median", np.median(drift), shape="{:.2f}x")
-        yield row("last quarter's latency, to the second's: worst", drift.max(), shape="{:.2f}x")
+        for name, pick in (("median", np.median), ("worst", np.max)):
+            title = f"last quarter's latency, to the second's: {name}"
+            yield row(title, pick(drift), NO_DRIFT, most=True, shape="{:.2f}x")
 
     def lost_capacity(self):
         ours, bare, *_ = self.each(partial(against_best, situations.lost_capacity), 40)

@@ -10,7 +10,7 @@ from math import ceil
 from benchmarks.apps.database_service import CAPACITY, LOCKS, POOL, READY, SCHEMA
 from benchmarks.operating import check_row, run_check
 from benchmarks.support.postgres_server import postgres
-from benchmarks.support.rig import SERVER_CORE, console, mark, offer, show, stream
+from benchmarks.support.rig import NO_DRIFT, SERVER_CORE, console, mark, offer, show, stream
 from spillgate import Criticality
 from spillgate.lab.process import serve
 from spillgate.lab.records import Fate
@@ -88,6 +88,8 @@ def flood(options):
             rows.append(("", "Spillgate", *describe(guarded, *window), mark(f"{share:.0%}", share >= 0.95)))
         columns = ["", "", "goodput", "median", "no answer", "goodput, to the cap's (target: 95%)"]
         show(f"{workers} workers at 3x of {CAPACITY:.0f}/s", columns, rows)
+        drift = guarded.summary(*window).p50 / guarded.summary(options.calm, options.calm + WINDOW).p50
+        console.print("Its last median latency, to its first:", mark(f"{drift:.2f}x", drift <= NO_DRIFT))
         shares = (f"{count / served_by.total():.0%}" for _, count in served_by.most_common())
         console.print("Each worker's share of what Spillgate served:", ", ".join(shares))
 

@@ -23,10 +23,10 @@ from threading import Timer
 import aiohttp
 import uvloop
 
-from benchmarks.proxy import fronts
 from benchmarks.proxy.agents import agents, tck
 from benchmarks.proxy.models import model, real_model
 from benchmarks.proxy.upstreams import POOL, WORK
+from benchmarks.support import fronts
 from benchmarks.support.rig import LOAD_CORE, SERVER_CORE, capacity, mark, offer, server, show, stream
 from benchmarks.support.tck import add_tck_options
 from spillgate.lab.plan import UNIQUE

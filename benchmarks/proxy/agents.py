@@ -13,7 +13,7 @@ from uuid import uuid4
 import aiohttp
 import uvloop
 
-from benchmarks.proxy import fronts
+from benchmarks.support import fronts
 from benchmarks.support.rig import SERVER_CORE, mark, stream
 from benchmarks.support.tck import compare, tck_results
 from spillgate.lab.process import pinned, serve

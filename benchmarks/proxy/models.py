@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import openai
 import uvloop
 
-from benchmarks.proxy import fronts
+from benchmarks.support import fronts
 from benchmarks.support.rig import LOAD_CORE, mark, server, stream
 from spillgate.lab.process import pinned
 

@@ -1,32 +1,10 @@
 """Ways to guard the same service. Each gives a running server for the length of a `with` block."""
 
-import json
 from contextlib import contextmanager
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from functools import partial
 
-from benchmarks.support.rig import LOAD_CORE, server
-from spillgate.lab.process import HOST, serve
-
-AMPLE = 8000  # connections, so that no limit but the one under test binds
-
-# HAProxy's manual pairs a server's maxconn with a queue timeout, and advises abortonclose under load.
-HAPROXY = """
-global
-    maxconn {ample}
-    nbthread 1
-defaults
-    mode http
-    option abortonclose
-    timeout connect 5s
-    timeout client 30s
-    timeout server 30s
-    timeout queue 100ms
-listen service
-    bind {host}:"$PORT"
-    http-reuse always
-    server app {host}:{backend} maxconn {cap}
-"""
+from benchmarks.support import fronts
+from benchmarks.support.rig import run_command, server
 
 
 def bare():
@@ -35,6 +13,10 @@ def bare():
 
 def spillgate():
     return server("benchmarks.apps.services:guarded")
+
+
+def door():
+    return run_command("benchmarks.apps.services:bare")
 
 
 def counter(cap):
@@ -49,54 +31,18 @@ def uvicorn(cap):
 
 
 @contextmanager
+def behind(front_of):
+    with bare() as upstream, front_of(upstream) as front:
+        yield front
+
+
 def haproxy(cap):
-    with bare() as backend, TemporaryDirectory() as folder:
-        config = Path(folder, "haproxy.cfg")
-        config.write_text(HAPROXY.format(ample=AMPLE, host=HOST, backend=backend.port, cap=cap))
-        with serve(["env", "PORT={port}", "haproxy", "-db", "-f", str(config)], core=LOAD_CORE) as proxy:
-            yield proxy
+    return behind(partial(fronts.haproxy_with_queue, cap))
 
 
-@contextmanager
 def envoy():
-    with bare() as backend:
-        command = ["envoy", "--concurrency", "1", "--disable-hot-restart", "--log-level", "error"]
-        with serve([*command, "--config-yaml", json.dumps(_envoy(backend.port))], core=LOAD_CORE) as proxy:
-            yield proxy
+    return behind(fronts.envoy)
 
 
-def _envoy(backend):
-    """The filter has no defaults for its two intervals. Every other setting of it is left alone."""
-    gradient = {
-        "concurrency_limit_params": {"concurrency_update_interval": "0.1s"},
-        "min_rtt_calc_params": {"interval": "60s"},
-    }
-    route = {"match": {"prefix": "/"}, "route": {"cluster": "app"}}
-    manager = _filter(
-        "network.http_connection_manager",
-        "HttpConnectionManager",
-        stat_prefix="service",
-        route_config={"virtual_hosts": [{"name": "app", "domains": ["*"], "routes": [route]}]},
-        http_filters=[
-            _filter("http.adaptive_concurrency", "AdaptiveConcurrency", gradient_controller_config=gradient),
-            _filter("http.router", "Router"),
-        ],
-    )
-    endpoints = [{"lb_endpoints": [{"endpoint": _address(backend)}]}]
-    limits = dict.fromkeys(("max_connections", "max_pending_requests", "max_requests"), AMPLE)
-    cluster = {
-        "name": "app",
-        "load_assignment": {"cluster_name": "app", "endpoints": endpoints},
-        "circuit_breakers": {"thresholds": [limits]},
-    }
-    listener = {**_address("{port}"), "filter_chains": [{"filters": [manager]}]}
-    return {"static_resources": {"listeners": [listener], "clusters": [cluster]}}
-
-
-def _filter(name, message, **settings):
-    kind = f"type.googleapis.com/envoy.extensions.filters.{name}.v3.{message}"
-    return {"name": f"envoy.filters.{name}", "typed_config": {"@type": kind, **settings}}
-
-
-def _address(port):
-    return {"address": {"socket_address": {"address": HOST, "port_value": port}}}
+def proxy():
+    return behind(fronts.ours)

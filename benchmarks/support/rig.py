@@ -14,6 +14,7 @@ from spillgate.lab.records import Fate
 SERVER_CORE, LOAD_CORE = 0, 1
 KEPT_OPEN = 1500
 TIMEOUT = 2.0
+NO_DRIFT = 1.05  # the most by which latency may grow over a long flood
 DOOR = "--http", "spillgate.server.uvicorn:Door"
 
 console = Console(width=170)

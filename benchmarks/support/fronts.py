@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from benchmarks.support.rig import LOAD_CORE
 from spillgate.lab.process import free_port, serve
 
+AMPLE = 8000  # connections, so that no limit but the one under test binds
 ENVOY_TYPES = "type.googleapis.com/envoy.extensions.filters"
 
 
@@ -37,7 +38,7 @@ def _configured(command, name, text, port, core=LOAD_CORE, **options):
 def _haproxy(lines):
     port = free_port()
     timeouts = "timeout connect 5s", "timeout client 75s", "timeout server 60s"
-    start = "global", "maxconn 8000", "listen front", "mode http", *timeouts, f"bind 127.0.0.1:{port}"
+    start = "global", f"maxconn {AMPLE}", "listen front", "mode http", *timeouts, f"bind 127.0.0.1:{port}"
     config = "".join(f"{line}\n" for line in (*start, "http-reuse always", *lines))
     return _configured([shutil.which("haproxy") or "/usr/sbin/haproxy", "-f"], "haproxy.cfg", config, port)
 
@@ -46,6 +47,11 @@ def haproxy_with_cap(upstream):
     """A cap and a short queue, chosen for a 5 ms route that uses the CPU."""
     queue = "timeout queue 50ms", "http-request return status 503 if { queue ge 2 }"
     return _haproxy([*queue, f"server app 127.0.0.1:{upstream.port} maxconn 2"])
+
+
+def haproxy_with_queue(cap, upstream):
+    """HAProxy's manual pairs a server's maxconn with a queue timeout, and advises abortonclose under load."""
+    return _haproxy(["option abortonclose", "timeout queue 100ms", *_servers([upstream], f"maxconn {cap}")])
 
 
 def _servers(upstreams, options):
@@ -91,9 +97,15 @@ def envoy(upstream):
         http_filters=[limit, typed("router", "http.router.v3.Router")],
     )
     endpoints = [{"lb_endpoints": [{"endpoint": {"address": address(upstream.port)}}]}]
+    limits = dict.fromkeys(("max_connections", "max_pending_requests", "max_requests"), AMPLE)
+    cluster = {
+        "name": "app",
+        "load_assignment": {"cluster_name": "app", "endpoints": endpoints},
+        "circuit_breakers": {"thresholds": [limits]},
+    }
     resources = {
         "listeners": [{"address": address(port := free_port()), "filter_chains": [{"filters": [manager]}]}],
-        "clusters": [{"name": "app", "load_assignment": {"cluster_name": "app", "endpoints": endpoints}}],
+        "clusters": [cluster],
     }
     command = ["envoy", "--concurrency", "1", "--disable-hot-restart", "-c"]
     return _configured(command, "envoy.json", json.dumps({"static_resources": resources}), port)
