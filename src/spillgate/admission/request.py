@@ -50,6 +50,6 @@ class Waiter:
     since: float
     begun: bool = False  # its work has begun, so it goes before all others
     favoured: bool = False  # it may wait although its tier is being shed
-    patient: bool = False  # it counts in the backlog whose growth `WaitPolicy` watches
+    in_backlog: bool = False  # it counts in the backlog whose growth `WaitPolicy` watches
     set_aside: bool = False  # it was waiting when its tier was shed, and gets only slots that are left over
     found: int = 0  # the size of the backlog when it came

@@ -152,7 +152,7 @@ class Scheduler:
     def _shed(self, lane: Lane, tier: int, now: float) -> None:
         """Start shedding `tier`. Its waiters are set aside and not refused, as the overload may be short."""
         for ticket in lane.queue.tickets():
-            if ticket.patient and ticket.request.criticality <= tier:
+            if ticket.in_backlog and ticket.request.criticality <= tier:
                 lane.waits.leave(ticket, True)
                 if not ticket.favoured:
                     lane.queue.remove(ticket)
@@ -294,7 +294,7 @@ class Scheduler:
         return True
 
     def note_giving_up(self, ticket: Ticket, lane: Lane, now: float) -> None:
-        if ticket.patient:
+        if ticket.in_backlog:
             lane.waits.note_giving_up(ticket, lane.queue.worst()[0], now)
 
     def abandon(self, ticket: Ticket, now: float) -> None:

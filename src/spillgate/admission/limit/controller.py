@@ -3,9 +3,9 @@
     OPEN  --all late, demand surged-->  HOLD      HOLD  --a shared instant----------->  DIP
     OPEN  --most are late------------>  WATCH     DIP   --its cohort has ended------->  HOLD
     WATCH --all late, demand surged-->  HOLD      HOLD  --fresh requests overtake---->  WATCH
-    WATCH --backlog keeps growing---->  HOLD      HOLD  --calm, or stalled and steady>  OPEN
+    WATCH --backlog keeps growing---->  HOLD      HOLD  --idle, or stalled and steady>  OPEN
     WATCH --callers give up---------->  HOLD      HOLD  --a first baseline was wrong->  OPEN
-    WATCH --recovered, or level------>  OPEN      HOLD  --a queue in sight is all---->  SEEN
+    WATCH --recovered, or level------>  OPEN      HOLD  --a seen queue explains it---->  SEEN
     OPEN, WATCH --a flooded queue is in sight-->  SEEN  --what is behind it is slow-->  HOLD
 
 SEEN dips and ends as HOLD does. Nothing that leads to either needs a cut to have any effect, so it works on
@@ -23,8 +23,8 @@ from spillgate.admission.limit.trend import Trend
 
 LEAVING = 0.3  # the share of late requests whose callers give up, when waiting for more signs is pointless
 MOST_MISTAKES = 2  # limits dropped as needless, after which only a growing backlog sets another
-CALM = 16  # latencies with room to spare, after which the limit ends
-CALM_IN_SIGHT = 4  # the same for a queue in sight: fewer, as a look can restore the limit at once
+IDLE = 16  # latencies with room to spare, after which the limit ends
+IDLE_IN_SIGHT = 4  # the same for a queue in sight: fewer, as a look can restore the limit at once
 STALL = 4  # latencies in which no request ends, after which the service counts as stalled
 IN_SIGHT = "the queue is in sight"
 
@@ -146,8 +146,8 @@ class Controller:
             return Decision(State.OPEN, None, "its first requests were quicker than most", mistaken=True)
         # While latency is high, spare room does not end a learned limit: other processes may be filling the
         # queue, and they need this one to dip with them.
-        calm = CALM_IN_SIGHT if held.in_sight else inf if held.is_slow else CALM
-        if now - held.last_busy > calm * latency:
+        idle = IDLE_IN_SIGHT if held.in_sight else inf if held.is_slow else IDLE
+        if now - held.last_busy > idle * latency:
             return Decision(State.OPEN, None, "demand has stayed below the limit")
         if now - max(reading.last_end, held.last_pressed) > STALL * latency * max(1.0, 4 / held.limit):
             return Decision(State.OPEN, None, "nothing ends, and the backlog is not growing")

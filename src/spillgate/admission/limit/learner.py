@@ -259,7 +259,7 @@ class Learner:
             self._scheduler.recorder.lanes[self._name].false["experiment"] += group.lane.refused
         if decision.mistaken or (before.state is State.DIP and decision.state is not State.DIP):
             group.lane.refused = 0
-        # The slot that is lent to a probe is no change of the limit.
+        # A new value alone is not announced: it may be only the slot that `keep_a_trickle` lends.
         if (decision.state, decision.reason) != (before.state, before.reason) or decision.state is State.DIP:
             self._announce(group, decision)
 

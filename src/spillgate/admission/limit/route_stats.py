@@ -102,14 +102,14 @@ class RouteStats:
         sample = next(islice(self.running, len(self.running) // 4, None), None)
         return sample is not None and now - sample.started > sample.baseline.mean
 
-    def begin(self, started: float, kind: Hashable, fresh: bool, waved: int) -> Sample:
-        """Start timing a request. `waved` is how many others are running on passes.
+    def begin(self, started: float, kind: Hashable, fresh: bool, on_passes: int) -> Sample:
+        """Start timing a request. `on_passes` is how many others are running on passes.
 
         A request that is not `fresh` has run before, so it gets no place in the route's order and is not
         judged late or on time.
         """
         baseline = self._kinds.get(kind, self.baseline) if self._kinds else self.baseline
-        sample = Sample(started, baseline, kind, len(self.running) + waved, self.mark)
+        sample = Sample(started, baseline, kind, len(self.running) + on_passes, self.mark)
         self.running[sample] = None
         if fresh:
             sample.number = self.begun = self.begun + 1
@@ -119,12 +119,12 @@ class RouteStats:
             self._unjudged.append(sample)
         return sample
 
-    def begin_late(self, started: float, kind: Hashable, number: int, waved: int) -> Sample:
+    def begin_late(self, started: float, kind: Hashable, number: int, on_passes: int) -> Sample:
         """For a request that has been running on a pass. Call `sort_running` after the last.
 
         It is not judged: the quick ones among such requests have ended, and only the slow are left.
         """
-        sample = self.begin(started, kind, False, waved)
+        sample = self.begin(started, kind, False, on_passes)
         sample.number = number
         return sample
 

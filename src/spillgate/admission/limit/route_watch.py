@@ -100,8 +100,8 @@ class RouteWatch:
             self._passes.withdraw()
 
     def begin(self, permit: Permit, now: float) -> None:
-        kind, waved = kind_of(permit.request), len(self._passes.running)
-        sample = permit.sample = self.stats.begin(now - permit.worked, kind, not permit.worked, waved)
+        kind, on_passes = kind_of(permit.request), len(self._passes.running)
+        sample = permit.sample = self.stats.begin(now - permit.worked, kind, not permit.worked, on_passes)
         if self.group is not None and (self.group.begin(sample) or not self.group.limited):
             permit.watched |= not self.quick
 

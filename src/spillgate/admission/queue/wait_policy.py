@@ -6,8 +6,8 @@ go first once the oldest has waited too long, as their callers are the likeliest
 past the bound and still growing, or callers keep giving up, its lowest tier is *shed*: newcomers of that tier
 wait only for a slot that is about to free up, and are otherwise refused on arrival.
 
-Shedding stops once there is spare capacity. If the last 30 refused requests would have fitted in slots that
-then stood idle, under a limit of 30, new requests may queue again.
+Shedding stops once there is spare capacity. Under a limit of 30, slots must stand idle for long enough to
+have served about 30 of the refused requests. Then new requests may queue again.
 """
 
 from math import inf, sqrt
@@ -124,7 +124,7 @@ class WaitPolicy:
         self.reviewed = 0.0  # up to when idle slots have been credited
         self.last_loss = [-inf] * len(Criticality)  # when each tier was last refused for lack of room
         self._debt = [0.0] * len(Criticality)  # refusals that no idle slot has made up for yet
-        self._patient = [0] * len(Criticality)  # the waiters that make up the backlog, by tier
+        self._by_tier = [0] * len(Criticality)  # the waiters that make up the backlog, by tier
         self._growth = Growth()
         self._last_join = -inf
         self._echo: Echo | None = None  # while shedding is new
@@ -170,15 +170,15 @@ class WaitPolicy:
             if waiter.since - self._last_join >= self.memory:
                 self._echoes = 0
         self._last_join = waiter.since
-        waiter.patient, waiter.found = True, max(0, in_flight) + self.waiting + self._lost
-        self._patient[request.criticality] += 1
+        waiter.in_backlog, waiter.found = True, max(0, in_flight) + self.waiting + self._lost
+        self._by_tier[request.criticality] += 1
         self.waiting += 1
         self._haste += (1 / max(BOUND, min(self._stated(waiter), LONGEST_WAIT)) - self._haste) * SMOOTHING
 
     def leave(self, waiter: Waiter, served: bool) -> None:
-        if waiter.patient:
-            waiter.patient = False
-            self._patient[waiter.request.criticality] -= 1
+        if waiter.in_backlog:
+            waiter.in_backlog = False
+            self._by_tier[waiter.request.criticality] -= 1
             self.waiting -= 1
             self._lost += not served
 
@@ -193,7 +193,7 @@ class WaitPolicy:
         One hasty caller says nothing about the queue, and must not get the others refused.
         """
         waited = now - waiter.since
-        if waiter.patient and waited > 0.8 * (now - oldest.since) and waited > self._answer_time / 2:
+        if waiter.in_backlog and waited > 0.8 * (now - oldest.since) and waited > self._answer_time / 2:
             self._gave_up += 1
             self._bearable = waited
 
@@ -234,7 +234,7 @@ class WaitPolicy:
             return None
         if inside:
             growth.backdate(limit, self.inside_since)
-        tier = next(tier for tier, count in enumerate(self._patient) if count)
+        tier = next(tier for tier, count in enumerate(self._by_tier) if count)
         burst = min(self.bound, max(LONGEST_BURST, self.service_time))
         if self._echoes:  # a closed loop's backlog moves between processes, so it may grow here for long
             burst = (2 if self._echoes == 1 else 2 * ECHO_WINDOW) * self.bound

@@ -120,7 +120,7 @@ class ShedMiddleware:
         if kind.exempt is not None and kind.exempt(scope):
             if driver.unready and is_readiness(scope["path"]):
                 return await send_not_ready(scope, send)
-            return await self._pass(kind.request, scope, receive, send)
+            return await self._run_exempt(kind.request, scope, receive, send)
         loop, outer = get_running_loop(), CURRENT.get(None)
         task = current_task(loop)
         if outer is not None and outer.held_permit(driver, kind.own_lane, task):
@@ -226,7 +226,7 @@ class ShedMiddleware:
             if not exchange.answering and not (inbox and inbox.gone):
                 await self._refuse(scope, send, EXPIRED, self.writer.write_unfinished(EXPIRED))
 
-    async def _pass(self, request: Request, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _run_exempt(self, request: Request, scope: Scope, receive: Receive, send: Send) -> None:
         """Run an exempt request, with a context but no permit."""
         serving = Serving(self._driver, None, request)
         serving.begin(None, None)
