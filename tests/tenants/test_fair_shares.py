@@ -1,12 +1,17 @@
+import asyncio
+from random import Random
+
 import pytest
 
-from spillgate import Criticality, Shedder, Tenant
+from spillgate import Criticality, Shedder, ShedMiddleware, Tenant, current
+from spillgate.admission.events import LimitChanged
 from spillgate.admission.gate import Gate
 from spillgate.admission.lane import Permit, Ticket
 from spillgate.admission.policy import Policy
 from spillgate.admission.request import Request
 from spillgate.admission.tenancy.lru import MOST_IDLE
 from spillgate.terms import Refusal
+from tests.support.asgi import Call, reply
 from tests.support.traffic import Traffic
 from tests.support.virtual import now, virtual
 
@@ -93,3 +98,29 @@ def test_state_is_bounded_and_work_in_flight_keeps_its_count():
     assert len(list(books._accounts)) == len(list(books.quotas._bucket_sets)) == MOST_IDLE + 1
     assert held[0].account.running == 2
     assert isinstance(gate.offer(Request(tenant="held"), 5.0), Refusal)
+
+
+@pytest.mark.parametrize("seed", [12, 26])
+@virtual
+async def test_short_work_that_passes_long_work_in_a_pool_does_not_end_the_limit(seed):
+    random, pool, events, costs = Random(seed), asyncio.Semaphore(10), [], {"cheap": 0.02, "dear": 0.4}
+
+    async def app(scope, receive, send):
+        async with pool:
+            await asyncio.sleep(costs[current().tenant] * random.uniform(0.8, 1.2))
+        await reply(send)
+
+    async def flood(tenant):
+        calls = []
+        while now() < 8:
+            await asyncio.sleep(random.expovariate(20 / costs[tenant]))
+            calls.append(Call(guarded, headers={"x-tenant": tenant}))
+        for call in calls:
+            await call
+
+    shedder = Shedder(tenants={"dear": Tenant(weight=3)}, clock=now, on_event=events.append)
+    guarded = ShedMiddleware(app, shedder=shedder, tenant="header:X-Tenant")
+    await asyncio.gather(*map(flood, costs))
+
+    reasons = [each.evidence for each in events if isinstance(each, LimitChanged)]
+    assert reasons and not any("pass the slow ones" in each for each in reasons)

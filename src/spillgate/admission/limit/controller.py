@@ -153,7 +153,8 @@ class Controller:
             return Decision(State.OPEN, None, "nothing ends, and the backlog is not growing")
         two_speeds = cohort.left_out > 0.4 and cohort.quick_end < GAIN * self.unloaded and not held.in_sight
         two_speeds |= reading.overtaken
-        if two_speeds and self._mistakes <= MOST_MISTAKES:
+        # Short work passes long work in a pool too, so a queue that has been seen outweighs this inference.
+        if two_speeds and not reading.most_wait and self._mistakes <= MOST_MISTAKES:
             self._mistakes += 1
             return self._let_go(reading, "fresh requests pass the slow ones, so those are in no queue")
         return None

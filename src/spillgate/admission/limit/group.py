@@ -269,6 +269,7 @@ class Group:
         reading.routes = len(self.members)
         reading.queued, reading.pressed = lane.queue.size, lane.waits.pressed
         reading.shedding = bool(lane.waits.shed_below)
+        reading.most_wait = bool(self.sightings.do_wait(self.members))
         crowded = lane.in_flight > 2 * GAIN * controller.held.knee + 2
         self.overrun = (
             reading.in_flight > 2 * GAIN * controller.held.knee + 2

@@ -57,6 +57,7 @@ class Reading:
     # The slowdown just before the limit; inf unless the baseline is unsure and few were lost then.
     pile_slowdown: float = inf
     overtaken: bool = False  # fresh requests keep their usual pace while most others are long overdue
+    most_wait: bool = False  # looks have shown that most of these routes' requests wait in a queue
     longest: float = 0.0  # the usual service time of the work that has been in its slots longest
 
 
