@@ -22,8 +22,9 @@ NEAR = 0.02  # a score this close to the best is a tie
 WAIT_RATE, WAIT_CAP = 400, 1000  # 160 in flight and no bottleneck, so the best cap is any that never binds
 
 # Caps to try. HAProxy queues the excess, so it needs no room above the knee for bursts.
+# On the CPU it needs a second connection, or the service idles while the next request is on its way.
 CAPS = {"cpu": (4, 12, 36), "pool": (14, 20, 40), "threads": (46, 60, 120)}
-QUEUED_CAPS = {"cpu": (1, 2, 6), "pool": (10, 12, 20), "threads": (40, 46, 60)}
+QUEUED_CAPS = {"cpu": (2, 3, 6), "pool": (10, 12, 20), "threads": (40, 46, 60)}
 
 CONTENDERS = {  # a label, a way to start, and the caps to search
     "bare": ("no shedder", contenders.bare, None),
