@@ -130,7 +130,7 @@ def idle():
         time.sleep(5)
         theirs, ours = cpu_seconds(bare.pid) - before[0], cpu_seconds(guarded.pid) - before[1]
     figure = f"{ours * 1000:.1f} ms in 5 s; bare {theirs * 1000:.1f} ms"
-    yield "CPU while idle", mark(figure, ours < theirs + 0.005), "no more than bare"
+    yield "CPU while idle", mark(figure, ours < theirs + 0.005), "under 5 ms more than bare"
 
 
 def decision_time(waiting):
