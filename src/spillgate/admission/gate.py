@@ -65,7 +65,7 @@ class Gate:
         self.running = RunningWork(scheduler, self.parking.lane)
         self.waiting = WaitingWork(scheduler, self.parking, self.running)
         self.release = self.running.release
-        self._shadow = self.running.shadow = Shadow(scheduler) if policy.shadow else None
+        self.running.shadow = Shadow(scheduler) if policy.shadow else None
 
     def offer(
         self, request: Request, now: float, park: bool = False, again: bool = False
@@ -94,8 +94,8 @@ class Gate:
             reason = self._objection(request, route, now)
         if reason is None and (request.tenant is not None or self._scheduler.accounting is not None):
             reason = self._tenancy_objection(request, route.lane, now)
-        if self._shadow is not None:
-            return self._shadow.admit(request, route, reason, now)
+        if self.running.shadow is not None:
+            return self.running.shadow.admit(request, route, reason, now)
         if reason is Reason.QUOTA:
             self._scheduler.hold_for_quota(ticket := Ticket(request, now), route.lane, now)
             return ticket.answer or ticket
@@ -119,7 +119,9 @@ class Gate:
     def offer_inner(self, request: Request, parent: Permit, now: float) -> Permit | Ticket | Refusal:
         """Offer work done on behalf of `parent`. If their lane is full, it may borrow the parent's slot."""
         route = self._route(request.lane, request.route)
-        shares_lane = parent.route is not None and parent.route.lane is route.lane and self._shadow is None
+        shares_lane = (
+            parent.route is not None and parent.route.lane is route.lane and self.running.shadow is None
+        )
         accounting = self._scheduler.accounting
         shares_lane &= accounting is None or not accounting.over_quota(request, False, now)
         full = route.lane.in_flight >= route.lane.limit.value
@@ -154,7 +156,7 @@ class Gate:
         if accounting.over_quota(request, True, now):
             return Reason.QUOTA
         behind = request.never_shed and self._scheduler.lines.first(request) is not None
-        if self._shadow is None and (behind or accounting.awaits_price(request, now)):
+        if self.running.shadow is None and (behind or accounting.awaits_price(request, now)):
             return Reason.QUOTA
         if lane.name in IDLE_LANES:
             return None
@@ -217,7 +219,7 @@ class Gate:
         scheduler.enforcing = not (policy.shadow or policy.off)
         scheduler.max_queue, self.parking.lane.waits.max_wait = policy.max_queue, policy.max_wait
         self.tally.shadow = policy.shadow
-        self._shadow = self.running.shadow = (self._shadow or Shadow(scheduler)) if policy.shadow else None
+        self.running.shadow = (self.running.shadow or Shadow(scheduler)) if policy.shadow else None
         if self.recorder is not None:
             self.recorder.switch(policy.shadow)
         if policy.tenants or scheduler.accounting is not None:
