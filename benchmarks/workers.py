@@ -88,8 +88,9 @@ def flood(options):
             rows.append(("", "Spillgate", *describe(guarded, *window), mark(f"{share:.0%}", share >= 0.95)))
         columns = ["", "", "goodput", "median", "no answer", "goodput, to the cap's (target: 95%)"]
         show(f"{workers} workers at 3x of {CAPACITY:.0f}/s", columns, rows)
-        drift = guarded.summary(*window).p50 / guarded.summary(options.calm, options.calm + WINDOW).p50
-        console.print("Its last median latency, to its first:", mark(f"{drift:.2f}x", drift <= NO_DRIFT))
+        if seconds > WINDOW:  # or else the last window is the first
+            drift = guarded.summary(*window).p50 / guarded.summary(options.calm, options.calm + WINDOW).p50
+            console.print("Its last median latency, to its first:", mark(f"{drift:.2f}x", drift <= NO_DRIFT))
         shares = (f"{count / served_by.total():.0%}" for _, count in served_by.most_common())
         console.print("Each worker's share of what Spillgate served:", ", ".join(shares))
 
