@@ -161,6 +161,34 @@ async def test_a_shared_upstream_sets_the_limit_of_the_work_that_calls_it(guarde
     assert sum(at > 85 and at <= 90 for at, _ in fates) >= 0.95 * 60 * 5
 
 
+@pytest.mark.parametrize(("prepares", "straggler"), [(0, False), (0.1, True)])
+@virtual
+async def test_a_crowd_leaves_the_limit_near_what_the_shared_upstream_accepted(prepares, straggler):
+    """100 begin at one instant, and 50 are accepted. A straggler's refusal then cuts what is left by half."""
+    busy, shedder = 0, Shedder(limit=500, clock=now)
+
+    @Backoff(shared=["next"], attempts=1, clock=now).guard("next", fallback=lambda refused: False)
+    async def provider():
+        nonlocal busy
+        if busy >= 50:
+            raise Refused(Reason.OVERLOAD, 1)
+        busy += 1
+        await asyncio.sleep(1)
+        busy -= 1
+        return True
+
+    async def handle(after):
+        await asyncio.sleep(after)
+        async with shedder.admit():
+            await asyncio.sleep(prepares)
+            return await provider()
+
+    served = await asyncio.gather(*map(handle, [0] * 100 + [0.2] * straggler))
+
+    assert sum(served) == 50
+    assert 45 <= shedder.snapshot().lanes[0].limit <= (50 if straggler else 100)
+
+
 @virtual
 async def test_a_crowd_on_one_client_finishes_although_it_outruns_the_budget(guarded):
     shedder = Shedder(limit=400, max_wait=0, clock=now)

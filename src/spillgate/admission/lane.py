@@ -57,6 +57,7 @@ class Permit:
     waiting_children: deque[Ticket] | None = None  # inner work that waits, and may have the slot next
     sharers: int = 0  # holders beyond the first: detached work that shares this permit
     met_refusal: bool = False  # a call that it made ended in a refusal, or used up its retries
+    pushed_back: bool = False  # a shared upstream refused an attempt that it made
     outcome: Outcome = Outcome.SERVED  # the holder may change this before the release
 
 

@@ -63,7 +63,9 @@ class RunningWork:
         if lane.lotteries and (lottery := lane.lotteries.get(permit.request.criticality)):
             lottery.released += 1
         if lane.limit.ceiling is not None:
-            lane.limit.review_ceiling(outcome is SERVED, lane.service_time, now)
+            if outcome is SERVED:
+                lane.limit.ceiling.note_served(permit.started, permit.pushed_back)
+            lane.limit.review_ceiling(lane.service_time, now)
         if route.watch is not None:
             route.watch.end(permit, outcome, now)
         if route.lane.queue.size:
@@ -133,6 +135,7 @@ class RunningWork:
             return
         if route.watch is not None:
             route.watch.end_calm()
+        permit.pushed_back = True
         limit = route.lane.limit
         before = limit.value
         limit.push_back(permit.started, route.lane.in_flight, now)

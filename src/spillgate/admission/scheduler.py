@@ -76,7 +76,7 @@ class Scheduler:
         lane = route.lane
         tier = request.criticality
         if lane.limit.ceiling is not None:
-            lane.limit.review_ceiling(False, lane.service_time, now)
+            lane.limit.review_ceiling(lane.service_time, now)
             self.dispatch(lane, now)
         self.review_backlog(lane, now)
         wanted = min(lane.limit.value, lane.running[tier] + lane.queue.ahead_of(request) + 1)

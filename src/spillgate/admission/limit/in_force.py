@@ -14,17 +14,20 @@ class Ceiling:
     """A bound on a lane's limit, while a shared upstream is refusing the calls of its work.
 
     A generation is one turnover of the slots: 20 requests under a ceiling of 20. Only work that began after
-    the last cut can cause another, since all earlier work would report the same overload. The ceiling grows
-    back ever faster while the upstream accepts, and lapses after a long time with no cut.
+    the last cut can cause another, since all earlier work would report the same overload. A cut is a guess,
+    which that earlier work corrects as it ends: if 40 that were in flight at the cut are served with no
+    refusal, the ceiling returns to just under 40. It grows on ever faster while the upstream accepts, and
+    lapses after a long time with no cut.
     """
 
-    __slots__ = ("_clean", "_cut_at", "_refused", "_served", "_value")
+    __slots__ = ("_clean", "_cut_at", "_refused", "_served", "_spared", "_value")
 
     def __init__(self) -> None:
         self._value = inf
         self._cut_at = -inf
         self._clean = 0  # generations since the cut
         self._served = self._refused = 0  # in this generation
+        self._spared = 0  # of those in flight at the cut: served, and never refused
 
     @property
     def value(self) -> int:
@@ -33,13 +36,19 @@ class Ceiling:
     def push_back(self, started: float, in_flight: int, now: float) -> None:
         """Work that began at `started` was refused upstream."""
         self._refused += 1
-        if started >= self._cut_at:
+        if (
+            started > self._cut_at
+        ):  # not equal: on a coarse clock, all of a batch begins at the time of its cut
             crowd = min(self._value, in_flight)
             cut = min(MOST_CUT, max(LEAST_CUT, (self._refused - 1) / crowd))
             self._value = max(1.0, crowd * (1 - cut))
-            self._cut_at, self._clean, self._served, self._refused = now, 0, 0, 0
+            self._cut_at = now
+            self._clean = self._served = self._refused = self._spared = 0
 
-    def note_served(self) -> None:
+    def note_served(self, started: float, was_refused: bool) -> None:
+        if started <= self._cut_at and not was_refused:
+            self._spared += 1
+            self._value = max(self._value, self._spared * (1 - LEAST_CUT))
         self._served += 1
         if self._served >= self._value:
             if not self._refused:
@@ -81,10 +90,8 @@ class Limit:
         self.ceiling.push_back(started, in_flight, now)
         self.set()
 
-    def review_ceiling(self, served: bool, service_time: float, now: float) -> None:
+    def review_ceiling(self, service_time: float, now: float) -> None:
         assert self.ceiling is not None
-        if served:
-            self.ceiling.note_served()
         if self.ceiling.value > 2 * self._own or self.ceiling.lapsed(service_time, now):
             self.ceiling = None
         self.set()
