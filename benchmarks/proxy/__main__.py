@@ -23,7 +23,7 @@ from threading import Timer
 import aiohttp
 import uvloop
 
-from benchmarks.proxy.agents import agents, tck
+from benchmarks.proxy.agents import Caller, agents, tck
 from benchmarks.proxy.models import model, real_model
 from benchmarks.proxy.upstreams import POOL, WORK
 from benchmarks.support import fronts
@@ -31,8 +31,9 @@ from benchmarks.support.rig import LOAD_CORE, SERVER_CORE, capacity, mark, offer
 from benchmarks.support.tck import add_tck_options
 from spillgate.lab.plan import UNIQUE
 from spillgate.lab.process import pinned
+from spillgate.proxy.recent import MOST_NAMES
 
-BARE = "benchmarks.proxy.upstreams:bare"
+BARE, AGENT = "benchmarks.proxy.upstreams:bare", "benchmarks.proxy.upstreams:agent"
 CALM, SETTLE, FLOOD = 3, 4, 16  # seconds
 
 
@@ -137,6 +138,10 @@ def _cost_row(name, connections, bare, ours, peer=None):
     return f"{name}, rate", f"{bare:,.0f}/s", rate, f"5 times LiteLLM's {peer:,.0f}/s" if peer else ""
 
 
+def megabytes(process, field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) / 1024
+
+
 def memory(options):
     async def pieces():
         for _ in range(1024):
@@ -165,12 +170,35 @@ def memory(options):
     for label, work in (("1 GB up and down", transfer), ("2,000 open streams", streams)):
         with server(BARE) as bare, fronts.ours(bare) as front, pinned(SERVER_CORE):
             uvloop.run(run(front.url, work))
-            peak = int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{front.pid}/status").read_text())[1]) / 1024
+            peak = megabytes(front, "VmHWM")
         yield f"{label}: peak resident", "", mark(f"{peak:.0f} MB", peak < 200), "200 MB"
 
 
+def many_tasks(options):
+    """Before two agents, the proxy remembers where each task is, until its tables are full."""
+
+    async def send(url):
+        async def one_by_one(caller):
+            return sum([bool(await caller.send(0, False)) for _ in range(MOST_NAMES // 20)])
+
+        async with aiohttp.ClientSession() as session:
+            return sum(await asyncio.gather(*(one_by_one(Caller(session, url)) for _ in range(20))))
+
+    with server(AGENT) as one, server(AGENT) as other, fronts.ours(one, other) as front, pinned(SERVER_CORE):
+        tasks, sizes = 0, [megabytes(front, "VmRSS")]
+        yield "resident at the start", "", f"{sizes[0]:.0f} MB", ""
+        for turn in range(4):
+            tasks += uvloop.run(send(front.url))
+            sizes.append(megabytes(front, "VmRSS"))
+            size = mark(f"{sizes[-1]:.0f} MB", turn < 3 or sizes[-1] <= 1.02 * sizes[-2])
+            yield f"after {tasks:,} tasks", "", size, "within 2% of the last" if turn == 3 else ""
+
+
 def main():
-    parts = {part.__name__: part for part in (agents, tck, model, real_model, cpu, several, cost, memory)}
+    parts = {
+        part.__name__: part
+        for part in (agents, tck, model, real_model, cpu, several, cost, memory, many_tasks)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--seed", type=int, default=0)

@@ -1,9 +1,10 @@
-"""Bare servers to put behind a proxy: a model that batches, a pool that counts its work, and large bodies."""
+"""Bare servers to put behind a proxy: a model that batches, a pool, large bodies, and an instant agent."""
 
 import asyncio
 import json
 import random
 from contextlib import asynccontextmanager
+from uuid import uuid4
 
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response, StreamingResponse
@@ -90,6 +91,19 @@ async def ticks(request):
     return StreamingResponse(events(), media_type="text/event-stream")
 
 
+async def card(request):
+    interface = {"url": str(request.base_url), "protocolBinding": "JSONRPC", "protocolVersion": "1.0"}
+    return JSONResponse({"name": "instant", "supportedInterfaces": [interface]})
+
+
+async def finished_task(request):
+    task = {"id": str(uuid4()), "contextId": str(uuid4()), "status": {"state": "TASK_STATE_COMPLETED"}}
+    return JSONResponse({"jsonrpc": "2.0", "id": (await request.json())["id"], "result": {"task": task}})
+
+
+agent = Starlette(
+    routes=[Route("/.well-known/agent-card.json", card), Route("/", finished_task, methods=["POST"])]
+)
 bare = Starlette(
     routes=[
         Route("/v1/chat/completions", complete, methods=["POST"]),
