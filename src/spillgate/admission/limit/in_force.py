@@ -36,9 +36,7 @@ class Ceiling:
     def push_back(self, started: float, in_flight: int, now: float) -> None:
         """Work that began at `started` was refused upstream."""
         self._refused += 1
-        if (
-            started > self._cut_at
-        ):  # not equal: on a coarse clock, all of a batch begins at the time of its cut
+        if started > self._cut_at:  # on a coarse clock, earlier work can have the same time as the cut
             crowd = min(self._value, in_flight)
             cut = min(MOST_CUT, max(LEAST_CUT, (self._refused - 1) / crowd))
             self._value = max(1.0, crowd * (1 - cut))
