@@ -79,6 +79,7 @@ class Baseline:
         count = self.count = self.count + 1 if self.count < memory else memory
         took = took if took < OUTLIER * value else OUTLIER * value
         self.variance += ((took / value - 1) ** 2 - self.variance) / (count + 2)
+        self.least = max(self.least, min(1, count / MEMORY) * 2 * LEAST)
         self._quartile += (self._low / value - self._quartile) / count
         recent = self._recent = self._recent + (took - self._recent) / count
         if count >= SURE and count * DRIFT**2 > self.variance:  # it is known: only a fall is followed at once
@@ -103,11 +104,12 @@ class Baseline:
         queue explains more of it than the `quickest` request took.
         """
         noise = log(1 + self.variance + DRIFT**2) / count
-        gap = log(slowdown) + noise / 2  # a few requests usually miss the long tail, and so read low
+        gap = log(max(slowdown, LEAST)) + noise / 2  # a few requests usually miss the long tail, and so read low
         self._highs = (self._highs + 1) * (gap > 0)
         gap = max(0.0, gap - 2 * sqrt(noise / self._highs)) if gap > 0 else gap
-        surprise = gap**2 - (2 * sqrt(noise)) ** 2
-        doubt = max(self.error**2 + DRIFT**2, surprise, (log(self.least) / 2) ** 2 if gap < 0 else 0.0)
+        # How far off it may be: down to its least, or up by as much as latency is past the law's aim.
+        room = log(max(1.0, self._mean / self.value / LEAP)) if self._highs else log(self.least) / 2
+        doubt = max(self.error**2 + DRIFT**2, gap**2 - 4 * noise, room**2)
         trust = doubt / (doubt + noise)
         factor = exp(trust * gap)
         if slowdown > LEAP:

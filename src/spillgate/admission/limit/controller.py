@@ -60,7 +60,7 @@ class Controller:
         self._in_sight = False  # the knee is counted, and not inferred
         self._may_let_go = self._may_adopt = True  # each is a guess that the work is slower, allowed once
         self._began = self._last_full = inf  # when the limit began, and when it was last reached
-        self._floor = self._loss = 0.0  # the loss is the share of admitted requests that failed lately
+        self._floor = self._loss = self._best = 0.0  # the loss is the share of admitted requests that failed lately
 
     def review(self, reading: Reading) -> Decision:
         """Take one step, and set `limit` for it."""
@@ -122,7 +122,8 @@ class Controller:
         cohort = reading.cohort
         work = cohort.slowdown - cohort.quickest
         is_first_guess = self._may_adopt and work > (SLIGHT if reading.young else 2 * GAIN)
-        starves = work > GAIN and 2 * reading.busy < reading.usual_busy
+        self._best = max(self._best, reading.busy) if reading.young else reading.usual_busy
+        starves = work > GAIN and 2 * reading.busy < self._best
         is_uneven = reading.young or (reading.late and LEAP * reading.pace < cohort.slowdown)
         if cohort.complete and cohort.quickest < 1 and is_uneven and (is_first_guess or starves):
             self._may_adopt, self.slowdown = False, 1.0

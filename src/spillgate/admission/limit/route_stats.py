@@ -175,7 +175,9 @@ class RouteStats:
         if len(first := cohort[:FEW]) < FEW:
             return
         found, ended = measure(first, now), sum(each.took is not None for each in first)
-        if not (found.complete or (2 * ended > FEW and self.served > SURE)):
+        longest = max(each.took or 0.0 for each in first)
+        lingers = self.served > SURE or (self.begun > SURE and now - found.began > LATE * longest)
+        if not (found.complete or (2 * ended > FEW and lingers)):
             return
         quickest = min((each.took for each in first if each.took is not None), default=0.0)
         if OUTLIER * (first[0].took or inf) < found.slowdown - 2 * SHORTEST:
