@@ -79,7 +79,7 @@ class Baseline:
         count = self.count = self.count + 1 if self.count < memory else memory
         took = took if took < OUTLIER * value else OUTLIER * value
         self.variance += ((took / value - 1) ** 2 - self.variance) / (count + 2)
-        self.least = max(self.least, min(1, count / MEMORY) * 2 * LEAST)
+        self.least = max(self.least, 2 * LEAST * (count >= MEMORY))  # any queue that it met was held level
         self._quartile += (self._low / value - self._quartile) / count
         recent = self._recent = self._recent + (took - self._recent) / count
         if count >= SURE and count * DRIFT**2 > self.variance:  # it is known: only a fall is followed at once
@@ -107,13 +107,13 @@ class Baseline:
         gap = log(max(slowdown, LEAST)) + noise / 2  # a few requests usually miss the long tail, and so read low
         self._highs = (self._highs + 1) * (gap > 0)
         gap = max(0.0, gap - 2 * sqrt(noise / self._highs)) if gap > 0 else gap
-        # How far off it may be: down to its least, or up by as much as latency is past the law's aim.
-        room = log(max(1.0, self._mean / self.value / LEAP)) if self._highs else log(self.least) / 2
-        doubt = max(self.error**2 + DRIFT**2, gap**2 - 4 * noise, room**2)
+        surprise = gap**2 - (2 * sqrt(noise)) ** 2
+        doubt = max(self.error**2 + DRIFT**2, surprise, (log(self.least) / 2) ** 2 if gap < 0 else 0.0)
         trust = doubt / (doubt + noise)
         factor = exp(trust * gap)
         if slowdown > LEAP:
             factor = min(factor, max(min(2, self._highs), (slowdown - quickest) * (quickest < LEAP)))
+            self.least = max(LEAST, self.least / factor)
         elif factor > 1 - 2 * DRIFT:  # confirmed
             self.least = min(1.0, 2 * self.least)
         else:  # the dip may not have reached the bottom

@@ -124,7 +124,7 @@ class Controller:
         is_first_guess = self._may_adopt and work > (SLIGHT if reading.young else 2 * GAIN)
         self._best = max(self._best, reading.busy) if reading.young else reading.usual_busy
         starves = work > GAIN and 2 * reading.busy < self._best
-        is_uneven = reading.young or (reading.late and LEAP * reading.pace < cohort.slowdown)
+        is_uneven = reading.young or (LEAP * reading.pace < cohort.slowdown and not self.onset.rose)
         if cohort.complete and cohort.quickest < 1 and is_uneven and (is_first_guess or starves):
             self._may_adopt, self.slowdown = False, 1.0
             return Decision(self.state, "some requests are prompt, so the others are dearer", work)

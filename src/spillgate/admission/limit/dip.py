@@ -69,4 +69,4 @@ class Dip:
             if size := part.size + others:
                 total = part.slowdown * part.size + min(whole.slowdown, MARGIN) * others
                 baseline.remeasure(total / size, part.quickest, size)
-        return whole
+        return whole if whole.size else None

@@ -86,14 +86,15 @@ class Group:
     def review(self, queued: int, now: float, wall: float) -> Decision:
         """Take a reading of the members, and return the controller's decision on it."""
         controller, was_limited, had_risen = self.controller, self.limited, self.controller.onset.rose
+        front = max(stats.front for stats in self.members)
         for stats in self.members:
+            stats.front = front if stats.is_stalled(now) else stats.front
             stats.dips_until = controller.dip.ends + controller.latency / 2
             if now - stats.mark.at > stats.baseline.value > 0:  # it has had no requests to review it
                 stats.review(now)
-        timed, shedding = (self._next_cohort(now), self._end_of_dip(now)), self.lane.waits.shed_below > 0
-        decision = controller.review(
-            reading := Reading(self.members, now, wall, queued, shedding, self.line, *timed)
-        )
+        timed = self._next_cohort(now), controller.dip.conclude(self.baselines, now)
+        reading = Reading(self.members, now, wall, queued, self.lane.waits.shed_below > 0, self.line, *timed)
+        decision = controller.review(reading)
         if self.limited and not was_limited:
             self._cohorts.append([])
         for baseline in self.baselines if controller.onset.rose and not had_risen else ():
@@ -115,10 +116,3 @@ class Group:
             cohorts.popleft()
         # Where long and short work share a queue, its wait comes and goes, so a prompt one proves nothing.
         return found if len(self.baselines) == 1 else found._replace(quickest=inf)
-
-    def _end_of_dip(self, now: float) -> Measure | None:
-        """What a dip has just shown. Cohorts from before it would be judged against the old baselines."""
-        dip, last = self.controller.dip, self._cohorts[-1]
-        if (found := dip.conclude(self.baselines, now)) is not None:
-            self._cohorts = deque([last if last and last[0].started > dip.until else []])
-        return found if found is not None and found.size else None

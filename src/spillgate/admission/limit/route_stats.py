@@ -30,7 +30,7 @@ class RouteStats:
         self.mark = Mark()
         self.known_since = inf  # when its first requests ended
         self.learning = True  # false while it is in a group, as its latency may then be a queue's
-        self._front = -inf  # requests that began before this have been overtaken
+        self.front = -inf  # requests that began before this have been overtaken
         self._last_served = inf
         self._crowd = 0.0  # how many requests a newcomer usually finds in flight
         self._first: dict[Baseline, list[Sample]] = {self.baseline: []}  # the cohorts of unknown baselines
@@ -95,7 +95,7 @@ class RouteStats:
             sample.lost = deserted and took > FELT + LATE * baseline.value > FELT
             baseline.note(took, self.served)
             if took * OUTLIER > baseline.value and self.served > FEW:  # a cache hit passes a queue too
-                self._front = max(self._front, sample.started - STUCK / 2 * took)
+                self.front = max(self.front, sample.started - STUCK / 2 * took)
                 if took < LATE * self.baseline.value and len(self._usual_kinds) < MEMORY:
                     self._usual_kinds.add(sample.kind)
         else:  # a caller's patience is a lower bound of the time, but an error may come at any moment
@@ -111,7 +111,7 @@ class RouteStats:
         while running:
             own = (oldest := next(iter(running))).baseline
             latency = max(base.latency, own.value or (own is not base) * SURE * base.latency)
-            if oldest.started >= self._front or now - oldest.started <= (STUCK + 1) * latency:
+            if oldest.started >= self.front or now - oldest.started <= (STUCK + 1) * latency:
                 break
             if own is not base or not self._set_apart(oldest.kind):
                 del running[oldest]
