@@ -30,9 +30,8 @@ class Baseline:
         self.count = 0.0  # how many requests it is worth
         self.variance = 1 / 2  # of one request's latency, as a share of the mean; at first a guess
         self.least = LEAST  # the share of `value` that it is at the least
-        self.latency = 0.0  # of the last `SURE` requests or so, queue and all
         self.rate = self.done = 0.0  # requests that end in a second; and have ended since the last review
-        self._mean = self._low = 0.0  # of those: the mean, and the lower quartile
+        self._mean = self._low = 0.0  # of the last `SURE` requests or so: the mean, and the lower quartile
         self._quartile = 1 / 2  # that quartile with no queue, as a share of `value`
         self._recent = 0.0  # of the requests that it has learned from lately
         self._highs = 0  # dips in a row that have not read low
@@ -41,6 +40,11 @@ class Baseline:
     def error(self) -> float:
         """The standard error, as a share of the value."""
         return sqrt(self.variance / (self.count or 1))
+
+    @property
+    def latency(self) -> float:
+        """Seconds that this work takes at present, queue and all."""
+        return min(self._mean, self.value * max(1.0, self.pace))
 
     @property
     def wait(self) -> float:
@@ -59,13 +63,10 @@ class Baseline:
             low = self._low or took
             self._low = max(took, low * DOWN) if took < low else min(took, low * UP)
 
-    def review(self) -> None:
-        self.latency = min(self._mean, self.value * max(1.0, self.pace))
-
     def start(self, mean: float, quickest: float, count: float) -> None:
         """Begin from the first requests. None of them waited for longer than the quickest took."""
         self._set(mean, count)
-        self.latency = self._mean = self.value
+        self._mean = self.value
         self.least = max(LEAST, 1 - quickest / self.value)
         self._quartile = max(1 / OUTLIER, quickest / self.value)
 
@@ -79,7 +80,7 @@ class Baseline:
         count = self.count = self.count + 1 if self.count < memory else memory
         took = took if took < OUTLIER * value else OUTLIER * value
         self.variance += ((took / value - 1) ** 2 - self.variance) / (count + 2)
-        self.least = max(self.least, 2 * LEAST * (count >= MEMORY))  # any queue that it met was held level
+        self.least = max(self.least, 2 * LEAST * (count >= MEMORY))  # a queue that stood level is short
         self._quartile += (self._low / value - self._quartile) / count
         recent = self._recent = self._recent + (took - self._recent) / count
         if count >= SURE and count * DRIFT**2 > self.variance:  # it is known: only a fall is followed at once
@@ -93,7 +94,7 @@ class Baseline:
     def adopt(self, slowdown: float, is_least: bool) -> None:
         """Take the present latency as the baseline, until a dip says otherwise."""
         self._set(self.value * slowdown, min(SURE, 2 * self.count) if is_least else 2 * FEW)
-        self.latency = self._mean = self.value
+        self._mean = self.value
         self.least = self.least if is_least else max(LEAST, self.least / slowdown)
 
     def remeasure(self, slowdown: float, quickest: float, count: float) -> None:
@@ -104,7 +105,9 @@ class Baseline:
         queue explains more of it than the `quickest` request took.
         """
         noise = log(1 + self.variance + DRIFT**2) / count
-        gap = log(max(slowdown, LEAST)) + noise / 2  # a few requests usually miss the long tail, and so read low
+        gap = (
+            log(max(slowdown, LEAST)) + noise / 2
+        )  # a few requests usually miss the long tail, and so read low
         self._highs = (self._highs + 1) * (gap > 0)
         gap = max(0.0, gap - 2 * sqrt(noise / self._highs)) if gap > 0 else gap
         surprise = gap**2 - (2 * sqrt(noise)) ** 2

@@ -60,7 +60,8 @@ class Controller:
         self._in_sight = False  # the knee is counted, and not inferred
         self._may_let_go = self._may_adopt = True  # each is a guess that the work is slower, allowed once
         self._began = self._last_full = inf  # when the limit began, and when it was last reached
-        self._floor = self._loss = self._best = 0.0  # the loss is the share of admitted requests that failed lately
+        self._floor = self._best = 0.0  # the best is the most slots that are known to have been busy
+        self._loss = 0.0  # the share of admitted requests that failed lately
 
     def review(self, reading: Reading) -> Decision:
         """Take one step, and set `limit` for it."""

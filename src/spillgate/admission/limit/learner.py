@@ -100,15 +100,14 @@ class Learner:
 
     def _move(self, watch: RouteWatch, group: Group | None, now: float, since: Mark | None = None) -> None:
         """Put a route into `group`, or set it free. `since` has its counts from when it turned late."""
-        stats = watch.stats
         if (old := watch.group) is not None:
-            old.remove(stats)
+            old.remove(watch.stats)
             if not old.members:
                 self._groups.remove(old)
-        watch.group, watch.alike_at, stats.learning = group, now, group is None
+        watch.group, watch.alike_at, watch.stats.learning = group, now, group is None
         watch.passes.end_calm()
         if group is not None:
-            group.add(stats, since or stats.mark)
+            group.add(watch.stats, since or watch.stats.mark)
         self._house(watch, now)
 
     def _house(self, watch: RouteWatch, now: float) -> None:

@@ -42,7 +42,7 @@ class Onset:
         served = reading.served - served_then
         moves = served > 0 and not reading.stalled
         grows = moves and beyond_chance(load - load_then + served, served)
-        if reading.pace < PLAIN and 2 * reading.passed > FEW:  # a queue would let none pass
+        if reading.pace < PLAIN and reading.passed > max(FEW / 2, load / FEW):  # a queue lets few pass
             return None
         if reading.young and self._is_early:
             return "a new route is late"
@@ -70,17 +70,18 @@ class Onset:
     def limit_works(self, reading: Reading, target: float) -> bool:
         """Take in a cohort that began under a limit, and return whether it shows that limit to work.
 
-        It does if it has halved the latency, or holds it at `target` with no less served than before.
+        It does if it has halved the latency and brought it within sight of `target`, or holds it at `target`
+        with no less served than before.
         """
         slowdown, kept_up = reading.cohort.slowdown, reading.young or reading.served > reading.expected
         self._tried = [*self._tried[-1:], slowdown]
-        self.worked = 2 * slowdown < self._peak or (kept_up and MARGIN < slowdown < MARGIN * target)
+        has_helped = slowdown < min(self._peak / 2, PLAIN * target)
+        self.worked = has_helped or (kept_up and MARGIN < slowdown < MARGIN * target)
         return self.worked
 
     def limit_harms(self, reading: Reading) -> float | None:
         """The slowdown, if two cohorts show that a limit has cut throughput and left latency as it was."""
         slowdown = sum(self._tried) / 2
-        unhelped = len(self._tried) == 2 and slowdown < LATE * self._peak and not reading.young
-        return (
-            slowdown if unhelped and not self.worked and reading.busy * MARGIN < reading.usual_busy else None
-        )
+        is_cut = reading.busy * MARGIN < reading.usual_busy and not reading.young
+        unhelped = len(self._tried) == 2 and slowdown < LATE * self._peak and not self.worked
+        return slowdown if is_cut and unhelped else None

@@ -136,8 +136,6 @@ class RouteStats:
         """Judge recent requests, bring the rates up to date, and take a new mark."""
         for baseline in list(self._first):
             self._start(baseline, now)
-        for baseline in self.baselines:
-            baseline.review()
         self._leave_behind(now)
         last, usual, pieces = self.mark, self.mark.busy, self.first_pieces
         if self.baseline.value and (elapsed := now - last.at) > 0:
@@ -174,18 +172,17 @@ class RouteStats:
         cohort[:] = [each for each in cohort if each.timed and each.baseline is baseline]
         if len(first := cohort[:FEW]) < FEW:
             return
-        found, ended = measure(first, now), sum(each.took is not None for each in first)
-        longest = max(each.took or 0.0 for each in first)
-        lingers = self.served > SURE or (self.begun > SURE and now - found.began > LATE * longest)
-        if not (found.complete or (2 * ended > FEW and lingers)):
+        found, times = measure(first, now), [each.took for each in first if each.took is not None]
+        # Long polls would hold it up, and so would a thrashing CPU, on which the last ones never end.
+        lingers = 2 * len(times) > FEW and self.begun > SURE and now - found.began > LATE * max(times)
+        if not (found.complete or lingers):
             return
-        quickest = min((each.took for each in first if each.took is not None), default=0.0)
         if OUTLIER * (first[0].took or inf) < found.slowdown - 2 * SHORTEST:
             del cohort[0]  # such as the "hello" of a deploy's check: no sample of the real work
             return
         # Callers would not give up before a usual latency, so where most do, it must be far shorter.
         mean = found.slowdown / (STUCK if found.loss > 1 / 2 else 1)
-        baseline.start(max(mean - self.baseline.wait, mean / 2), quickest, found.size)
+        baseline.start(max(mean - self.baseline.wait, mean / 2), min(times), found.size)
         del self._first[baseline]
         self._unlearned = deque((each for each in self._unlearned if each not in first), SURE * MEMORY)
         if baseline is self.baseline:  # the rates begin with what has been served so far
