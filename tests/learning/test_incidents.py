@@ -54,3 +54,22 @@ def test_the_limit_follows_a_pool_in_sight_that_shrinks_in_a_flood(seed):
     result = play(seed, 70, Bottleneck(kind="pool", size=40, local=True), [route], flood, shrink)
 
     assert result.summary(60).p50 <= 3 * 0.25
+
+
+def test_every_route_is_served_again_once_an_outage_is_over_though_its_requests_still_hang(seed):
+    routes = [{"name": "a", "rate": 160}, {"name": "b", "rate": 80}, {"name": "c", "rate": 50}]
+    specs = [RouteSpec(service_time=0.005, timeout=6, **each) for each in routes]
+    outage = [Change(at=10, route=each.name, hang=20, lasting=2) for each in specs]
+    outage.append(Change(at=10.5, route="b", rate=1500))  # so that there is a limit
+
+    result = run(draw(Scenario(duration=25, routes=specs, changes=outage), seed))
+
+    assert result.summary(15).served == 1
+
+
+def test_a_process_that_starts_in_a_flood_gets_a_thrashing_cpu_back(seed):
+    route = RouteSpec(name="work", bottleneck="cpu", service_time=1.5, spread=0.5, rate=7, timeout=30)
+    cpu = Bottleneck(kind="cpu", size=5, thrash=0.1)
+    scenario = Scenario(duration=300, bottlenecks={"cpu": cpu}, routes=[route])
+
+    assert run(draw(scenario, seed)).summary(200).goodput >= 0.7 * 5 / 1.5

@@ -48,7 +48,7 @@ def test_a_flood_is_served_about_as_well_as_under_the_best_cap(family, least):
     [
         (families.flood, 0.7),
         pytest.param(families.cold_flood, 0.3, marks=missed("0%: on a CPU, work piles up before any ends")),
-        pytest.param(families.tight, 0.3, marks=missed("24%: callers have barely time for the work itself")),
+        (families.tight, 0.3),
     ],
 )
 def test_the_worst_of_those_floods_does_not_collapse(family, least):

@@ -24,7 +24,7 @@ from spillgate.admission.events import Inputs
 from spillgate.admission.limit.baseline import LEAP
 from spillgate.admission.limit.dip import DEPTH, SELDOM, Dip
 from spillgate.admission.limit.measure import LATE, MARGIN, SLIGHT
-from spillgate.admission.limit.onset import MOST_LOSS, Onset
+from spillgate.admission.limit.onset import MOST_LOSS, PLAIN, Onset
 from spillgate.admission.limit.reading import Reading
 from spillgate.admission.request import FEW
 
@@ -121,12 +121,12 @@ class Controller:
     def _dearer_work(self, reading: Reading) -> Decision | None:
         """No request waited for longer than the quickest took. So if that was prompt, the rest is work."""
         cohort = reading.cohort
-        work = cohort.slowdown - cohort.quickest
-        is_first_guess = self._may_adopt and work > (SLIGHT if reading.young else 2 * GAIN)
+        work = cohort.slowdown - cohort.quickest if cohort.complete and cohort.quickest < 1 else 0.0
+        is_plain = work > SLIGHT if reading.young else reading.late and work > PLAIN
         self._best = max(self._best, reading.busy) if reading.young else reading.usual_busy
         starves = work > GAIN and 2 * reading.busy < self._best
         is_uneven = reading.young or (LEAP * reading.pace < cohort.slowdown and not self.onset.rose)
-        if cohort.complete and cohort.quickest < 1 and is_uneven and (is_first_guess or starves):
+        if is_uneven and (starves or (is_plain and self._may_adopt)):
             self._may_adopt, self.slowdown = False, 1.0
             return Decision(self.state, "some requests are prompt, so the others are dearer", work)
         return None

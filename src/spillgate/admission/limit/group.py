@@ -42,7 +42,7 @@ class Group:
         elif not self.limited:  # what the others have shown may be only a part of the onset
             self.controller.onset, self.controller.slowdown = Onset(), LATE
         if self.limited and self.baselines and not stats.baseline.value:
-            stats.borrow(self.mean_time, self.last_start)
+            stats.borrow(self.mean_time, self.controller.latency, self.last_start)
         self.members[stats] = since
 
     def remove(self, stats: RouteStats) -> None:

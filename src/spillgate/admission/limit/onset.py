@@ -70,8 +70,7 @@ class Onset:
     def limit_works(self, reading: Reading, target: float) -> bool:
         """Take in a cohort that began under a limit, and return whether it shows that limit to work.
 
-        It does if it has halved the latency and brought it within sight of `target`, or holds it at `target`
-        with no less served than before.
+        It does if it has halved the latency to near `target`, or holds it there with no less served.
         """
         slowdown, kept_up = reading.cohort.slowdown, reading.young or reading.served > reading.expected
         self._tried = [*self._tried[-1:], slowdown]

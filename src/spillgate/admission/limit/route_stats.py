@@ -174,7 +174,7 @@ class RouteStats:
             return
         found, times = measure(first, now), [each.took for each in first if each.took is not None]
         # Long polls would hold it up, and so would a thrashing CPU, on which the last ones never end.
-        lingers = 2 * len(times) > FEW and self.begun > SURE and now - found.began > LATE * max(times)
+        lingers = len(times) > 2 and self.begun > SURE and now - found.began > LATE * max(times)
         if not (found.complete or lingers):
             return
         if OUTLIER * (first[0].took or inf) < found.slowdown - 2 * SHORTEST:
@@ -190,8 +190,9 @@ class RouteStats:
             self.mark, self.work = Mark(self.known_since), self.served * baseline.value
             baseline.rate = self.served / (now - self.known_since)
 
-    def borrow(self, seconds: float, now: float) -> None:
+    def borrow(self, seconds: float, latency: float, now: float) -> None:
         """Go by a limited group's baseline while in it, or this route's work would count for nothing."""
+        seconds = max(seconds, self.service_time(now) - latency)  # the group's wait explains no more
         self.baseline.start(seconds, seconds / 2, 1)
         del self._first[self.baseline]
         self.known_since, self._borrowed = now - seconds, True
