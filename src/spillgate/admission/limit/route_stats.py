@@ -174,7 +174,7 @@ class RouteStats:
             return
         found, times = measure(first, now), [each.took for each in first if each.took is not None]
         # Long polls would hold it up, and so would a thrashing CPU, on which the last ones never end.
-        lingers = len(times) > 2 and self.begun > SURE and now - found.began > LATE * max(times)
+        lingers = 2 * len(times) > FEW and self.begun > SURE and now - found.began > LATE * max(times)
         if not (found.complete or lingers):
             return
         if OUTLIER * (first[0].took or inf) < found.slowdown - 2 * SHORTEST:
