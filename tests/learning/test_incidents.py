@@ -68,8 +68,8 @@ def test_every_route_is_served_again_once_an_outage_is_over_though_its_requests_
 
 
 def test_a_process_that_starts_in_a_flood_gets_a_thrashing_cpu_back(seed):
-    route = RouteSpec(name="work", bottleneck="cpu", service_time=1.5, spread=0.5, rate=7, timeout=30)
-    cpu = Bottleneck(kind="cpu", size=5, thrash=0.1)
+    route = RouteSpec(name="work", bottleneck="cpu", service_time=1.5, spread=0.5, rate=19, timeout=30)
+    cpu = Bottleneck(kind="cpu", size=10, thrash=0.1)
     scenario = Scenario(duration=300, bottlenecks={"cpu": cpu}, routes=[route])
 
-    assert run(draw(scenario, seed)).summary(200).goodput >= 0.7 * 5 / 1.5
+    assert run(draw(scenario, seed)).summary(200).goodput >= 0.7 * 10 / 1.5

@@ -34,8 +34,8 @@ def missed(reason):
 @pytest.mark.parametrize(
     ("family", "least"),
     [
-        pytest.param(families.flood, 0.95, marks=missed("94.4%: few requests misjudge a long tail's mean")),
-        pytest.param(families.cold_flood, 0.92, marks=missed("91%: on a CPU, work piles up before any ends")),
+        pytest.param(families.flood, 0.95, marks=missed("94%: few requests misjudge a long tail's mean")),
+        pytest.param(families.cold_flood, 0.92, marks=missed("90%: on a CPU, work piles up before any ends")),
         (families.tight, 0.85),
     ],
 )
