@@ -80,7 +80,8 @@ class Baseline:
         count = self.count = self.count + 1 if self.count < memory else memory
         took = took if took < OUTLIER * value else OUTLIER * value
         self.variance += ((took / value - 1) ** 2 - self.variance) / (count + 2)
-        self.least = max(self.least, 2 * LEAST * (count >= MEMORY))  # a queue that stood level is short
+        if count >= MEMORY and self.least < 2 * LEAST:  # a queue that has stood level for so long is short
+            self.least = 2 * LEAST
         self._quartile += (self._low / value - self._quartile) / count
         recent = self._recent = self._recent + (took - self._recent) / count
         if count >= SURE and count * DRIFT**2 > self.variance:  # it is known: only a fall is followed at once
@@ -105,9 +106,8 @@ class Baseline:
         queue explains more of it than the `quickest` request took.
         """
         noise = log(1 + self.variance + DRIFT**2) / count
-        gap = (
-            log(max(slowdown, LEAST)) + noise / 2
-        )  # a few requests usually miss the long tail, and so read low
+        # A few requests usually miss the long tail, and so read low. Cache hits read lower still.
+        gap = log(max(slowdown, LEAST)) + noise / 2
         self._highs = (self._highs + 1) * (gap > 0)
         gap = max(0.0, gap - 2 * sqrt(noise / self._highs)) if gap > 0 else gap
         surprise = gap**2 - (2 * sqrt(noise)) ** 2
