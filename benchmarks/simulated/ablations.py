@@ -5,7 +5,7 @@ from unittest.mock import patch
 from spillgate.admission.limit import watch
 from spillgate.admission.limit.baseline import Baseline
 from spillgate.admission.limit.controller import Controller
-from spillgate.admission.limit.onset import Onset
+from spillgate.admission.limit.reading import Reading
 from spillgate.admission.limit.route_stats import RouteStats
 from spillgate.admission.queue.wait_policy import Lesson, WaitPolicy
 
@@ -23,7 +23,7 @@ REMOVALS = {
     "dips": (Controller, "_begins_a_dip", always(False)),
     "the floor": (Controller, "_floor", pinned(0.0)),
     "the trial": (Controller, "proven", pinned(True)),
-    "letting go of a limit that harms": (Onset, "limit_harms", always(None)),
+    "letting go of a limit that harms": (Reading, "is_cut", pinned(False)),
     "a lower gain while work fails": (Controller, "_loss", pinned(0.0)),
     "dearer work as the new baseline": (Controller, "_dearer_work", always(None)),
     "leaving stuck requests out": (RouteStats, "_leave_behind", always(None)),

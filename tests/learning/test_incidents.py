@@ -6,7 +6,7 @@ from spillgate.lab.sim.engine import run
 from spillgate.lab.sim.scenario import Bottleneck, Change, RouteSpec, Scenario
 from spillgate.lab.sim.workload import draw
 
-pytestmark = pytest.mark.parametrize("seed", range(3))
+pytestmark = pytest.mark.parametrize("seed", range(5))
 
 
 def play(seed, duration, pool, routes, *changes):
@@ -35,6 +35,16 @@ def test_an_overload_that_comes_in_waves_is_shed(seed):
     result = play(seed, 80, Bottleneck(kind="pool", size=10), [steady, *waves])
 
     assert result.summary(50).goodput >= 40 / 3  # bare keeps nothing, and the best cap all 40
+
+
+def test_callers_are_not_left_hanging_when_a_long_flood_resumes_after_a_lull(seed):
+    rates = {10: 120, 30: 10, 31.5: 120}
+    changes = [Change(at=at, route="work", rate=rate) for at, rate in rates.items()]
+    route = {"name": "work", "rate": 20, "timeout": 2, "on_timeout": "unseen"}
+
+    result = play(seed, 40, Bottleneck(kind="pool", size=10), [route], *changes)
+
+    assert result.summary(30).no_answer == 0
 
 
 def test_traffic_that_moves_to_a_roomy_region_with_cold_caches_is_served(seed):

@@ -34,8 +34,8 @@ def missed(reason):
 @pytest.mark.parametrize(
     ("family", "least"),
     [
-        pytest.param(families.flood, 0.95, marks=missed("94%: few requests misjudge a long tail's mean")),
-        pytest.param(families.cold_flood, 0.92, marks=missed("90%: on a CPU, work piles up before any ends")),
+        (families.flood, 0.95),
+        (families.cold_flood, 0.92),
         (families.tight, 0.85),
     ],
 )

@@ -107,11 +107,8 @@ class Gate:
 
     def _issue_passes(self, route: Route, now: float) -> None:
         assert isinstance(route.watch, RouteWatch)
-        if (
-            self._scheduler.accounting is None
-            and self.pressure < PRESSURE_THRESHOLDS[0]
-            and not self.draining
-        ):
+        is_easy = self.pressure < PRESSURE_THRESHOLDS[0] and not self.draining
+        if is_easy and self._scheduler.accounting is None:
             self.passes[route.lane.name, route.name] = route.watch.passes.issue(now)
         elif (passes := self.passes.get((route.lane.name, route.name))) is not None:
             passes.withdraw()

@@ -9,7 +9,7 @@ others' queue. So once its first requests `start` it, it rises in only three way
 - `remeasure`: a dip, which all processes share, has drained the queue.
 """
 
-from math import exp, inf, log, sqrt
+from math import copysign, exp, inf, log, sqrt
 
 from spillgate.admission.request import FEW
 
@@ -103,13 +103,14 @@ class Baseline:
 
         The highest baseline in a fleet sets everybody's latency, so only a rise beyond chance counts. It may
         also come of processes that did not dip, so a leap takes two high dips, and at most doubles. But no
-        queue explains more of it than the `quickest` request took.
+        queue explains more of it than the `quickest` request took. A fall counts whole, unless the baseline
+        is sure to hold no queue.
         """
         noise = log(1 + self.variance + DRIFT**2) / count
-        # A few requests usually miss the long tail, and so read low. Cache hits read lower still.
-        gap = log(max(slowdown, LEAST)) + noise / 2
+        gap = log(slowdown) + noise / 2  # a few requests usually miss the long tail, and so read low
         self._highs = (self._highs + 1) * (gap > 0)
-        gap = max(0.0, gap - 2 * sqrt(noise / self._highs)) if gap > 0 else gap
+        chance = 2 * sqrt(noise / self._highs) if gap > 0 else sqrt(noise) * (self.least == 1)
+        gap = max(copysign(max(0.0, abs(gap) - chance), gap), log(LEAST) + noise / 2)  # cache hits read lower
         surprise = gap**2 - (2 * sqrt(noise)) ** 2
         doubt = max(self.error**2 + DRIFT**2, surprise, (log(self.least) / 2) ** 2 if gap < 0 else 0.0)
         trust = doubt / (doubt + noise)

@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from spillgate.admission.events import Inputs
 from spillgate.admission.limit.baseline import LEAP
-from spillgate.admission.limit.dip import DEPTH, SELDOM, Dip
+from spillgate.admission.limit.dip import DEPTH, FEWEST, SELDOM, Dip
 from spillgate.admission.limit.measure import LATE, MARGIN, SLIGHT
 from spillgate.admission.limit.onset import MOST_LOSS, PLAIN, Onset
 from spillgate.admission.limit.reading import Reading
@@ -133,19 +133,22 @@ class Controller:
 
     def _hold(self, reading: Reading) -> Decision:
         """Learn from what the limit has done, and go on with it or dip."""
-        cohort, onset = reading.cohort, self.onset
+        cohort, onset, unrelieved = reading.cohort, self.onset, None
         if cohort.complete and cohort.began >= self._began and self._enforcing:
             self._loss += (cohort.loss - self._loss) / 2
             self._floor = max(self._floor, BELOW * self.knee)
             if cohort.size and not (onset.worked or (self.proven and (reading.shedding or not onset.rose))):
-                self.proven |= onset.limit_works(reading, self._target)
-                if self._may_let_go and not self._in_sight and (level := onset.limit_harms(reading)):
-                    self.onset, self._may_let_go, self.proven = Onset(level), False, False
-                    return Decision(State.WATCH, "the limit has cut throughput, and not latency")
+                unrelieved = onset.judge_limit(reading, self._target)
+                self.proven |= onset.worked
         if (dipped := reading.dipped) is not None:
             self._may_adopt &= not reading.young
             self._floor *= DEPTH if dipped.slowdown < LEAP else BELOW
             self.proven |= dipped.slowdown < min(MARGIN, self.slowdown / LATE)
+            self._may_let_go &= dipped.slowdown > max(LEAP, self.slowdown / LATE)
+            unrelieved = self.slowdown if dipped.size > FEWEST else None
+        if unrelieved and self._may_let_go and reading.is_cut and not self._in_sight:
+            self.onset, self._may_let_go, self.proven = Onset(unrelieved), False, False
+            return Decision(State.WATCH, "the limit has cut throughput, and not latency")
         if reading.now < self.dip.ends or self._begins_a_dip(reading):
             return Decision(State.DIP, "measuring the baseline again")
         return self._limited(reading, "the queue is in sight" if self._in_sight else "following throughput")

@@ -26,7 +26,7 @@ class Onset:
         self._is_early = level == 1  # what is served still tells of the onset
         self._peak = 1.0  # the highest slowdown of requests that began under no limit
         self._then: tuple[float, float, float] | None = None  # when `level` was known; the load and `served`
-        self._tried: list[float] = []  # the slowdowns of cohorts under a limit
+        self._tried = inf  # the slowdown of the last cohort under a limit
 
     def observe(self, reading: Reading, slowdown: float, limited_since: float) -> None:
         if reading.cohort.began < limited_since:
@@ -67,20 +67,13 @@ class Onset:
         is_level = reading.cohort.complete and reading.cohort.slowdown < LATE * self.level and not self.rose
         return reading.now - self._then[0] if self._then and is_level and not reading.stalled else 0.0
 
-    def limit_works(self, reading: Reading, target: float) -> bool:
-        """Take in a cohort that began under a limit, and return whether it shows that limit to work.
+    def judge_limit(self, reading: Reading, target: float) -> float | None:
+        """Take in a cohort that began under a limit. Returns the slowdown, if the last two show no relief.
 
-        It does if it has halved the latency to near `target`, or holds it there with no less served.
+        It has `worked` if it halves the latency to near `target`, or holds it there and serves no less.
         """
         slowdown, kept_up = reading.cohort.slowdown, reading.young or reading.served > reading.expected
-        self._tried = [*self._tried[-1:], slowdown]
+        level, self._tried = (self._tried + slowdown) / 2, slowdown
         has_helped = slowdown < min(self._peak / 2, PLAIN * target)
         self.worked = has_helped or (kept_up and MARGIN < slowdown < MARGIN * target)
-        return self.worked
-
-    def limit_harms(self, reading: Reading) -> float | None:
-        """The slowdown, if two cohorts show that a limit has cut throughput and left latency as it was."""
-        slowdown = sum(self._tried) / 2
-        is_cut = reading.busy * MARGIN < reading.usual_busy and not reading.young
-        unhelped = len(self._tried) == 2 and slowdown < LATE * self._peak and not self.worked
-        return slowdown if is_cut and unhelped else None
+        return level if level < LATE * self._peak and not self.worked else None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from spillgate.admission.limit.baseline import SHORTEST
-from spillgate.admission.limit.measure import ALARM, Mark, Measure
+from spillgate.admission.limit.measure import ALARM, MARGIN, Mark, Measure
 from spillgate.admission.limit.route_stats import RouteStats
 from spillgate.admission.limit.sight import SeenLine
 
@@ -38,6 +38,7 @@ class Reading:
             self.mean_time = self.busy / sum(each.rate for each in known)
         # Since they turned late, in requests: served, expected at the earlier rate, and found stuck.
         self.usual_busy = sum(mark.busy for _, mark in marks)
+        self.is_cut = self.busy * MARGIN < self.usual_busy and not self.young  # less is served than then
         work = sum(stats.work - mark.work for stats, mark in marks)
         self.served = work / self.mean_time if known else sum(stats.served for stats in routes)
         self.expected = sum(mark.busy * (now - mark.at) for _, mark in marks) / self.mean_time

@@ -212,8 +212,11 @@ class WaitPolicy:
         return overdue and (self._growth.trend > 1 or now - max(self.last_loss) < self.memory)
 
     def longest_wait(self, waiter: Waiter) -> float:
-        if waiter.request.criticality < self.shed_below or self.max_wait is not None:
-            return self.bound
+        if self.max_wait is not None:
+            return self.max_wait
+        if waiter.request.criticality < self.shed_below:
+            is_no_burst = waiter.since - self.overload_began > self.bound  # so no room will come for it
+            return 2 * self.answer_time if waiter.set_aside and is_no_burst else self.bound
         return LONGEST_BURST * self.bound if waiter.set_aside else LONGEST_WAIT * max(1.0, self.service_time)
 
     def overloaded_tier(self, inside: int, limit: int, rate: float, now: float) -> int | None:
