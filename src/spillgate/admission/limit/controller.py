@@ -31,7 +31,7 @@ from spillgate.admission.request import FEW
 GAIN = 1.5  # the limit over the knee, and so the latency over the baseline
 SPARE = 0.7  # slots on top, which pull the shares of several processes towards each other
 BELOW = 0.75  # safely below a knee: where the floor lies, and what a dip aims at
-FIRST_CUT = 6  # the first floor is at most one in this many of the requests in flight, so that it cuts
+FIRST_CUT = 6  # the first floor is at most one in this many of those in flight, or else a full pool
 SETTLED = 12  # latencies after which a level latency is the baseline, and a limit with room to spare ends
 
 State = Enum("State", "OPEN WATCH TRIAL HOLD DIP")
@@ -90,7 +90,7 @@ class Controller:
         self.pause = max(2 * time * max(1.0, min(reading.pace, self.slowdown)), self.latency / FEW)
 
     def _watch(self, reading: Reading) -> Decision:
-        if reading.line.knee is not None:
+        if reading.counted is not None:
             return self._limited(reading, "the queue is in sight")
         if not reading.late and (self._may_let_go or self.slowdown < LATE):  # else the proof would be lost
             return Decision(State.OPEN, "requests are on time again")
@@ -101,7 +101,7 @@ class Controller:
         return Decision(State.WATCH, "nearly all requests are late")
 
     def _limited(self, reading: Reading, reason: str) -> Decision:
-        self.proven |= self.onset.rose or (reading.line.knee is not None and reading.served > 0)
+        self.proven |= self.onset.rose or (reading.counted is not None and reading.served > 0)
         return Decision(State.HOLD if self.proven else State.TRIAL, reason)
 
     def _ending(self, reading: Reading, is_clear: bool) -> Decision | None:
@@ -171,11 +171,9 @@ class Controller:
         """Apply the law. The limit follows it only by steps that matter, so that each can be logged."""
         if self.limit is None:
             self._began = self._last_full = reading.now
-            self._floor = min(reading.usual_busy, reading.in_flight / FIRST_CUT)
-        seen, inferred = reading.line.knee, reading.busy
-        # A pool may be full only because the database behind it is. Its holders are then slow.
-        self._in_sight = seen is not None and (seen < LATE * inferred or not reading.least)
-        self.knee = seen if seen is not None and self._in_sight else inferred
+            self._floor = max(min(reading.usual_busy, reading.in_flight / FIRST_CUT), reading.line.knee or 0)
+        self._in_sight = reading.counted is not None
+        self.knee = reading.busy if reading.counted is None else reading.counted
         self._floor = min(self._floor, self.knee if self._in_sight else inf)  # a counted knee needs none
         self._target = GAIN + SPARE / max(self.knee, 2)
         felt = reading.line.first_piece * self._in_sight  # users feel every wait before the first piece

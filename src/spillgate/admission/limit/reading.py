@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from spillgate.admission.limit.baseline import SHORTEST
-from spillgate.admission.limit.measure import ALARM, MARGIN, Mark, Measure
+from spillgate.admission.limit.measure import ALARM, LATE, MARGIN, Mark, Measure
 from spillgate.admission.limit.route_stats import RouteStats
 from spillgate.admission.limit.sight import SeenLine
 
@@ -31,6 +31,9 @@ class Reading:
         self.busy = sum(stats.busy for stats in routes)
         self.least = max((each.least for each in known), default=0.0)  # as a `Baseline` has these two
         self.pace = min((each.pace for each in known), default=0.0)
+        # A pool may be full because its holders are slow, or its database is full. Its size is then no knee.
+        seen = self.line.knee
+        self.counted = seen if seen is not None and (seen < LATE * self.busy or not self.least) else None
         # The baseline of the work that holds the slots, where long requests weigh more; and of requests.
         self.service_time = self.mean_time = max(SHORTEST, *(stats.service_time(now) for stats in routes))
         if self.busy > SHORTEST:
