@@ -145,7 +145,7 @@ class Controller:
             self._floor *= DEPTH if dipped.slowdown < LEAP else BELOW
             self.proven |= dipped.slowdown < min(MARGIN, self.slowdown / LATE)
             self._may_let_go &= dipped.slowdown > max(LEAP, self.slowdown / LATE)
-            unrelieved = self.slowdown if dipped.size > FEWEST else None
+            unrelieved = self.slowdown if dipped.size > FEWEST and dipped.quickest < LEAP else None
         if unrelieved and self._may_let_go and reading.is_cut and not self._in_sight:
             self.onset, self._may_let_go, self.proven = Onset(unrelieved), False, False
             return Decision(State.WATCH, "the limit has cut throughput, and not latency")
