@@ -268,8 +268,8 @@ class Lane:
             # A higher tier may pass a learned limit. That limit is only this process's share of the
             # bottleneck, and other processes may be spending theirs on lower tiers.
             lesser_refused = shed_below and now - self.waits.last_loss[shed_below - 1] < self.waits.memory
-            lesser = sum(self.running[:tier]) or any(self.waits.by_tier[:tier])
-            if lent := self.undipped + 2 if lesser_refused else lesser:
+            lent = self.undipped + 2 if lesser_refused else sum(self.running[:tier])
+            if lent := lent or any(self.waits.by_tier[:tier]):
                 free = max(limit.value, self.undipped) + lent - self.in_flight
         if free > 0 and (tier < shed_below or (self.queue.size and limit.basis is _PROVEN)):
             free -= self.headroom.slots(
