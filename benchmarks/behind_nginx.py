@@ -29,11 +29,11 @@ STAMP = 'proxy_set_header X-Request-Start "t=${msec}";'
 def nginx(ports, more="", cap=2000):
     """The recipe of docs/balancers.md."""
     (config,) = re.findall(r"```nginx\n(.*?)```", Path("docs/balancers.md").read_text(), re.DOTALL)
-    servers = "".join(f"server {HOST}:{each} max_fails=0;" for each in ports)
-    config = re.sub(r"server 127.*\n", "", config).replace("upstream app {", f"upstream app {{ {servers}")
-    config = config.replace("proxy_pass", f"{more} proxy_pass").replace(
-        " 8080;", f" {HOST}:{(port := free_port())};"
-    )
+    moved = {"8000": ports[0], "8001": ports[-1]}
+    config = re.sub(r"\b800[01]\b", lambda found: str(moved[found[0]]), config)
+    config = config.replace(" 8080;", f" {HOST}:{(port := free_port())}; {more}")
+    if len(ports) == 1:  # there is no other server to try
+        config = config.replace("proxy_intercept_errors on;", "")
     config = config.replace("everyone 2000", f"everyone {cap}")
     config = config.replace("http {", "http { access_log off; client_body_temp_path .; proxy_temp_path .;")
     with TemporaryDirectory() as folder:

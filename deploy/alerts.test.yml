@@ -145,3 +145,16 @@ tests:
       - eval_time: 35m
         alertname: SpillgateLatencyNearTimeout
         exp_alerts: []
+  - interval: 1m
+    input_series:
+      - series: 'spillgate_route_demand{job="a", route="full"}'
+        values: 0.95+0x40
+      - series: 'spillgate_route_demand{job="a", route="roomy"}'
+        values: 0.7+0x40
+    alert_rule_test:
+      - eval_time: 35m
+        alertname: SpillgateRouteNearCapacity
+        exp_alerts:
+          - exp_labels: {job: a, route: full, severity: warning}
+            exp_annotations:
+              summary: This route's bottleneck is over 90% full. Add capacity before it has to refuse.

@@ -53,3 +53,12 @@ groups:
           severity: warning
         annotations:
           summary: The median served request takes over 70% of its caller's timeout, so goodput is about to fall.
+
+      - alert: SpillgateRouteNearCapacity
+        expr: |
+          avg by (job, route) (spillgate_route_demand > 0) > 0.9
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: This route's bottleneck is over 90% full. Add capacity before it has to refuse.

@@ -58,6 +58,8 @@ class Refusal:
 
     reason: Reason
     retry_after: float | None = None  # seconds; None when a retry cannot help
+    id: str | None = None  # `Shedder.explain` knows it
+    origin: str | None = None  # of one that is passed up: the service that refused first, and its id
 
     @property
     def retry_after_ms(self) -> int | None:
@@ -68,16 +70,20 @@ class Refusal:
 class Refused(Exception):
     """Raised in place of work that was refused. None of that work began.
 
-    `local` says that a call was not even sent.
+    `local` says that a call was not even sent. `id` is for `Shedder.explain`.
     """
 
     midway = False  # Spillgate raised it inside other code, which may have done some work before
+    origin: str | None = None  # of a task that failed: where the refusal began, if its agent has said so
 
-    def __init__(self, reason: Reason, retry_after: float | None = None, *, local: bool = False) -> None:
+    def __init__(
+        self, reason: Reason, retry_after: float | None = None, *, local: bool = False, id: str | None = None
+    ) -> None:
         super().__init__(reason, retry_after)
         self.reason = reason
         self.retry_after = retry_after
         self.local = local
+        self.id = id
 
     def __str__(self) -> str:
         hint = "" if self.retry_after is None else f"; retry after {self.retry_after:.3g} s"
@@ -107,6 +113,8 @@ class Reply:
     guarded: bool = False  # the refusal is Spillgate's
     unreachable: bool = False  # there was no connection, so the whole host is down
     retried_below: bool = False  # the library has retried it already, so only another endpoint is worth a try
+    id: str | None = None  # of a refusal
+    origin: str | None = None  # as a `Refusal` has it
 
     @property
     def turned_away(self) -> bool:

@@ -137,7 +137,7 @@ async def test_a_refusal_makes_no_task_and_counts_as_a_request_for_uvicorn():
     wire = await site.get("/", Spillgate_Attempt_Id="abc")
 
     assert (wire.statuses, site.tasks.made, site.state.total_requests) == ([503], 3, 3)
-    assert re.search(rb"retry-after-ms: \d+\r\nspillgate-attempt-id: abc\r\n\r\n\{", wire.received)
+    assert re.search(rb"retry-after-ms: \d+\r\n(.*\r\n)*spillgate-attempt-id: abc\r\n", wire.received)
 
 
 @virtual

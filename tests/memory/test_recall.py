@@ -79,8 +79,8 @@ def test_a_capacity_is_the_whole_servers_however_unevenly_its_workers_are_loaded
     calm = [[Load("work", 59, 59, None)], [Load("work", 1, 20, 0)], [], []]
 
     assert multiples(flooded) == {"work": 6}
-    assert demand_of(calm, {"work": (120, "pool")}) == pytest.approx(0.5)
-    assert demand_of(calm, {"work": (15, "pool")}) == pytest.approx(1)  # it serves more than is remembered
+    assert demand_of(calm, {"work": (120, "pool")}) == pytest.approx({"work": 0.5})
+    assert demand_of(calm, {"work": (15, "pool")}) == pytest.approx({"work": 1})  # it serves more than that
 
 
 @virtual

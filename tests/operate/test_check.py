@@ -8,6 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from spillgate import Shedder
+from spillgate.lab.check.trial import HEALTH
 from spillgate.lab.records import Fate, Record, Run
 from tests.support.commands import app
 
@@ -18,7 +19,7 @@ def pool_behind(cap, hinted=True, slots=10, time=0.05):
 
     def answer(stream, at, timeout):
         now = clock[0] + at
-        if stream.path is not None:
+        if stream.name == HEALTH:
             return 0.001, Fate.SERVED if stream.path == "/health" else Fate.ERROR
         while ends and ends[0] <= now:
             heapq.heappop(ends)
@@ -154,3 +155,55 @@ def test_it_writes_over_no_file_that_is_something_else(tmp_path):
     result = CliRunner().invoke(app, ["check", "localhost:1", "--memory-file", str(file)])
 
     assert (result.exit_code, file.read_text()) == (2, "{}") and "is damaged" in result.output
+
+
+MIX = """
+[[requests]]
+path = "/search?key=secret"
+weight = 3
+tier = "Sheddable"
+
+[[requests]]
+name = "order"
+path = "/orders"
+headers = { X-Tenant = "acme" }
+body = { items = [1], gift = true }
+"""
+
+
+def test_a_mix_is_sent_as_it_is_written_and_reported_by_route(check, tmp_path):
+    (mix := tmp_path / "mix.toml").write_text(MIX)
+    service, sent = pool_behind(26), {}
+
+    def run_load(url, streams, **options):
+        sent.update((each.name, each) for each in streams)
+        return service(url, streams, **options)
+
+    memory = tmp_path / "memory.json"
+    status, found, _ = check(run_load, "--mix", str(mix), "-H", "Cookie: a", "--memory-file", str(memory))
+
+    search, order = found["routes"]["GET /search, sheddable"], found["routes"]["order"]
+    assert status == 0 and search["offered"] == pytest.approx(3 * order["offered"], rel=0.15)
+    assert order["goodput"] == pytest.approx(50, rel=0.15)
+    assert (sent["order"].method, json.loads(sent["order"].body)) == ("POST", {"items": [1], "gift": True})
+    assert dict(sent["order"].headers) == {
+        "content-type": "application/json",
+        "cookie": "a",
+        "x-tenant": "acme",
+    }
+    assert set(json.loads(memory.read_text())["baselines"]) == {"GET /search", "POST /orders"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (MIX.replace("weight", "wieght"), "did you mean 'weight'"),
+        (MIX.replace('"/orders', '"orders'), "requests[2]"),
+    ],
+)
+def test_a_mistake_in_a_mix_is_named(tmp_path, text, message):
+    (mix := tmp_path / "mix.toml").write_text(text)
+
+    result = CliRunner().invoke(app, ["check", "localhost:1", "--mix", str(mix)])
+
+    assert result.exit_code == 2 and message in " ".join(result.output.split())

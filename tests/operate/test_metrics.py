@@ -156,7 +156,7 @@ async def test_shadow_mode_is_a_label_of_its_own_and_counters_do_not_fall_when_i
     would = total("requests_refused_total", mode="shadow")
 
     shedder.update(mode="enforce")
-    await flood(shedder, 200, 5)
+    await flood(shedder, 400, 5)
 
     assert total("requests_refused_total", mode="shadow") == would == shedder.snapshot().would_refuse > 0
     assert total("requests_refused_total", mode="enforce") == shedder.snapshot().refused > 0
@@ -173,7 +173,7 @@ def test_refusals_name_their_route_up_to_a_bound():
         list(elsewhere.map(refused, ["search", *(f"r{number}" for number in range(99)), "search"]))
 
     assert total("requests_refused_by_route_total", route="search", reason="overload") == 2
-    assert total("requests_refused_by_route_total", route="(other)") == 50
+    assert total("requests_refused_by_route_total", route="(other)") == 1
 
 
 def test_labels_stay_bounded_whatever_callers_send():

@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from spillgate import Shedder
-from spillgate.admission.stats.demand import Load, overall_ratio
+from spillgate.admission.stats.demand import Load, ratios
 from spillgate.lab.process import serve
 from spillgate.observe.overview import combine, report_of
 from tests.support.traffic import Traffic
@@ -30,9 +30,9 @@ async def test_the_page_adds_up_the_workers_and_their_bottleneck():
     page = combine([(0.0, report_of(shedder)) for shedder in shedders])
 
     recent = page["history"][-20:-2]
-    assert page["workers"] == 2 and [row["tenant"] for row in page["tenants"]] == ["acme"]
+    assert len(page["workers"]) == 2 and [row["tenant"] for row in page["tenants"]] == ["acme"]
     assert sum(each["offered"] for each in recent) / 18 == pytest.approx(400, rel=0.05)
-    assert sum(sum(each["refused"]) for each in recent) / 18 == pytest.approx(250, rel=0.08)
+    assert sum(each["critical"] for each in recent) / 18 == pytest.approx(250, rel=0.08)
     assert "for a semaphore, at traffic.py:" in page["queues"][0]["text"]
     await flows[1].finish()
 
@@ -40,8 +40,8 @@ async def test_the_page_adds_up_the_workers_and_their_bottleneck():
 def test_demand_is_all_that_is_offered_over_all_that_can_be_served():
     starved, favoured, calm = Load("a", 100, 10, 0), Load("a", 280, 70, 0), Load("a", 20, 20, None)
 
-    assert overall_ratio([[starved], [favoured], [calm, Load("b", 500, 500, None)]]) == 4
-    assert overall_ratio([[calm]]) is None
+    assert ratios([[starved], [favoured], [calm, Load("b", 500, 500, None)]]) == {"a": 4}
+    assert ratios([[calm]]) == {}
 
 
 SERVERS = {
@@ -58,7 +58,7 @@ def test_any_worker_shows_the_requests_of_all(name):
         def page():
             return httpx.get(server.url + "/status/?data", verify=False).json()
 
-        eventually(lambda: page()["workers"] == 2)
+        eventually(lambda: len(page()["workers"]) == 2)
         for _ in range(6):
             caller = callers.enter_context(socket.create_connection(("127.0.0.1", server.port)))
             caller.sendall(b"GET /sleep/100 HTTP/1.1\r\nHost: x\r\n\r\n")

@@ -23,6 +23,7 @@ from websockets.sync.client import connect
 
 from spillgate import Shedder, ShedMiddleware
 from spillgate.lab.process import free_port, serve
+from spillgate.observe.catalog import Source
 from spillgate.testing import refusing
 from tests.support.programs import program
 from tests.support.servers import on_uvicorn
@@ -108,13 +109,24 @@ def test_a_balancer_moves_a_refusal_keeps_the_host_and_runs_no_post_twice(balanc
     with two_replicas(balancer_before, tmp_path) as (shedders, client, runs):
         with refusing(shedders[0]):
             assert {client.get("/").text for _ in range(12)} == {"1"}
-            posts = {client.post("/", content=b"x").status_code for _ in range(4)}
+            posts = {client.post("/", content=b"x").status_code for _ in range(40)}
         assert posts == ({200} if balancer_before is envoy_before else {200, 503})
-        assert {client.get("/").text for _ in range(4)} == {"0", "1"}
+        assert {client.get("/").text for _ in range(40)} == {"0", "1"}
 
         runs.clear()
         assert (client.post("/fails", content=b"x").status_code, len(runs)) == (503, 1)
         assert client.get("/spillgate/").status_code == client.get("/metrics").status_code == 404
+
+
+@pytest.mark.parametrize("balancer_before", [nginx_before, envoy_before])
+def test_a_call_that_a_balancer_retries_is_offered_once(balancer_before, tmp_path):
+    with two_replicas(balancer_before, tmp_path, pressure=lambda: 1) as (shedders, client, _):
+        source = Source(shedders)
+
+        answers = [client.get("/") for _ in range(10)]
+
+    assert all(each.headers["spillgate-refused"] == "pressure" for each in answers)
+    assert [sum(source.read()[name].values()) for name in ("route.offered", "requests.refused")] == [10, 20]
 
 
 def test_envoy_sends_less_to_a_replica_that_reports_itself_full(tmp_path):

@@ -243,11 +243,15 @@ def test_the_status_page_answers_while_full_and_keeps_names_as_text(mode):
         page = playwright.chromium.launch(executable_path=chromium).new_page()
         page.on("request", lambda request: asked.append(request.url))
         page.on("pageerror", asked.append)
-        httpx.get(server.url + "/sleep/0", headers={"x-tenant": HOSTILE}, verify=False)
+        answer = httpx.get(server.url + "/sleep/0", headers={"x-tenant": HOSTILE}, verify=False)
 
         page.goto(server.url + "/status")
 
         expect(page.locator("#tenants")).to_contain_text(HOSTILE, timeout=30_000)
-        assert page.locator("img").count() == 0
+        if mode == "enforce":
+            page.fill("#id", answer.headers["spillgate-refusal-id"])
+            page.press("#id", "Enter")
+            expect(page.locator("#refusal")).to_contain_text(HOSTILE)
+        assert "GET /sleep/{seconds}" in page.inner_text("#routes") and page.locator("img").count() == 0
         assert ("Shadow mode" in page.inner_text("#notice")) == (mode == "shadow")
         assert all(str(url).startswith(server.url) for url in asked)

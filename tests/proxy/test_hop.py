@@ -34,7 +34,7 @@ async def test_a_request_arrives_as_it_was_sent(net, target):
 
     await net.exchange(b"GET %s HTTP/1.1\r\n%s%s%s\r\n" % (target, own, hop, LAST))
 
-    assert [line for line in lines_of(heads[0]) if not line.startswith(b"spillgate-attempt")] == [
+    assert [line for line in lines_of(heads[0]) if not line.startswith(b"spillgate-")] == [
         b"GET %s HTTP/1.1" % target,
         *own.split(b"\r\n")[:-1],
         b"host: shop.example:81",

@@ -95,7 +95,7 @@ async def test_metrics_are_the_same_as_if_each_request_had_been_offered():
         )
         await asyncio.sleep(1)
         app.shedder.snapshot()
-        lane = recorder.lanes["default"]
+        (lane,) = (each for key, each in recorder.records.items() if key[1] == "default")
         counts = lane.offered, lane.admitted, lane.finished, lane.retries
         return app.app.waved, [*counts, lane.latency.counts, lane.timeout.counts, lane.wait.counts]
 

@@ -129,7 +129,10 @@ async def test_tier_tenant_and_the_tasks_own_deadline_reach_the_worker(header, a
 
 @pytest.mark.parametrize(
     ("script", "cause"),
-    [("model", {"reason": "overload", "retryAfterMs": 7000}), ("9", {"reason": "expired"})],
+    [
+        ("model", {"reason": "overload", "retryAfterMs": 7000, "origin": "http://model"}),
+        ("9", {"reason": "expired"}),
+    ],
 )
 @virtual
 async def test_a_failure_for_overload_or_the_deadline_is_explained(script, cause):

@@ -49,7 +49,11 @@ def test_the_client_sees_a_refusal_and_its_session_goes_on(served, mode):
 
     error, text = asyncio.run(session())
 
-    assert (error.code, error.data, text) == (503, {"reason": "overload", "retryAfterMs": 1200}, "sheddable")
+    assert (error.code, error.data, text) == (
+        503,
+        {"reason": "overload", "retryAfterMs": 1200, "id": None},
+        "sheddable",
+    )
 
 
 @pytest.mark.parametrize("mode", ["auto", "legacy"])

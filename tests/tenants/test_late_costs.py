@@ -9,7 +9,8 @@ from fastapi import Depends, FastAPI, Header
 
 import spillgate
 from spillgate import Quota, Refused, Shedder, ShedMiddleware, Tenant
-from spillgate.admission.tenancy.prices import MOST_PRICES, Prices
+from spillgate.admission.lru import MOST_IDLE
+from spillgate.admission.tenancy.prices import Prices
 from tests.support.asgi import Call, load, reply
 from tests.support.virtual import now, virtual
 
@@ -205,7 +206,7 @@ async def test_a_request_that_waits_in_identify_leaves_its_slot_to_other_tenants
 
 
 def test_a_full_table_of_prices_forgets_one_for_a_new_route_and_none_for_a_known_one():
-    prices, routes = Prices(), [str(number) for number in range(MOST_PRICES + 1)]
+    prices, routes = Prices(), [str(number) for number in range(MOST_IDLE + 1)]
 
     for route in (*routes, routes[-1]):
         prices.learn(route, "tokens", 5)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from spillgate.terms import Reason
+from spillgate.terms import Criticality, Reason
 
 MOST_NAMED = 3  # routes that a message names; the rest are only counted
 
@@ -12,7 +12,7 @@ class SheddingStarted:
     reason: Reason
     lane: str
     route: str
-    limit: int
+    limit: int | None  # None where shadow mode cannot know it
     in_flight: int
     queued: int
 
@@ -74,7 +74,7 @@ class LimitChanged:
 
 @dataclass(frozen=True, slots=True)
 class QueueSeen:
-    """Admitted requests were found waiting for one thing. Sent as an event when that leads to refusals."""
+    """Admitted requests were found waiting for one thing. Sent as an event when refusals begin."""
 
     routes: tuple[str, ...]  # the one with the most waiters first
     waiting: int
@@ -90,8 +90,35 @@ class QueueSeen:
         return f"{self.waiting} {noun} of {', '.join(names)}{others} {verb} for {self.kind}{place}"
 
 
+@dataclass(frozen=True, slots=True)
+class Slowed:
+    """These routes have become slower with no queue, as when a dependency has. No limit was needed."""
+
+    routes: tuple[str, ...]
+    before: float  # their baseline, in seconds
+    after: float
+
+
+@dataclass(slots=True)
+class Explanation:
+    """The moment of a refusal. Like ones share it for up to a second, and `count` says how many."""
+
+    id: str
+    at: float  # on the shedder's clock; `Shedder.explain` gives Unix time
+    reason: Reason
+    route: str
+    criticality: Criticality
+    tenant: str | None
+    lane: str
+    limit: int | None  # None if there was none
+    in_flight: int
+    queued: int
+    bottleneck: QueueSeen | None
+    count: int = 0
+
+
 class LookWanted:
     """Concurrency has grown. The driver may look where admitted work waits, and tell `Gate.see`."""
 
 
-Event = SheddingStarted | SheddingContinues | SheddingStopped | LimitChanged | QueueSeen
+Event = SheddingStarted | SheddingContinues | SheddingStopped | LimitChanged | QueueSeen | Slowed

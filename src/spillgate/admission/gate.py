@@ -10,7 +10,6 @@ from collections.abc import Callable
 from math import inf
 
 from spillgate.admission import loans
-from spillgate.admission.in_force import Basis
 from spillgate.admission.lane import Lane, Permit, Route, Ticket
 from spillgate.admission.limit.sight import Sighting
 from spillgate.admission.limit.watch import RouteWatch
@@ -65,7 +64,7 @@ class Gate:
         self.running = RunningWork(scheduler, self.parking.lane)
         self.waiting = WaitingWork(scheduler, self.parking, self.running)
         self.release = self.running.release
-        self.running.shadow = Shadow(scheduler) if policy.shadow else None
+        self.running.shadow = Shadow(scheduler, policy) if policy.shadow else None
 
     def offer(
         self, request: Request, now: float, park: bool = False, again: bool = False
@@ -117,9 +116,7 @@ class Gate:
     def offer_inner(self, request: Request, parent: Permit, now: float) -> Permit | Ticket | Refusal:
         """Offer work done on behalf of `parent`. If their lane is full, it may borrow the parent's slot."""
         route = self._route(request.lane, request.route)
-        shares_lane = (
-            parent.route is not None and parent.route.lane is route.lane and self.running.shadow is None
-        )
+        shares_lane = parent.route is not None and parent.route.lane is route.lane and not self.policy.shadow
         accounting = self._scheduler.accounting
         shares_lane &= accounting is None or not accounting.over_quota(request, False, now)
         full = route.lane.in_flight >= route.lane.limit.value
@@ -144,10 +141,8 @@ class Gate:
         return None
 
     def open_accounting(self) -> Accounting:
-        accounting = self._scheduler.accounting = self._scheduler.accounting or Accounting(
-            self.policy.tenants
-        )
-        return accounting
+        self._scheduler.accounting = self._scheduler.accounting or Accounting(self.policy.tenants)
+        return self._scheduler.accounting
 
     def _tenancy_objection(self, request: Request, lane: Lane, now: float) -> Reason | None:
         accounting = self.open_accounting()
@@ -158,9 +153,7 @@ class Gate:
             return Reason.QUOTA
         if lane.name in IDLE_LANES:
             return None
-        queueless = (
-            lane.waits.max_wait == 0 and not request.never_shed and lane.limit.basis is not Basis.UNPROVEN
-        )
+        queueless = lane.waits.max_wait == 0 and not (request.never_shed or lane.limit.gives_way(0))
         return OVERLOAD if queueless and lane.must_yield(request, now) else None
 
     def is_shedding(self, request: Request, now: float) -> bool:
@@ -192,11 +185,9 @@ class Gate:
             self.outbox.append(self.tally.summarise(now))
         if self.recorder is not None and now >= self.recorder.due:
             lanes = [lane for lane in self.lanes() if lane.name not in IDLE_LANES]
-            limits = [lane.limit.value for lane in lanes if lane.limit.basis is not Basis.UNPROVEN]
+            limit = sum(lane.limit.named or 0 for lane in lanes)
             loop_is_full = now - max(self.parking.lane.waits.last_loss) < 1
-            self.recorder.sample(
-                sum(limits) or None, sum(lane.in_flight for lane in lanes), loop_is_full, now
-            )
+            self.recorder.sample(limit, sum(lane.in_flight for lane in lanes), loop_is_full, now)
 
     def observe(self, now: float) -> Recorder:
         for passes in self.passes.values():
@@ -212,7 +203,9 @@ class Gate:
         scheduler.enforcing = not (policy.shadow or policy.off)
         scheduler.max_queue, self.parking.lane.waits.max_wait = policy.max_queue, policy.max_wait
         self.tally.shadow = policy.shadow
-        self.running.shadow = (self.running.shadow or Shadow(scheduler)) if policy.shadow else None
+        if self.running.shadow is not None:
+            self.running.shadow.end(now)
+        self.running.shadow = Shadow(scheduler, policy) if policy.shadow else None
         if self.recorder is not None:
             self.recorder.switch(policy.shadow)
         if policy.tenants or scheduler.accounting is not None:

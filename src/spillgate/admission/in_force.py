@@ -3,6 +3,8 @@
 from enum import Enum
 from math import inf
 
+from spillgate.admission.events import QueueSeen
+
 LEAST_CUT, MOST_CUT = 0.08, 0.5  # bounds on a ceiling's cut, which is the share of work that upstream refused
 GROWTH = 0.01  # the nth generation with no refusal since a cut raises a ceiling by n times this share
 LAPSE = 60.0  # a ceiling ends this many seconds after its last cut, or service times if that is longer
@@ -19,8 +21,6 @@ class Ceiling:
     refusal, the ceiling returns to just under 40. It grows on ever faster while the upstream accepts, and
     lapses after a long time with no cut.
     """
-
-    __slots__ = ("_clean", "_cut_at", "_refused", "_served", "_spared", "_value")
 
     def __init__(self) -> None:
         self._value = inf
@@ -69,12 +69,22 @@ class Basis(Enum):
 class Limit:
     """`value` and `basis` are those in force: the lane's own, unless a ceiling is lower."""
 
-    __slots__ = ("_own", "_own_basis", "basis", "ceiling", "value")
-
     def __init__(self, value: int, basis: Basis = Basis.FIXED) -> None:
         self.value = self._own = value
         self.basis = self._own_basis = basis
         self.ceiling: Ceiling | None = None
+        self.rate = 0.0  # the requests that can be served in a second; 0 until known
+        self.refused = 0  # for lack of room
+        # The rest is known of a learned limit only.
+        self.knee = inf  # with fewer in flight, the bottleneck has room
+        self.undipped = 0  # the limit as it is outside a dip
+        self.bottleneck: QueueSeen | None = None  # what admitted requests are seen to wait for
+        self.is_guessed = False  # in shadow mode: it rests on a baseline that may include a queue
+
+    @property
+    def named(self) -> int | None:
+        """The limit as operators are told it: None for a ramp, which cannot refuse, and for a guess."""
+        return None if self.basis is Basis.UNPROVEN or self.is_guessed else self.value
 
     def set(self, value: int | None = None, basis: Basis | None = None) -> None:
         self.value = self._own = value or self._own

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from math import inf
 from typing import Protocol
 
-from spillgate.admission.events import QueueSeen
 from spillgate.admission.in_force import HARD_CAP, Basis, Limit
 from spillgate.admission.limit.measure import Sample
 from spillgate.admission.queue.headroom import Headroom
@@ -55,6 +54,7 @@ class Permit:
     waiting_children: deque[Ticket] | None = None  # inner work that waits, and may have the slot next
     sharers: int = 0  # holders beyond the first: detached work that shares this permit
     met_refusal: bool = False  # a call that it made ended in a refusal, or used up its retries
+    origin: str | None = None  # where the last such refusal began
     pushed_back: bool = False  # a shared upstream refused an attempt that it made
     outcome: Outcome = Outcome.SERVED  # the holder may change this before the release
 
@@ -93,8 +93,6 @@ class Watch(Protocol):
 class Route:
     """One kind of request. The learner moves a route, with its slots and waiters, between lanes."""
 
-    __slots__ = ("fastest", "lane", "least", "name", "quick", "running", "service_time", "watch")
-
     def __init__(self, name: str, lane: Lane) -> None:
         self.name = name
         self.lane = lane
@@ -118,12 +116,6 @@ class Route:
 class Lane:
     """A limit and its queue. Decides who has room, who goes next and how long each may wait."""
 
-    __slots__ = (
-        *("__weakref__", "name", "limit", "in_flight", "running", "rate", "knee", "stuck", "refused"),
-        *("delay", "lesser_delay", "top_tier", "shared", "bottleneck", "waiting_since"),
-        *("queue", "waits", "headroom", "lotteries", "line", "_spare", "undipped", "_inside"),
-    )
-
     def __init__(
         self, name: str, limit: Limit, max_wait: float | None, queue: Queue[Ticket], lesson: Lesson
     ) -> None:
@@ -131,15 +123,10 @@ class Lane:
         self.limit = limit
         self.in_flight = 0
         self.running = [0] * len(Criticality)
-        self.rate = 0.0  # the requests that it can serve in a second; 0 until known
-        self.knee = inf  # under a learned limit: with fewer in flight, the bottleneck has room
-        self.undipped = 0  # a learned limit, as it is outside a dip
         self.stuck = 0  # requests in flight that later ones overtook long ago; the limit is raised by as many
-        self.refused = 0  # for lack of room
         self.delay = self.lesser_delay = 0.0  # the longest that the ramp holds back a request; a lesser one
         self.top_tier = 0  # the highest that the process has seen lately
         self.shared = False  # whether it has seen several tenants lately
-        self.bottleneck: QueueSeen | None = None  # what its admitted requests are seen to wait for
         self.waiting_since = 0.0  # when its queue was last empty
         self.queue = queue
         self.waits = WaitPolicy(max_wait, lesson)
@@ -148,14 +135,6 @@ class Lane:
         self.line = 1  # how many waiters a shed tier keeps
         self._spare = 0.0  # newcomers that have lately found the bottleneck with room, while a tier was shed
         self._inside: deque[Permit] = deque()
-
-    @property
-    def service_time(self) -> float:
-        return self.waits.service_time
-
-    @service_time.setter
-    def service_time(self, seconds: float) -> None:
-        self.waits.service_time = seconds
 
     def note_release(self, tier: int, held: float, crowd: int) -> None:
         """Learn from a request that held a slot for `held` seconds, and began with `crowd` in flight.
@@ -167,7 +146,7 @@ class Lane:
         if self.limit.basis is Basis.FIXED:  # under a learned limit, the learner knows better
             known = waits.service_time
             waits.service_time = known + (held - known) * SMOOTHING if known else held
-            self.rate = self.limit.value / (waits.service_time or BRIEF)
+            self.limit.rate = self.limit.value / (waits.service_time or BRIEF)
         if waits.shed_below or self.queue.size:
             self.headroom.note_release(tier, held / max(1.0, crowd / self.limit.value))
 
@@ -176,21 +155,23 @@ class Lane:
         inside = self._inside
         if newcomer is not None:
             inside.append(newcomer)
-        while inside and len(inside) > self.in_flight - self.stuck - self.knee + 1 / 2:
+        while inside and len(inside) > self.in_flight - self.stuck - self.limit.knee + 1 / 2:
             first = inside.popleft()
             first.waited_inside = now - first.started
 
     @property
     def patience(self) -> float:
         """Seconds of waiting that callers are assumed not to mind."""
-        return self.waits.max_wait or max(1.0, 2 * self.service_time)
+        return self.waits.max_wait or max(1.0, 2 * self.waits.service_time)
 
     @property
     def brief(self) -> float:
         """Seconds that a newcomer of a shed tier may wait: time enough for the line to move up."""
         if self.name == EVENT_LOOP:
-            return self.service_time
-        return self.waits.first_piece or max(BRIEF, self.service_time * (1 + self._spare / self.limit.value))
+            return self.waits.service_time
+        return self.waits.first_piece or max(
+            BRIEF, self.waits.service_time * (1 + self._spare / self.limit.value)
+        )
 
     def review_shedding(self, has_room: bool, now: float) -> None:
         """Call for each newcomer while a tier is shed. `has_room` says that the bottleneck has.
@@ -268,12 +249,12 @@ class Lane:
             # A higher tier may pass a learned limit. That limit is only this process's share of the
             # bottleneck, and other processes may be spending theirs on lower tiers.
             lesser_refused = shed_below and now - self.waits.last_loss[shed_below - 1] < self.waits.memory
-            lent = self.undipped + 2 if lesser_refused else sum(self.running[:tier])
+            lent = self.limit.undipped + 2 if lesser_refused else sum(self.running[:tier])
             if lent := lent or any(self.waits.by_tier[:tier]):
-                free = max(limit.value, self.undipped) + lent - self.in_flight
+                free = max(limit.value, self.limit.undipped) + lent - self.in_flight
         if free > 0 and (tier < shed_below or (self.queue.size and limit.basis is _PROVEN)):
             free -= self.headroom.slots(
-                tier, limit.value, self.running, self.patience, self.service_time or inf, now
+                tier, limit.value, self.running, self.patience, self.waits.service_time or inf, now
             )
         return free
 
@@ -282,7 +263,7 @@ class Lane:
         limit, tenant = self.limit, self.queue.share_of(request, now)[0]
         if limit.basis is not _PROVEN or limit.ceiling or request.criticality + 1 < self.waits.shed_below:
             return False
-        is_modest = tenant.ledger.is_behind(tenant, now, FEW) and tenant.running <= self.knee
+        is_modest = tenant.ledger.is_behind(tenant, now, FEW) and tenant.running <= self.limit.knee
         return is_modest and self.in_flight < 2 * limit.value + FEW
 
     def must_yield(self, request: Request, now: float) -> bool:
@@ -341,9 +322,8 @@ class Lane:
         oldest, newest = self.queue.best(self.waits.bound)
         if oldest.resumes is not None or oldest.favoured or oldest.request.never_shed:
             return oldest
-        if self.limit.basis is _UNPROVEN and not self.waits.deserted:
-            return oldest
-        return newest if self.waits.newest_first(oldest, now) else oldest
+        is_ramp = self.limit.basis is _UNPROVEN and not self.waits.deserted
+        return newest if not is_ramp and self.waits.newest_first(oldest, now) else oldest
 
     def victim_for(self, newcomer: Ticket, now: float) -> Ticket | None:
         victim = self.queue.victim_for(newcomer, self.waits.newest_first(self.queue.oldest_of_worst(), now))

@@ -11,7 +11,8 @@ MOST_IDLE = 20_000
 
 
 class LruTable(Generic[K, V]):
-    def __init__(self) -> None:
+    def __init__(self, most_idle: int = MOST_IDLE) -> None:
+        self._most_idle = most_idle
         self._idle: OrderedDict[K, V] = OrderedDict()
         self._busy: dict[K, V] = {}
 
@@ -25,7 +26,7 @@ class LruTable(Generic[K, V]):
         """Store an entry as idle, so that it may be forgotten."""
         self._busy.pop(key, None)
         self._idle[key] = value
-        if len(self._idle) > MOST_IDLE:
+        if len(self._idle) > self._most_idle:
             self._idle.popitem(last=False)
 
     def pin(self, key: K, value: V) -> None:

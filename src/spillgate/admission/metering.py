@@ -24,12 +24,9 @@ class Metering:
             self.charge(permit, resource, amount, now, counted=True)
 
     def quota_left(self, permit: Permit, resource: str, now: float) -> float | None:
-        accounting = self._scheduler.accounting
-        return (
-            None
-            if accounting is None
-            else accounting.quotas.left(permit.request.tenant, resource, permit.reservation, now)
-        )
+        if (accounting := self._scheduler.accounting) is None:
+            return None
+        return accounting.quotas.left(permit.request.tenant, resource, permit.reservation, now)
 
     def reserve(self, permit: Permit, resource: str, amount: float, now: float) -> Refusal | None:
         """Reserve an estimated cost from the tenant's quota. Refuses only if nothing at all is left."""

@@ -41,6 +41,7 @@ class Request:
     from_admit: bool = False  # it comes from `admit()`, and not from a server
     never_shed: bool = False  # it waits however long that takes, and only its deadline refuses it
     trusted: bool = True  # an untrusted caller's deadline can shorten its wait, but never lengthen it
+    confides: bool = False  # for an agent's task: its caller may be told where a refusal began
     work_deadline: float | None = None  # for work that outlives the answer, where that is not `deadline`
 
 

@@ -49,16 +49,16 @@ class RouteTable:
                 group.limit.set(limit)
                 group.waits.max_wait = 0 if name in IDLE_LANES else policy.max_wait
             else:
-                self._groups[name] = self._new_group(name)
-                self._rehouse(name, self._groups[name])
+                self._rehouse(name, self._new_group(name))
 
     def _rehouse(self, name: str, group: Lane | Learner) -> None:
         """Move a lane's routes to `group`, when its limit changes from fixed to learned or back."""
-        for route in self.routes.values():
-            if route.lane.name == name and isinstance(group, Lane):
+        self._groups[name] = group
+        for route in (each for each in self.routes.values() if each.lane.name == name):
+            if isinstance(group, Lane):
                 route.watch, route.quick = None, False
                 self._scheduler.transfer(route, group)
-            elif route.lane.name == name and isinstance(group, Learner):
+            else:
                 group.adopt(route)
 
     def _limit_of(self, name: str) -> int | None:

@@ -18,25 +18,24 @@ class RunningWork:
         self.shadow: Shadow | None = None  # set in shadow mode
         self.last_offer = -inf  # when a request last came in
 
-    def release(self, permit: Permit, now: float) -> None:
-        """Give back the slot, ending with `permit.outcome`. A second release does nothing."""
+    def release(self, permit: Permit, now: float, is_used: bool = True) -> None:
+        """Give back the slot, with `permit.outcome` if work has used it. A second release does nothing."""
         if permit.route is not None:
-            if self._scheduler.recorder is not None:
+            outcome = permit.outcome if is_used else None
+            if self._scheduler.recorder is not None and is_used:
                 self._scheduler.recorder.ended(permit, permit.route, now)
             if permit.loan is not None and permit.lender is None:
                 loans.hand_slot_to_child(self._scheduler, permit, now)
             if permit.reservation is not None:
                 assert self._scheduler.accounting is not None  # it gave the permit its reservation
-                self._scheduler.accounting.close_reservation(permit, permit.outcome is SERVED, now)
-            self._leave(permit, permit.route, permit.outcome, now)
+                self._scheduler.accounting.close_reservation(permit, outcome is SERVED, now)
+            self._leave(permit, permit.route, outcome, now)
 
     def _leave(self, permit: Permit, route: Route, outcome: Outcome | None, now: float) -> None:
         if permit.lender is not None:
             loans.end_loan(self._scheduler, permit, now)
             return
         lane = route.lane
-        if self.shadow is not None:
-            self.shadow.leave(permit, lane, now)
         if self._parked.queue.mixed and self._parked.queue.size and self.last_offer <= permit.started:
             # Requests are waiting, yet none came in while this one ran: it held the loop all that time.
             self._scheduler.charge_loop(self._parked, permit.request, now - permit.started, now)
@@ -58,10 +57,12 @@ class RunningWork:
         if lane.limit.ceiling is not None:
             if outcome is SERVED:
                 lane.limit.ceiling.note_served(permit.started, permit.pushed_back)
-            lane.limit.review_ceiling(lane.service_time, now)
+            lane.limit.review_ceiling(lane.waits.service_time, now)
         if route.watch is not None:
             route.watch.end(permit, outcome, now)
-        if route.lane.queue.size:
+        if self.shadow is not None:
+            self.shadow.leave(route, outcome in (Outcome.FAILED, Outcome.ABANDONED), now)
+        elif route.lane.queue.size:
             route.lane.observe(now)
             self._scheduler.dispatch(route.lane, now)
 
@@ -78,14 +79,6 @@ class RunningWork:
         self._leave(permit, permit.route, None, now)
         self._scheduler.seat(permit, route, now)
         return True
-
-    def vacate(self, permit: Permit, now: float) -> None:
-        """Give back a slot that no work has used, and so is no latency sample."""
-        if permit.route is not None:
-            if permit.reservation is not None:
-                assert self._scheduler.accounting is not None  # it gave the permit its reservation
-                self._scheduler.accounting.close_reservation(permit, False, now)
-            self._leave(permit, permit.route, None, now)
 
     def reenter(self, permit: Permit, now: float) -> Permit | Ticket:
         """Like `resume`, for admitted work that gave its slot back. This work never passes the limit."""

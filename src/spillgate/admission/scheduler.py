@@ -9,6 +9,7 @@ What must stay true:
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from math import inf
 
 from spillgate.admission.events import Event, LookWanted, SheddingStarted
@@ -28,8 +29,7 @@ from spillgate.admission.tenancy.plans import plan_of
 from spillgate.admission.tenancy.prices import QuotaLines
 from spillgate.terms import Reason, Refusal
 
-OVERLOAD, QUOTA = Reason.OVERLOAD, Reason.QUOTA
-EXPIRED = Refusal(Reason.EXPIRED)
+OVERLOAD, QUOTA, EXPIRED = Reason.OVERLOAD, Reason.QUOTA, Reason.EXPIRED
 UNSURE_HINT = 1.0  # seconds of retry hint, when quota is left but running work may yet use it up
 
 
@@ -49,7 +49,7 @@ class Scheduler:
         self.paused: dict[Lane, None] = {}  # the lanes whose backlogs wait for that pause to end
         self.accounting: Accounting | None = None  # None until there are tenants
         self.enforcing = not (policy.shadow or policy.off)
-        self._chance = chance
+        self.chance = chance
         self.forget_waiters()
 
     def forget_waiters(self) -> None:
@@ -62,9 +62,9 @@ class Scheduler:
             self.accounting.quotas.forget_running()
 
     def new_lane(self, name: str, limit: Limit, max_wait: float | None, lesson: Lesson | None = None) -> Lane:
-        return Lane(name, limit, max_wait, Queue(self.accounts, self._weight_of), lesson or Lesson())
+        return Lane(name, limit, max_wait, Queue(self.accounts, self.weight_of), lesson or Lesson())
 
-    def _weight_of(self, tenant: str | None) -> float:
+    def weight_of(self, tenant: str | None) -> float:
         return 1.0 if self.accounting is None else plan_of(self.accounting.quotas.plans, tenant).weight
 
     def is_over_quota(self, request: Request, now: float) -> bool:
@@ -87,14 +87,14 @@ class Scheduler:
         lane = route.lane
         tier = request.criticality
         if lane.limit.ceiling is not None:
-            lane.limit.review_ceiling(lane.service_time, now)
+            lane.limit.review_ceiling(lane.waits.service_time, now)
             self.dispatch(lane, now)
         self.review_backlog(lane, now)
         wanted = min(lane.limit.value, lane.running[tier] + lane.queue.ahead_of(request) + 1)
         lane.headroom.note_arrival(tier, wanted, now)
         free, shed = lane.free_slots(tier, now), tier < lane.waits.shed_below
         owed = lane.owes(request, now)
-        won = None if owed else lane.draw(request, self._chance, now)
+        won = None if owed else lane.draw(request, self.chance, now)
         if shed and won is False and not request.never_shed and free <= lane.limit.value // 4:
             return self.refuse(request, lane, OVERLOAD, now)
         if free > 0 and not lane.queue.ahead_of(request):
@@ -151,11 +151,13 @@ class Scheduler:
         if lane.queue.size and lane.limit.basis is not Basis.UNPROVEN:
             lane.observe(now)
             inside = max(0, lane.in_flight - lane.limit.value)
-            if (tier := lane.waits.overloaded_tier(inside, lane.limit.value, lane.rate, now)) is not None:
+            if (
+                tier := lane.waits.overloaded_tier(inside, lane.limit.value, lane.limit.rate, now)
+            ) is not None:
                 self._shed(lane, tier, now)
         if lane.waits.shed_below:
             # Slots that a busy event loop has kept empty say nothing of the demand.
-            has_room = now >= self.held_back_until and lane.in_flight < min(lane.knee, lane.limit.value)
+            has_room = now >= self.held_back_until and lane.in_flight < min(lane.limit.knee, lane.limit.value)
             lane.review_shedding(has_room and lane.free_slots(lane.waits.shed_below - 1, now) > 0, now)
         if lane.queue.size:
             self.expire(lane.queue.oldest_of_worst(), now)
@@ -169,7 +171,7 @@ class Scheduler:
                     lane.queue.remove(ticket)
                     ticket.set_aside = True
                     lane.queue.add(ticket)
-        lane.waits.shed(tier, lane.rate, now)
+        lane.waits.shed(tier, lane.limit.rate, now)
         for ticket in lane.queue.tickets():
             if ticket.gone:
                 self.abandon(ticket, now)
@@ -195,7 +197,7 @@ class Scheduler:
         elif self.accounting is not None:
             self.accounting.count(request, now)
         if self.recorder is not None:
-            self.recorder.admitted(permit, route.lane, waited, now)
+            self.recorder.admitted(permit, route, waited, now)
         return permit
 
     def seat(self, permit: Permit, route: Route, now: float) -> None:
@@ -204,7 +206,7 @@ class Scheduler:
             self.open_share(permit, route.lane, now)
         if self.accounting is not None:
             self.accounting.seat(permit, route, now)
-        if route.lane.knee < inf:
+        if route.lane.limit.knee < inf:
             route.lane.follow_line_inside(permit, now)
         if route.watch is not None:
             route.watch.begin(permit, now)
@@ -225,7 +227,7 @@ class Scheduler:
         route.running[tier] -= 1
         route.lane.running[tier] -= 1
         route.lane.in_flight -= 1
-        if route.lane.knee < inf:
+        if route.lane.limit.knee < inf:
             route.lane.follow_line_inside(None, now)
 
     def open_share(self, permit: Permit, lane: Lane, now: float) -> None:
@@ -338,28 +340,28 @@ class Scheduler:
         if ticket.resumes is None:
             self.tally.abandoned += 1
             if self.recorder is not None:
-                self.recorder.abandoned(
-                    ticket.request, self.route_of(ticket.request.lane, ticket.request.route)
-                )
+                route = self.route_of(ticket.request.lane, ticket.request.route)
+                self.recorder.of(route).abandoned[ticket.request.criticality] += 1
 
     def refuse(self, request: Request, lane: Lane, reason: Reason, now: float) -> Refusal:
-        tier, waits = request.criticality, lane.waits
-        if self.tally.refuse(request, reason, waits.service_time, now):
-            load = lane.limit.value, lane.in_flight, lane.queue.size
+        tier, waits, luck, hint = request.criticality, lane.waits, self.chance(), None
+        was_calm = self.tally.spell_ends == inf
+        why = self.tally.refuse(request, lane, reason, luck, now)
+        if was_calm and reason is not EXPIRED:
+            load = why.limit, lane.in_flight, lane.queue.size
             self.outbox.append(SheddingStarted(reason, lane.name, request.route, *load))
-        if reason is EXPIRED.reason:
-            refusal = EXPIRED
-        elif reason is QUOTA and self.accounting is not None:
-            wait = self.accounting.quotas.wait(request.tenant, False, now)
-            refusal = Refusal(reason, quota_hint(wait or UNSURE_HINT, self._chance()))
-        else:
+            self.outbox += [replace(why.bottleneck, limit=why.limit)] if why.bottleneck else []
+        if reason is QUOTA and self.accounting is not None:
+            hint = quota_hint(self.accounting.quotas.wait(request.tenant, False, now) or UNSURE_HINT, luck)
+        elif reason is not EXPIRED:
             lasted = 0.0
             if reason is OVERLOAD or tier < waits.shed_below:
                 piled = lane.running[tier] > lane.limit.value
-                waits.note_refusal(request, reason is OVERLOAD, piled, lane.rate, now)
-                lane.refused += 1
+                waits.note_refusal(request, reason is OVERLOAD, piled, lane.limit.rate, now)
+                lane.limit.refused += 1
                 lasted = now - waits.overload_began
-            refusal = Refusal(reason, retry_hint(tier, request.attempt, lane.backlog, lasted, self._chance()))
+            hint = retry_hint(tier, request.attempt, lane.backlog, lasted, luck)
+        refusal = Refusal(reason, hint, why.id)
         if self.recorder is not None:
             self.recorder.refused(request, self.route_of(request.lane, request.route), lane, refusal, now)
         return refusal

@@ -26,7 +26,7 @@ class WaitingWork:
         if ticket.route is self._scheduler.quota_room:
             is_first = self._scheduler.lines.first(ticket.request) is ticket
             return now + next_price_check(0.0 if is_first else now - ticket.since)
-        return min(lane.due(ticket), now + max(1.0, lane.service_time / 2))
+        return min(lane.due(ticket), now + max(1.0, lane.waits.service_time / 2))
 
     def expire(self, ticket: Ticket, now: float) -> None:
         route, room = ticket.route, self._scheduler.quota_room
@@ -48,7 +48,7 @@ class WaitingWork:
                 self._scheduler.note_giving_up(ticket, ticket.route.lane, now)
             self._scheduler.abandon(ticket, now)
         elif isinstance(permit := ticket.answer, Permit) and permit.route and ticket.resumes is None:
-            self._running.vacate(permit, now)
+            self._running.release(permit, now, is_used=False)
 
     def caller_left(self, ticket: Ticket, now: float) -> None:
         """Handle a waiter whose caller has hung up. A dropped ticket gets no answer.
@@ -71,7 +71,7 @@ class WaitingWork:
             permit.route.lane.waits.front_overran = now
         dropped = permit.route is not None and self._drops_the_gone(permit.route.lane)
         if dropped:
-            self._running.vacate(permit, now)
+            self._running.release(permit, now, is_used=False)
             self._scheduler.tally.abandoned += 1
         return dropped
 

@@ -14,6 +14,7 @@ from spillgate.cli.errors import fail
 from spillgate.cli.load_options import Data, Headers, Insecure, Json, Method, Url, read_body, read_headers
 from spillgate.cli.output import INTERRUPTED, check_writable, live_progress, out, save, show_table, warn
 from spillgate.files.reading import InputError, read_bytes
+from spillgate.lab.check.mix import read_mix
 from spillgate.lab.check.record import record_of
 from spillgate.lab.check.trial import try_service
 from spillgate.lab.check.verdicts import CheckResult
@@ -30,6 +31,7 @@ def check(
     method: Method = None,
     header: Headers = None,
     data: Data = None,
+    mix: Annotated[Path | None, Option(metavar="FILE", help="Several requests to send, in TOML.")] = None,
     max_rate: Annotated[
         float, Option(metavar="N", min=4, max=MAX_RATE, help="The most requests a second to send.")
     ] = 2000,
@@ -65,23 +67,24 @@ def check(
     check_writable(report)
     earlier = Learned() if memory_file is None else _record_in(memory_file)
     try:
-        shape = Stream(
-            steps=[Step(1, 1)],
-            method=method or ("POST" if data else "GET"),
-            headers=read_headers(header or []),
-            body=read_body(data or []),
+        if mix is not None and (method or data):
+            raise LoadError("with --mix, each request's method and body are in that file")
+        headers, body = read_headers(header or []), read_body(data or [])
+        one = Stream(
+            steps=[Step(1, 1)], method=method or ("POST" if data else "GET"), headers=headers, body=body
         )
+        streams = [one] if mix is None else read_mix(mix, headers)
         with live_progress(None) as update:
             trial = try_service(
                 url,
-                shape,
+                streams,
                 max_rate=max_rate,
                 timeout=timeout,
                 health=health,
                 verify=not insecure,
                 on_progress=partial(update, "check"),
             )
-    except LoadError as error:
+    except (LoadError, InputError) as error:
         fail(error)
     except KeyboardInterrupt:
         raise typer.Exit(INTERRUPTED) from None
@@ -96,7 +99,7 @@ def check(
         out.print(": ".join(filter(None, (outcome.result, trial.survey.obstacle))), style="bold")
 
     if memory_file is not None:
-        if record := record_of(trial, shape, Target.parse(url).path, time.time()):
+        if record := record_of(trial, Target.parse(url).path, time.time()):
             save("Memory", memory_file, (earlier | record).since(-inf).encode().decode())
         else:
             warn([f"{memory_file} was not written, as the check could not overload the service"])

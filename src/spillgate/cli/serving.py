@@ -6,6 +6,7 @@ the workers as JSON in an environment variable.
 
 import gc
 import json
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -31,6 +32,7 @@ from spillgate.system.uvicorn_server import close_port_on_shutdown
 from spillgate.system.workers import WORKERS, scratch
 
 PLAN, SETTINGS = "_SPILLGATE_RUN", "SPILLGATE_SETTINGS"
+LOG_FORMAT = "%(asctime)s [%(process)d] %(levelname)s %(name)s: %(message)s"
 
 HOST = Option(help="The address to listen on.", show_default="127.0.0.1")
 PORT = Option(min=0, max=65535, show_default="8000")
@@ -89,6 +91,7 @@ def serve(
     plan["drain_timeout"] = seconds
     plan["settings"] = plan["settings"] and str(plan["settings"].absolute())
     raise_file_limit()
+    _set_up_the_log()
     os.environ[PLAN] = json.dumps(plan, default=str)
     with ExitStack() as stack:
         if plan["settings"] is not None:  # this way it also reaches a shedder that the app makes
@@ -117,6 +120,12 @@ def serve(
         click.Context(uvicorn_command).invoke(uvicorn_command, **options | ours)
 
 
+def _set_up_the_log() -> None:
+    """Python uses this handler only if the app has set up none."""
+    if logging.lastResort is not None:
+        logging.lastResort.setFormatter(logging.Formatter(LOG_FORMAT, "%Y-%m-%dT%H:%M:%S%z"))
+
+
 @cache
 def metrics_of(shedder: Shedder) -> App:
     # Imported late, because prometheus_client reads PROMETHEUS_MULTIPROC_DIR when it is imported.
@@ -134,6 +143,7 @@ def build() -> App:
     both, since it passes the signal on to uvicorn's handler once the work has drained.
     """
     plan = json.loads(os.environ[PLAN])
+    _set_up_the_log()
     guard: Guard = import_from_string(plan["guard"])
     guarded, shedder = guard(plan, Shedder())
     pages: dict[str, App] = {}

@@ -16,11 +16,13 @@ from spillgate.backoff.call import Attempt
 from spillgate.backoff.destinations import Address, Destinations
 from spillgate.config.checks import require
 from spillgate.extras import needs
+from spillgate.runtime.context import current
 from spillgate.runtime.refused_calls import note_refused_call
 from spillgate.system.log import logger
 from spillgate.terms import Refused
 from spillgate.wire.a2a import EXTENSION_URI
 from spillgate.wire.failures import read_failure
+from spillgate.wire.replies import as_name
 
 with needs("a2a"):
     from a2a.client import A2ACardResolver, Client, ClientCallInterceptor, ClientConfig, ClientFactory
@@ -86,6 +88,7 @@ def overload_in(event: Any) -> Refused | None:
     if cause is None:
         return None
     refused = Refused(cause.reason, cause.retry_after)
+    refused.origin = cause.origin
     refused.midway = True  # if it is raised, `guard()` must not take it to mean that no work began
     return refused
 
@@ -278,6 +281,7 @@ class _Router:
         event = a2a_sdk.event_in(result)
         if (overload := overload_in(event)) is not None:  # in case the calling task fails because of it
             note_refused_call(self, overload.reason, overload.retry_after)
+            current().note_call(origin=overload.origin or as_name(steering.answered_by))
         if steering.answered_by is not None and not self._group.is_single:
             task_id = event.id if isinstance(event, Task) else getattr(event, "task_id", "")
             for name in filter(None, (task_id, getattr(event, "context_id", ""))):

@@ -4,6 +4,7 @@ The loop is written once, as a coroutine. A blocking sender never suspends it, s
 in any thread, with no event loop.
 """
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, Protocol, TypeVar, cast
@@ -15,10 +16,11 @@ from spillgate.backoff.channel import MAX_CHANNELS, Channel, Channels, Sending
 from spillgate.backoff.destinations import is_under
 from spillgate.runtime.context import RequestContext
 from spillgate.runtime.refused_calls import REFUSED_CALLS, note_last_refusal, note_refused_call
+from spillgate.system import spans
 from spillgate.system.chance import chance
 from spillgate.system.threads import fork_safe_lock
 from spillgate.terms import Heard, Reason, Refused, Reply
-from spillgate.wire.replies import ACCEPTED
+from spillgate.wire.replies import ACCEPTED, as_name, where_it_began
 
 R = TypeVar("R")
 
@@ -61,7 +63,11 @@ class Caller:
         with CALLS.lock:
             CALLS.callers.add(self)
 
-    async def run(self, spec: CallSpec, context: RequestContext, sender: Sender[R]) -> R:
+    def run(self, spec: CallSpec, context: RequestContext, sender: Sender[R]) -> Coroutine[Any, Any, R]:
+        call = self._run(spec, context, sender)
+        return spans.in_a_span(call, spec.address.origin) if spans.SDK in sys.modules else call
+
+    async def _run(self, spec: CallSpec, context: RequestContext, sender: Sender[R]) -> R:
         clock, lock, now = self.clock, self.lock, self.clock()
         if (time_left := context.time_left) is not None and not spec.vital:
             spec.deadline = min(spec.deadline, now + time_left)
@@ -107,11 +113,15 @@ class Caller:
                     return answer
                 call = call or self._take_over(spec, calm, serial, now)
                 again = call.heard(reply, clock())
+            spans.note_attempt(step.number, step.endpoint, reply)
             if reply.heard is Heard.ACCEPTED and not again and failure is None and not call.retried_here:
                 return answer
             if reply.heard is Heard.REFUSED and is_under(step.address, self.rules.destinations.shared):
                 context.note_call(pushed_back=True)
             if not again:
+                if reply.heard is Heard.REFUSED:
+                    context.note_call(origin=(origin := where_it_began(reply, step.endpoint)))
+                    spans.note_refused_call(origin)
                 return await self._end(call, reply, failure or (answer,), context, sender)
             if failure is None:
                 await sender.discard(answer)
@@ -178,10 +188,11 @@ def _note_end(spec: CallSpec, reply: Reply) -> None:
 
 async def _refuse(local: LocalRefusal, spec: CallSpec, context: RequestContext, sender: Sender[R]) -> R:
     CALLS.count(local.endpoint, local.cause.value)
+    spans.note_refused_call(origin := as_name(local.endpoint), local.cause.value)
     refused = Refused(local.refusal.reason, local.refusal.retry_after, local=True)
     if substitute := await sender.fall_back(refused):
         return substitute[0]
-    context.note_call(met_refusal=True)
+    context.note_call(met_refusal=True, origin=origin)
     _note_end(spec, Reply(Heard.REFUSED, retry_after=refused.retry_after, reason=refused.reason))
     return sender.refuse(local)
 

@@ -58,6 +58,7 @@ class RuleSettings(Model):
     lane: str | None = None
     exempt: bool | None = None
     route: str | None = None
+    route_by: str | None = None
 
 
 class HttpSettings(Model):

@@ -31,7 +31,7 @@ class Model(BaseModel):
         """Allow true and false only in a boolean field. pydantic would read `limit = true` as 1."""
         kind = cls.model_fields[str(info.field_name)].annotation
         values = value.values() if isinstance(value, dict) and not _models_in(kind) else [value]
-        if any(isinstance(each, bool) for each in values) and bool not in (kind, *get_args(kind)):
+        if any(isinstance(each, bool) for each in values) and not {bool, Any} & {kind, *get_args(kind)}:
             raise ValueError("cannot be true or false")
         return value
 

@@ -6,14 +6,13 @@ It updates a bucket as the script in `redis.py` does, where the arithmetic is ex
 import sqlite3
 import time
 from collections.abc import Sequence
-from contextlib import closing
 from hashlib import sha256
 from itertools import count
 from math import exp
 from pathlib import Path
 
 from spillgate.admission.tenancy.bucket import DEMAND_MEMORY, FleetBalance, UsageReport
-from spillgate.system.workers import Siblings, make_private
+from spillgate.system.workers import Siblings, database_in
 
 _TABLE = "CREATE TABLE IF NOT EXISTS buckets (key PRIMARY KEY, balance, demand, at, expires)"
 _INDEX = "CREATE INDEX IF NOT EXISTS by_expiry ON buckets (expires)"
@@ -21,19 +20,13 @@ _INDEX = "CREATE INDEX IF NOT EXISTS by_expiry ON buckets (expires)"
 
 class LocalStore:
     def __init__(self, folder: Path, name: str, workers: int) -> None:
-        """Stores with the same `name` share their quotas.
-
-        The file is opened anew for each exchange, so the process may safely fork after this.
-        """
+        """Stores with the same `name` share their quotas."""
         self._folder = folder
         self._name = name
         self._workers = workers
 
     def exchange(self, reports: Sequence[UsageReport], elapsed: float) -> tuple[list[FleetBalance], float]:
-        file = make_private(self._folder) / "quotas.sqlite"
-        with closing(sqlite3.connect(file, timeout=1.0)) as database, database:
-            for statement in ("PRAGMA synchronous = OFF", "BEGIN IMMEDIATE", _TABLE, _INDEX):
-                database.execute(statement)
+        with database_in(self._folder, "quotas.sqlite", _TABLE, _INDEX) as database:
             now = time.monotonic()  # this clock is the same for all processes of a machine
             database.execute("DELETE FROM buckets WHERE expires < ?", [now])
             return [self._update_bucket(database, report, now) for report in reports], self._workers

@@ -44,7 +44,10 @@ class Board:
 
     def read(self, topic: str) -> list[tuple[float, Any]]:
         """A pair for each worker: its post's age in seconds, and the post. This worker comes first."""
-        posts = [(0.0, self.topics[topic]())]
+        return [(0.0, self.topics[topic]()), *self.read_others(topic)]
+
+    def read_others(self, topic: str) -> list[tuple[float, Any]]:
+        posts = []
         with suppress(OSError):  # the posting task logs what is wrong with the folder
             files = make_private(self._siblings.folder).glob(f"{self._name}-*.json") if self._siblings else ()
             for file in files:
@@ -56,8 +59,8 @@ class Board:
                         posts.append((age, post[topic]))
         return posts
 
-    def demand(self) -> float | None:
-        """Offered load over capacity, for all workers together."""
+    def demands(self) -> dict[str, float]:
+        """By route: offered load over capacity, for all workers together."""
         posts = reversed(self.read("capacities"))
         return demand_of(self._workers(), {route: each for _, post in posts for route, each in post.items()})
 

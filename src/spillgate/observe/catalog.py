@@ -9,11 +9,12 @@ from typing import Any, Literal
 from spillgate.admission.in_force import Basis
 from spillgate.admission.request import EVENT_LOOP, IDLE_LANES, QUOTAS
 from spillgate.admission.stats.histogram import Histogram
-from spillgate.admission.stats.recorder import GOOD, LATE, LaneRecord
+from spillgate.admission.stats.recorder import GOOD, LATE, RouteRecord
 from spillgate.client.caller import CALLS, live_callers
 from spillgate.config.checks import require
 from spillgate.observe.board import board_of
 from spillgate.runtime.shedder import Shedder
+from spillgate.runtime.snapshot import routes_of
 from spillgate.terms import Criticality, Outcome, Reason
 
 Labels = tuple[str, ...]
@@ -30,6 +31,7 @@ class Metric:
 
 _BY_TIER = "mode", "lane", "criticality"
 _BY_LANE = "mode", "lane"
+_BY_ROUTE = "mode", "route"
 _REQUEST = "{request}"
 _ALERTED = GOOD, LATE, Outcome.ABANDONED, Outcome.FAILED, Outcome.UPSTREAM_OVERLOADED
 
@@ -47,9 +49,15 @@ METRICS = (
         "requests.refused_by_route",
         "counter",
         _REQUEST,
-        ("mode", "route", "reason"),
-        "The same refusals, for the first 50 routes to have any.",
+        (*_BY_ROUTE, "reason"),
+        "The same refusals, by route.",
     ),
+    Metric("route.offered", "counter", _REQUEST, _BY_ROUTE, "Calls; a retry is not counted again."),
+    Metric("route.good", "counter", _REQUEST, _BY_ROUTE, "Goodput."),
+    Metric("route.served", "counter", _REQUEST, _BY_ROUTE, "Answers, in time or not."),
+    Metric("route.latency", "counter", "s", _BY_ROUTE, "The time that those took in all, with their wait."),
+    Metric("route.baseline", "max", "s", _BY_ROUTE, "The mean latency with no queue."),
+    Metric("route.demand", "max", "", _BY_ROUTE, "Offered load over capacity, at the route's bottleneck."),
     Metric(
         "requests.abandoned", "counter", _REQUEST, _BY_TIER, "Requests whose caller left while they waited."
     ),
@@ -122,28 +130,30 @@ class Source:
             metric.name: defaultdict(Histogram if metric.kind == "histogram" else float) for metric in METRICS
         }
         for shedder in self.shedders:
-            demand = board_of(shedder.driver).demand()
+            demands = board_of(shedder.driver).demands()
             with shedder.driver.lock:
-                _read_shedder(shedder, demand, readings)
+                _read_shedder(shedder, demands, readings)
         _read_callers(readings)
         return readings
 
 
-def _read_shedder(shedder: Shedder, ratio: float | None, readings: Readings) -> None:
+def _read_shedder(shedder: Shedder, demands: dict[str, float], readings: Readings) -> None:
     gate, mode = shedder.driver.gate, shedder.mode
     recorder = gate.observe(shedder.driver.clock())
-    for (in_shadow, name), record in recorder.records.items():
-        _read_lane(record, ("shadow" if in_shadow else "enforce", name), readings)
-    for (in_shadow, route, reason), count in recorder.refused_by_route.items():
-        readings["requests.refused_by_route"]["shadow" if in_shadow else "enforce", route, reason.value] += (
-            count
-        )
+    for (in_shadow, name, route), record in recorder.records.items():
+        _read_lane(record, (then := "shadow" if in_shadow else "enforce", name), readings)
+        if name != EVENT_LOOP:
+            _read_route(record, (then, route), readings)
+    for row in routes_of(shedder.driver, demands):
+        for name in ("baseline", "demand"):
+            if (value := getattr(row, name)) is not None:
+                readings[f"route.{name}"][mode, row.name] = value
     for lane in (*gate.lanes(), *gate.waiting_rooms):
         key = mode, lane.name
         readings["in_flight"][key] += lane.in_flight
         readings["queued"][key] += lane.queue.size
-        if lane.limit.basis is not Basis.UNPROVEN and lane.name not in (EVENT_LOOP, QUOTAS, *IDLE_LANES):
-            readings["limit"][key] += lane.limit.value
+        if lane.limit.named is not None and lane.name not in (EVENT_LOOP, QUOTAS, *IDLE_LANES):
+            readings["limit"][key] += lane.limit.named
         elif lane.limit.basis is Basis.UNPROVEN:
             readings["ramp"][key] += lane.limit.value if lane.queue.size else 0
     for each in shedder.driver.balancer.servers if shedder.driver.balancer else ():
@@ -152,16 +162,25 @@ def _read_shedder(shedder: Shedder, ratio: float | None, readings: Readings) -> 
         readings["upstream.up"][each.name,] = float(each.is_up)
     for name, value in (
         ("loop.lag", recorder.loop_lag),
-        ("demand", ratio or 0.0),
-        ("capacity_known", ratio is not None),
+        ("demand", max(demands.values(), default=0.0)),
+        ("capacity_known", bool(demands)),
         ("processes", 1),
         ("draining", shedder.driver.unready),
     ):
         readings[name][mode,] = float(max(readings[name][mode,], value))
 
 
-def _read_lane(record: LaneRecord, key: Labels, readings: Readings) -> None:
-    """Add one lane's counts to `readings`.
+def _read_route(record: RouteRecord, key: Labels, readings: Readings) -> None:
+    totals = record.totals()
+    for name in ("offered", "good", "served"):
+        readings[f"route.{name}"][key] += getattr(totals, name)
+    readings["route.latency"][key] += totals.seconds
+    for (_, reason), count in record.refused.items():
+        readings["requests.refused_by_route"][*key, reason.value] += count
+
+
+def _read_lane(record: RouteRecord, key: Labels, readings: Readings) -> None:
+    """Add one route's counts to those of its lane.
 
     Series that alerts need start at 0, since a rate does not see a counter's first value.
     """

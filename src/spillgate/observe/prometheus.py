@@ -27,7 +27,7 @@ with needs("prometheus"):
     from prometheus_client import core, multiprocess
     from prometheus_client.registry import Collector
 
-__all__ = ["export", "metrics_app"]
+__all__ = ["export", "metrics_app", "metrics_wsgi_app"]
 
 INTERVAL = 1.0  # seconds between writes to the shared files
 FOLDER = "PROMETHEUS_MULTIPROC_DIR"
@@ -47,11 +47,20 @@ def export(*shedders: Shedder, registry: library.CollectorRegistry = library.REG
 
 def metrics_app() -> Any:
     """An ASGI app that serves the metrics of every worker."""
+    return library.make_asgi_app(_registry())
+
+
+def metrics_wsgi_app() -> Any:
+    """The same for WSGI."""
+    return library.make_wsgi_app(_registry())
+
+
+def _registry() -> library.CollectorRegistry:
     registry = library.REGISTRY
     if os.environ.get(FOLDER):
         registry = library.CollectorRegistry()
         multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
-    return library.make_asgi_app(registry)
+    return registry
 
 
 def _name_of(metric: Metric) -> str:

@@ -3,17 +3,25 @@
 import json
 import re
 from base64 import b64encode
+from dataclasses import asdict
 from functools import partial
 from hashlib import sha256
 from importlib.resources import files
 from typing import Any
+from urllib.parse import unquote
 from weakref import proxy
+from wsgiref.types import StartResponse, WSGIEnvironment
 
+from spillgate.admission.events import Explanation
 from spillgate.config.checks import require
 from spillgate.observe.board import board_of
 from spillgate.observe.overview import combine, report_of
 from spillgate.runtime.shedder import Shedder
+from spillgate.server.asgi.answers import send_answer
+from spillgate.server.wsgi.translation import answer_with, as_scope
+from spillgate.wire.refusals import DETAILS, Headers, with_body
 
+_JSON = b"application/json"
 _LOCAL = re.compile(r"localhost|(::ffff:)?127(\.\d+){3}|::1|\[::1\]")
 _VIA = (b"forwarded", b"x-forwarded-", b"x-real-ip", b"via", b"x-envoy-")
 
@@ -37,24 +45,36 @@ class StatusPage:
         )
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        if scope["type"] != "http":
-            return
-        kind, body = b"text/html; charset=utf-8", self._page
-        if scope.get("query_string") == b"data":
-            data = self.data() if self._names_tenants or _is_local(scope) else _nameless(self.data())
-            kind, body = b"application/json", json.dumps(data).encode()
-        headers = [
-            (b"content-type", kind),
-            (b"content-length", b"%d" % len(body)),
-            (b"cache-control", b"no-store"),
-            (b"x-content-type-options", b"nosniff"),
-            (b"content-security-policy", self._policy),
-        ]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
+        if scope["type"] == "http":
+            await send_answer(scope, send, 200, *self._answer(scope))
+
+    def wsgi(self, environ: WSGIEnvironment, start_response: StartResponse) -> list[bytes]:
+        """The page as a WSGI app."""
+        version = environ.get("SERVER_PROTOCOL", "").removeprefix("HTTP/")
+        scope = as_scope(environ) | {"client": (environ.get("REMOTE_ADDR", ""),), "http_version": version}
+        return answer_with(environ, start_response, 200, *self._answer(scope))
+
+    def _answer(self, scope: Any) -> tuple[Headers, bytes]:
+        kind, body, query = b"text/html; charset=utf-8", self._page, scope.get("query_string", b"")
+        may_name = self._names_tenants or _is_local(scope)
+        if query == b"data":
+            kind, body = _JSON, json.dumps(self.data() if may_name else _nameless(self.data())).encode()
+        elif query.startswith(b"refusal="):
+            found = self._shedder.explain(unquote(query.removeprefix(b"refusal=")))
+            kind, body = _JSON, json.dumps(found and _worded(found, may_name)).encode()
+        headers = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
+        return with_body([*headers, (b"content-security-policy", self._policy)], kind, body), body
 
     def data(self) -> dict[str, Any]:
-        return {**combine(self._board.read("status")), "demand": self._board.demand()}
+        demands = self._board.demands()
+        posts = [(0.0, report_of(self._shedder, demands)), *self._board.read_others("status")]
+        return {**combine(posts), "demand": max(demands.values(), default=None)}
+
+
+def _worded(found: Explanation, may_name: bool) -> dict[str, Any]:
+    tenant = found.tenant and (found.tenant if may_name else "a tenant")
+    words = {"criticality": found.criticality.label, "bottleneck": found.bottleneck and str(found.bottleneck)}
+    return asdict(found) | words | {"tenant": tenant, "detail": DETAILS[found.reason]}
 
 
 def _is_local(scope: Any) -> bool:

@@ -28,7 +28,7 @@ from spillgate.server.uvicorn.bounded import EMPTY_QUERY
 from spillgate.system.chance import attempt_id
 from spillgate.terms import Criticality, Heard, Reason, Reply
 from spillgate.wire import addresses, forwarding, names
-from spillgate.wire.claims import Claims, read_claims, write_claims
+from spillgate.wire.claims import OUTSIDER, Claims, read_claims, write_claims
 from spillgate.wire.listings import plain_name
 from spillgate.wire.models import model_in_path
 from spillgate.wire.replies import ACCEPTED, IDEMPOTENT, read_reply
@@ -271,11 +271,13 @@ class Attempts:
         if claims.criticality is None and tier is Criticality.CRITICAL:
             tier = None  # the upstream may have rules of its own
         if claims is _NO_CLAIMS:
-            return write_claims(tier, inf, 1, attempt, None)
+            return [*write_claims(tier, inf, 1, attempt, None), OUTSIDER]
         began = self.scope[ARRIVED] - (context.request.age if isinstance(context, Serving) else 0.0)
         self.answer_by, spent = began + claims.time_left, self.clock() - began
         passed = write_claims(tier, claims.time_left - spent, claims.attempt, attempt, claims.job)
-        return passed + forwarding.task_timeout(claims.task_time_left - spent)
+        return (
+            passed + [OUTSIDER] * claims.is_outsider + forwarding.task_timeout(claims.task_time_left - spent)
+        )
 
     def judge_answer(self, tells_of_failure: bool) -> None:
         """A call that only this upstream could have says nothing of it by a 404, or by a failed task."""

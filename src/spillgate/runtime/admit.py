@@ -17,6 +17,7 @@ from spillgate.runtime.driver import Driver
 from spillgate.runtime.refused_calls import outcome_of
 from spillgate.runtime.serving import Serving
 from spillgate.runtime.waiting import wait_for_turn
+from spillgate.system import spans
 from spillgate.terms import Criticality, Refusal
 from spillgate.wire.jobs import luck_of
 
@@ -49,10 +50,10 @@ class Guard:
 
     async def __aenter__(self) -> RequestContext:
         owner, frame, request = asyncio.current_task(), sys._getframe(1), self._request()
-        answer = self._offer(owner, request)
+        answer = offered = self._offer(owner, request)
         if isinstance(answer, Ticket):
             answer = await wait_for_turn(self._driver, answer)
-        return self._enter(frame, owner, request, answer)
+        return self._enter(frame, owner, request, offered, answer)
 
     def __enter__(self) -> RequestContext:
         if _on_a_loop():
@@ -61,10 +62,10 @@ class Guard:
                 "or run this code in a thread"
             )
         owner, frame, request = threading.get_ident(), sys._getframe(1), self._request()
-        answer = self._offer(owner, request)
+        answer = offered = self._offer(owner, request)
         if isinstance(answer, Ticket):
             answer = self._driver.wait_on_thread(answer)
-        return self._enter(frame, owner, request, answer)
+        return self._enter(frame, owner, request, offered, answer)
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
@@ -113,8 +114,15 @@ class Guard:
         return self._driver.offer(request, self._driver.clock())
 
     def _enter(
-        self, frame: FrameType, owner: object, request: Request, answer: Permit | Refusal | None
+        self,
+        frame: FrameType,
+        owner: object,
+        request: Request,
+        offered: object,
+        answer: Permit | Refusal | None,
     ) -> RequestContext:
+        if offered is not None:
+            spans.note_decision(request, offered, answer, self._driver.clock)
         if isinstance(answer, Refusal):
             raise refused_midway(answer)
         outer, serving = current(), Serving(self._driver, answer, request)

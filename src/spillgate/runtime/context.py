@@ -118,16 +118,25 @@ class RequestContext:
                 self._request, tenant=tenant, criticality=min(self._request.criticality, highest)
             )
 
-    def note_call(self, *, pushed_back: bool = False, met_refusal: bool = False) -> None:
+    def note_call(
+        self, *, pushed_back: bool = False, met_refusal: bool = False, origin: str | None = None
+    ) -> None:
         """Record how an outgoing call made for this request fared.
 
         `pushed_back`: a shared upstream refused an attempt, which may lower this work's limit. `met_refusal`:
         the call ended turned away or out of retries, so an HTTP error that escapes the work may be overload.
+        `origin`: where its refusal began.
         """
-        if (pushed_back or met_refusal) and self._driver is not None and self._permit is not None:
+        if (pushed_back or met_refusal or origin) and self._driver is not None and self._permit is not None:
             self._permit.met_refusal |= met_refusal
+            self._permit.origin = origin or self._permit.origin
             if pushed_back:
                 self._driver.push_back(self._permit)
+
+    @property
+    def origin(self) -> str | None:
+        """For Spillgate's own use: where the last refusal began that a call of this work has met."""
+        return None if self._permit is None else self._permit.origin
 
     def note_backoff(self) -> None:
         """Record that a call made for this request sleeps before its retry."""
@@ -204,7 +213,7 @@ def owner() -> object:
 def refused_midway(refusal: Refusal) -> Refused:
     """The exception for a refusal inside running work. It makes no promise that no work began."""
     note_last_refusal(None, refusal)
-    refused = Refused(refusal.reason, refusal.retry_after)
+    refused = Refused(refusal.reason, refusal.retry_after, id=refusal.id)
     refused.midway = True
     return refused
 

@@ -27,6 +27,7 @@ from spillgate.backoff.balance import Balancer
 from spillgate.config.options import Options
 from spillgate.memory.recall import Memory
 from spillgate.runtime.cpu import Meter
+from spillgate.runtime.explanations import Explanations
 from spillgate.runtime.fleet_sync import Fleet, FleetSync
 from spillgate.runtime.keeper import Keeper
 from spillgate.runtime.load_report import LoadReport
@@ -82,6 +83,7 @@ class Driver:
             None if store is None else FleetSync(store, self.gate.open_accounting().quotas, self.lock, clock)
         )
         self.keeper = Keeper(Memory(self.gate), self.lock, clock, options, store, number)
+        self.explanations = Explanations(self.tally.explained, self.lock, clock)
         self._note(options, policy)
         self.leaving = False  # readiness fails, although work is still taken
         self.runs_tasks = False  # work outlives its request, and callers come back to ask after it
@@ -280,7 +282,7 @@ class Driver:
 
     def vacate(self, permit: Permit) -> None:
         """Give back a slot that no work has used."""
-        self._tell(self.gate.running.vacate, permit)
+        self._tell(partial(self.gate.release, is_used=False), permit)
 
     def reenter(self, permit: Permit) -> Permit | Ticket:
         """Like `resume`, for admitted work that gave its slot back."""
@@ -291,7 +293,7 @@ class Driver:
         if (route := permit.route) is None or route.lane.name in IDLE_LANES:
             return 0.0
         baseline = route.watch.stats.baseline.value if isinstance(route.watch, RouteWatch) else 0.0
-        return BOUND if route.least == inf else max(route.least, baseline or route.lane.service_time)
+        return BOUND if route.least == inf else max(route.least, baseline or route.lane.waits.service_time)
 
     def back_off(self, permit: Permit) -> None:
         """The work is about to sleep before it retries a call."""

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 from spillgate.admission.queue.hint import LONGEST
+from spillgate.system import spans
 from spillgate.terms import Heard, Outcome, Reason, Refusal, Refused, Reply
 from spillgate.wire.grpc import read_status
 from spillgate.wire.replies import read_reply
@@ -39,7 +40,7 @@ def escaped_refusal(error: BaseException | None, met_refusal: bool, depth: int =
     clients was turned away during this work. Otherwise it is the app's own error.
     """
     if isinstance(error, Refused):
-        return Refusal(error.reason, error.retry_after)
+        return Refusal(error.reason, error.retry_after, error.id)
     if not isinstance(error, Exception) or not depth:
         return None
     if isinstance(error, ExceptionGroup):
@@ -52,7 +53,7 @@ def escaped_refusal(error: BaseException | None, met_refusal: bool, depth: int =
     return escaped_refusal(error.__cause__, met_refusal, depth - 1)
 
 
-def relayed(refusal: Refusal, late: bool) -> Refusal:
+def relayed(refusal: Refusal, late: bool, origin: str | None) -> Refusal:
     """The refusal to give our own caller when an inner one ended the work.
 
     `late` says that our caller's deadline has passed. If only an inner deadline has, the reason is overload.
@@ -60,7 +61,9 @@ def relayed(refusal: Refusal, late: bool) -> Refusal:
     if refusal.reason is Reason.QUOTA or (refusal.reason is Reason.EXPIRED and late):
         return refusal
     reason = Reason.OVERLOAD if refusal.reason is Reason.EXPIRED else refusal.reason
-    return Refusal(reason, min(LONGEST, refusal.retry_after or 1.0))
+    origin = None if refusal.id else origin  # one with an id began in this process
+    spans.note_failure(reason, origin)
+    return Refusal(reason, min(LONGEST, refusal.retry_after or 1.0), refusal.id, origin)
 
 
 def outcome_of(error: BaseException) -> Outcome:
@@ -72,6 +75,9 @@ def outcome_of(error: BaseException) -> Outcome:
 class Work(Protocol):
     @property
     def time_left(self) -> float | None: ...
+
+    @property
+    def origin(self) -> str | None: ...
 
     def count_as(self, outcome: Outcome) -> None: ...
 
@@ -100,7 +106,7 @@ class RefusedCalls:
         if met is None:
             return Refusal(Reason.EXPIRED) if late else None
         work.count_as(Outcome.UPSTREAM_OVERLOADED)
-        return relayed(met, late)
+        return relayed(met, late, work.origin)
 
 
 REFUSED_CALLS: ContextVar[RefusedCalls | None] = ContextVar("spillgate.refused_calls", default=None)

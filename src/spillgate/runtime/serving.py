@@ -97,7 +97,7 @@ class Serving(RequestContext):
         self.escaped = escaped_refusal(error, self.permit is not None and self.permit.met_refusal)
         self.count_as(outcome_of(error) if self.escaped is None else Outcome.UPSTREAM_OVERLOADED)
         late = self.permit is not None and self.permit.request.deadline <= self._driver.clock()
-        self.refusal = self.escaped and relayed(self.escaped, late)
+        self.refusal = self.escaped and relayed(self.escaped, late, self.origin)
 
     def finish(self) -> None:
         """End the request, and release its permit. A second call does nothing."""

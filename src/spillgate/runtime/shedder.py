@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from itertools import count
 from typing import Any
 
-from spillgate.admission.events import Event
+from spillgate.admission.events import Event, Explanation
 from spillgate.admission.policy import Policy
 from spillgate.config.checks import is_count, is_number, is_plain_function, require, tier
 from spillgate.config.live import LiveConfig
@@ -42,7 +42,8 @@ class Shedder:
         mode: "shadow" only counts what would be refused, and "off" does nothing.
         report_load: Tell a balancer the load, in the header `endpoint-load-metrics` of each answer.
         settings: A TOML file for the options that are not given here. Changes to it apply while running.
-        on_event: Hears when shedding starts, goes on and stops, and when a limit changes. It must not block.
+        on_event: Hears when shedding starts, goes on and stops, when a limit changes, and when work has
+            become slower. It must not block.
         clock: Monotonic seconds.
     """
 
@@ -155,6 +156,11 @@ class Shedder:
             route, criticality, lane, tenant and bounded(tenant), job, time_left, attempt, wait
         )
         return Guard(self.driver, work)
+
+    def explain(self, id: str) -> Explanation | None:
+        """The moment of the refusal with this id, by any worker of this server. None if it is too old."""
+        require(isinstance(id, str), "id", "a string", id)
+        return self.driver.explanations.find(id.strip().lower())
 
     def snapshot(self) -> Snapshot:
         driver = self.driver

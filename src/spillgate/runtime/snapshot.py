@@ -1,12 +1,16 @@
 """A shedder's state and counters at one moment."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from spillgate.admission.events import LimitChanged, QueueSeen
 from spillgate.admission.in_force import Basis
-from spillgate.admission.request import IDLE_LANES, STALLED, SUBSCRIPTIONS
+from spillgate.admission.request import EVENT_LOOP, IDLE_LANES, STALLED, SUBSCRIPTIONS
+from spillgate.admission.stats.demand import name_of
+from spillgate.admission.stats.recorder import Totals
 from spillgate.config.options import Mode
+from spillgate.memory.capacity import demand_of
 from spillgate.memory.recall import Remembered
 from spillgate.runtime.driver import Driver
 from spillgate.terms import Criticality, Reason
@@ -16,12 +20,27 @@ from spillgate.terms import Criticality, Reason
 class LaneSnapshot:
     name: str
     routes: tuple[str, ...]
-    limit: int | None  # None while its routes are healthy, and nothing would be refused
+    limit: int | None  # None while its routes are healthy, and where shadow mode cannot know it
     in_flight: int
     queued: int
     ramp: int | None  # while there is no limit: how many may run before newcomers are briefly delayed
     stuck: int  # requests in flight that later ones have overtaken; they are added to the limit
     bottleneck: QueueSeen | None  # what its admitted requests are seen to wait for; `str()` words it
+
+
+@dataclass(frozen=True, slots=True)
+class RouteSnapshot:
+    """Rates are a second, over the last few."""
+
+    name: str
+    offered: float  # calls: a retry is not counted again
+    retries: float
+    goodput: float
+    served: float  # in time or not
+    refused: float
+    latency: float | None  # the mean seconds of those served, with their wait
+    baseline: float | None  # the same with no queue; None until it is known, and under a fixed limit
+    demand: float | None  # over the capacity of its bottleneck; None until that is known
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +60,7 @@ class Snapshot:
     by_criticality: dict[Criticality, int]
     malformed_headers: int
     lanes: tuple[LaneSnapshot, ...]
+    routes: tuple[RouteSnapshot, ...]  # empty unless metrics or a status page are on
     draining: bool
     limit_changes: tuple[tuple[float, LimitChanged], ...]  # the latest, timed by the shedder's clock
     memory: tuple[Remembered, ...]  # of the routes that have had a request
@@ -54,11 +74,10 @@ def take_snapshot(driver: Driver, mode: Mode) -> Snapshot:
         if lane.name in IDLE_LANES:
             idle[lane.name] = lane.in_flight
         else:
-            value = lane.limit.value
-            limit, ramp = (None, value) if lane.limit.basis is Basis.UNPROVEN else (value, None)
+            limit, ramp = lane.limit.named, lane.limit.value if lane.limit.basis is Basis.UNPROVEN else None
             load = lane.in_flight, lane.queue.size
             lanes.append(
-                LaneSnapshot(lane.name, tuple(routes), limit, *load, ramp, lane.stuck, lane.bottleneck)
+                LaneSnapshot(lane.name, tuple(routes), limit, *load, ramp, lane.stuck, lane.limit.bottleneck)
             )
     by_reason: Counter[Reason] = Counter()
     by_criticality: Counter[Criticality] = Counter()
@@ -83,7 +102,37 @@ def take_snapshot(driver: Driver, mode: Mode) -> Snapshot:
         by_criticality=by_criticality,
         malformed_headers=driver.malformed_headers,
         lanes=tuple(lanes),
+        routes=routes_of(driver),
         draining=driver.unready,
         limit_changes=tuple(driver.limit_changes),
         memory=driver.keeper.remembered(),
     )
+
+
+def routes_of(driver: Driver, demands: Mapping[str, float] | None = None) -> tuple[RouteSnapshot, ...]:
+    """`demands` are those of the whole server, in place of this process's own. Call with the lock held."""
+    if (recorder := driver.gate.recorder) is None:
+        return ()
+    demands = demands or demand_of([recorder.demand.loads()], driver.keeper.capacities())
+    rates: defaultdict[str, list[Totals]] = defaultdict(list)
+    for (in_shadow, lane, label), record in recorder.records.items():
+        if in_shadow == recorder.shadow and lane != EVENT_LOOP:
+            rates[label].append(record.recent)
+    known = {
+        recorder.labels[route.name]: (
+            None if route.lane.limit.is_guessed else route.service_time or None,
+            demands.get(name_of(route)),
+        )
+        for route in recorder.demand.flows
+        if route.name in recorder.labels and route.lane.name not in IDLE_LANES
+    }
+    rows = []
+    for label, parts in rates.items():
+        offered, retries, good, served, seconds, refused = Totals.of(parts)
+        latency = seconds / served if served else None
+        rows.append(
+            RouteSnapshot(
+                label, offered, retries, good, served, refused, latency, *known.get(label, (None, None))
+            )
+        )
+    return tuple(sorted(rows, key=lambda each: -each.offered))

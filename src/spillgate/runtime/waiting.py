@@ -16,7 +16,7 @@ from spillgate.admission.lane import Permit, Ticket
 from spillgate.admission.request import Request
 from spillgate.admission.waiting import MOST_QUEUED_BYTES
 from spillgate.runtime.driver import Driver
-from spillgate.system import descriptors
+from spillgate.system import descriptors, spans
 from spillgate.terms import Refusal
 
 
@@ -37,7 +37,9 @@ async def admit(
     now = driver.clock()
     park = paced and driver.pacer(asyncio.get_running_loop()).must_park(request, now)
     answer = driver.offer(request, now, park)
-    return await wait_for_turn(driver, answer, connection) if isinstance(answer, Ticket) else answer
+    decided = await wait_for_turn(driver, answer, connection) if isinstance(answer, Ticket) else answer
+    spans.note_decision(request, answer, decided, driver.clock)
+    return decided
 
 
 async def wait_for_turn(

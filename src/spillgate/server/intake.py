@@ -35,6 +35,10 @@ class Intake(Generic[S]):
         self._named_later = named_later
         self._proxy_clock = ProxyClock(driver.idle_for)
 
+    def confides_in(self, source: S, claims: Claims | None) -> bool:
+        """Whether the caller may be told where a refusal began."""
+        return not (claims and claims.is_outsider) and bool(self._trust(source))
+
     def requests(
         self, source: S, ruled: Request, tier_is_ruled: bool, claims: Claims | None, now: float
     ) -> tuple[Request, Request]:

@@ -1,12 +1,12 @@
 """The operator's word on a request: its criticality, its lane, or that it is exempt."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
 from spillgate.admission.request import Request
-from spillgate.config.checks import require, tier
+from spillgate.config.checks import is_plain_function, require, tier
 from spillgate.terms import Criticality
 
 METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "QUERY", "TRACE", "CONNECT"})
@@ -55,18 +55,23 @@ class Rule:
         lane: Work in one lane never takes the slots of another.
         exempt: True lets it pass uncounted. False guards a path that is exempt by default.
         route: The kind of work, in place of the framework's route template.
+        route_by: Splits the route by a key of the JSON body or the query, such as GraphQL's "operationName"
+            or JSON-RPC's "method"; or by what a function makes of the body's bytes.
     """
 
     criticality: Criticality | str | None = None
     lane: str | None = None
     exempt: bool | None = None
     route: str | None = None
+    route_by: str | Callable[[bytes], str | None] | None = None
 
     def __post_init__(self) -> None:
         if self.criticality is not None:
             tier(self.criticality)
         require(isinstance(self.lane, str | None), "lane", "a string", self.lane)
         require(isinstance(self.route, str | None), "route", "a string", self.route)
+        is_fit = isinstance(self.route_by, str | None) or is_plain_function(self.route_by)
+        require(is_fit, "route_by", "a key, or a plain function of the body", self.route_by)
         require(isinstance(self.exempt, bool | None), "exempt", "True or False", self.exempt)
 
     def request(self, route: str, lane: str) -> Request:

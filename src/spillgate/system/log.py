@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Generic, ParamSpec, TypeVar
 
 from spillgate.admission.events import (
+    MOST_NAMED,
     Event,
     LimitChanged,
     QueueSeen,
@@ -13,13 +14,19 @@ from spillgate.admission.events import (
     SheddingContinues,
     SheddingStarted,
     SheddingStopped,
+    Slowed,
 )
 from spillgate.admission.request import EVENT_LOOP
 from spillgate.terms import Reason
 
 logger = logging.getLogger("spillgate")
 
-_READ_REQUESTS = ("tenant", "trust", "rules")  # hooks that are given a request, and so may see credentials
+_READ_REQUESTS = (
+    "tenant",
+    "trust",
+    "rules",
+    "route_by",
+)  # hooks that are given a request, and so may see credentials
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -29,7 +36,7 @@ def log_event(event: Event, *, shadow: bool) -> None:
     prefix = "shadow mode, nothing is refused: " if shadow else ""
     match event:
         case SheddingStarted():
-            logger.warning("%sshedding started (%s): %s", prefix, event.reason, _cause(event))
+            logger.warning("%sshedding started (%s): %s", prefix, event.reason, _cause(event, shadow))
         case SheddingStopped(refused, lasted) | SheddingContinues(refused, lasted):
             state = "stopped" if isinstance(event, SheddingStopped) else "continues"
             verb = "would have refused" if shadow else "refused"
@@ -38,9 +45,11 @@ def log_event(event: Event, *, shadow: bool) -> None:
                 "%sshedding %s: %s %d requests in %.1f s%s", prefix, state, verb, refused, lasted, names
             )
         case QueueSeen():
-            logger.warning(
-                "%s%s; the limit %s %s", prefix, event, "would be" if shadow else "is", event.limit
-            )
+            limit = f"{'would be' if shadow else 'is'} {event.limit}" if event.limit else "is not known"
+            logger.warning("%s%s; the limit %s", prefix, event, limit)
+        case Slowed(routes, before, after):
+            message = "%s now take %.3g s in place of %.3g s, with no queue; no limit is needed"
+            logger.warning("requests to " + message, ", ".join(map(repr, routes[:MOST_NAMED])), after, before)
         case LimitChanged(routes, before, after, evidence, inputs):
             details = "" if inputs is None else f" ({inputs})"
             logger.debug("limit of %r went from %d to %s: %s%s", routes, before, after, evidence, details)
@@ -54,7 +63,7 @@ def _ranked(what: str, ranking: Ranking) -> str:
     )
 
 
-def _cause(event: SheddingStarted) -> str:
+def _cause(event: SheddingStarted, shadow: bool) -> str:
     if event.reason is Reason.PRESSURE:
         return f"the pressure function is past the threshold for a request to {event.route!r}"
     if event.reason is Reason.DRAINING:
@@ -63,7 +72,9 @@ def _cause(event: SheddingStarted) -> str:
         return f"a tenant has used up a quota, at a request to {event.route!r}"
     if event.lane == EVENT_LOOP:
         return f"the event loop cannot keep up, and {event.queued} requests are waiting for it"
-    if event.in_flight < event.limit and not event.queued:
+    if event.limit is None and (event.reason is Reason.OVERLOAD or (shadow and event.queued)):
+        return f"requests to {event.route!r} pile up; the limit is not known, so counts may be far off"
+    if event.limit is None or (event.in_flight < event.limit and not event.queued):
         return f"a request to {event.route!r} waited too long before it reached this process"
     return (
         f"no room for {event.route!r} in lane {event.lane!r}, which has a limit of {event.limit}, "

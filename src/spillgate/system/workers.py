@@ -6,7 +6,7 @@ import shutil
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import gettempdir
 from traceback import walk_stack
@@ -91,6 +91,17 @@ def make_private(folder: Path) -> Path:
     if os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o077):
         raise PermissionError(f"{folder} is not private to this user")
     return folder
+
+
+@contextmanager
+def database_in(folder: Path, name: str, *schema: str) -> Iterator[Any]:
+    """One transaction on a file that workers share. It is opened anew each time, so a process may fork."""
+    import sqlite3  # a lone process needs none, and some builds of Python lack it
+
+    with closing(sqlite3.connect(make_private(folder) / name, timeout=1.0)) as database, database:
+        for statement in ("PRAGMA synchronous = OFF", "BEGIN IMMEDIATE", *schema):
+            database.execute(statement)
+        yield database
 
 
 def _remove_leftovers(parent: Path) -> None:

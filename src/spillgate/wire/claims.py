@@ -11,6 +11,8 @@ from spillgate.wire.jobs import digest_of
 LONGEST_VALUE = 128  # bytes
 LONGEST_TIME_LEFT = 1e9  # seconds; a longer timeout is not written at all
 
+OUTSIDER = "spillgate-outsider", "1"
+
 _NUMBER = re.compile(rb"[0-9]{1,19}(\.[0-9]{1,9})?")
 _COUNT = re.compile(rb"[0-9]{1,9}")
 _TOKEN = re.compile(rb"[A-Za-z0-9]{1,64}")
@@ -31,6 +33,7 @@ class Claims:
     attempt_id: bytes | None = None
     job: str | None = None
     received: float | None = None  # Unix time
+    is_outsider: bool = False  # a proxy has passed it on for a caller whom that does not trust
     malformed: int = 0
 
     def limit_time(self, seconds: float) -> None:
@@ -83,6 +86,10 @@ def _job(claims: Claims, value: bytes) -> None:
     claims.job = _matching(_VISIBLE, value).decode("ascii")
 
 
+def _outsider(claims: Claims, value: bytes) -> None:
+    claims.is_outsider = True
+
+
 def _request_start(claims: Claims, value: bytes) -> None:
     stamp = float(_matching(_NUMBER, value.removeprefix(b"t=")))
     while stamp > 1e11:  # too large for seconds, so milliseconds or microseconds
@@ -103,6 +110,7 @@ _READERS: dict[bytes, Callable[[Claims, bytes], None]] = {
     b"grpc-previous-rpc-attempts": _earlier_attempts,
     b"spillgate-attempt-id": _attempt_id,
     b"spillgate-job": _job,
+    b"spillgate-outsider": _outsider,
     b"x-request-start": _request_start,
 }
 CLAIM_HEADERS = frozenset(_READERS)

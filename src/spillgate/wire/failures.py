@@ -6,7 +6,7 @@ from math import ceil
 from typing import Any
 
 from spillgate.terms import Reason, Refusal
-from spillgate.wire.replies import LONGEST_HINT
+from spillgate.wire.replies import LONGEST_HINT, as_name
 
 _TEXTS = {Reason.EXPIRED: "The deadline passed.", Reason.QUOTA: "The caller has used up a quota."}
 # As httpx, requests, a2a-sdk and the models' SDKs word their errors.
@@ -19,10 +19,11 @@ def failure_text(cause: Refusal) -> str:
     return text if cause.retry_after is None else f"{text} Try again in {ceil(cause.retry_after)} s."
 
 
-def failure_fields(cause: Refusal) -> dict[str, Any]:
+def failure_fields(cause: Refusal, confides: bool = False) -> dict[str, Any]:
     """The cause as JSON fields, for programs. There is no `retryAfterMs` when a retry cannot help."""
     hint = {} if cause.retry_after is None else {"retryAfterMs": cause.retry_after_ms}
-    return {"reason": cause.reason.value, **hint}
+    origin = {"origin": cause.origin} if confides and cause.origin else {}
+    return {"reason": cause.reason.value, **hint, **origin}
 
 
 def read_failure(fields: object) -> Refusal | None:
@@ -30,9 +31,8 @@ def read_failure(fields: object) -> Refusal | None:
     if not isinstance(fields, Mapping) or fields.get("reason") not in list(Reason):
         return None
     wait = fields.get("retryAfterMs")
-    if isinstance(wait, int | float) and 0 <= wait <= 1000 * LONGEST_HINT:
-        return Refusal(Reason(fields["reason"]), wait / 1000)
-    return Refusal(Reason(fields["reason"]))
+    hint = wait / 1000 if isinstance(wait, int | float) and 0 <= wait <= 1000 * LONGEST_HINT else None
+    return Refusal(Reason(fields["reason"]), hint, origin=as_name(fields.get("origin")))
 
 
 def quotes_a_refusal(text: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from spillgate.terms import Heard, Reason, Refusal, Reply
 from spillgate.wire.claims import Claims, read_claims
 from spillgate.wire.promise import is_promised
-from spillgate.wire.replies import ACCEPTED
+from spillgate.wire.replies import ACCEPTED, ID, as_name
 
 PUSHBACK = "grpc-retry-pushback-ms"
 HINT = "retry-after-ms"  # in place of a pushback that would end too late
@@ -39,6 +39,8 @@ def refusal_trailers(
             time_remaining is None or refusal.retry_after < time_remaining,
         )
         trailers += [(PUSHBACK, hint)] if in_time else [DO_NOT_RETRY, (HINT, hint)]
+    if refusal.id is not None:
+        trailers.append((ID, refusal.id))
     if attempt_id is not None:
         trailers.append(("spillgate-attempt-id", attempt_id.decode()))
     return trailers
@@ -72,6 +74,7 @@ def read_status(code: str, trailers: Metadata | None, attempt_id: str | None) ->
         untouched=is_promised(found.get, attempt_id),
         retry_after=wait,
         reason=next((reason for reason in Reason if reason == promise), Reason.OVERLOAD),
+        id=as_name(found.get(ID)),
     )
 
 

@@ -97,6 +97,6 @@ def rpc_error(refusal: Refusal, status: int, request_id: RequestId | None) -> by
     error = {
         "code": status,
         "message": DETAILS[refusal.reason],
-        "data": {"reason": refusal.reason, "retryAfterMs": refusal.retry_after_ms},
+        "data": {"reason": refusal.reason, "retryAfterMs": refusal.retry_after_ms, "id": refusal.id},
     }
     return json.dumps({"jsonrpc": "2.0", "id": request_id, "error": error}).encode()

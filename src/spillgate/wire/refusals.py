@@ -6,6 +6,7 @@ from math import ceil
 
 from spillgate.terms import Reason, Refusal
 from spillgate.wire.promise import REFUSED
+from spillgate.wire.replies import ID, ORIGIN
 
 CLOSE = b"connection", b"close"
 DO_NOT_RETRY = b"x-should-retry", b"false"
@@ -24,7 +25,9 @@ _OWN_DOING = {Reason.QUOTA: 429, Reason.EXPIRED: 408}
 
 PROBLEM = b"application/problem+json"
 _SECONDS, _MILLISECONDS, ATTEMPT_ID = b"retry-after", b"retry-after-ms", b"spillgate-attempt-id"
-_HINT_LINES = _SECONDS + b": %d\r\n" + _MILLISECONDS + b": %d\r\n"
+_ID, _ORIGIN = ID.encode(), ORIGIN.encode()
+_ID_LINE = _ID + b": %s\r\n"
+_HINT_AND_ID_LINES = _SECONDS + b": %d\r\n" + _MILLISECONDS + b": %d\r\n" + _ID_LINE
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -46,8 +49,8 @@ def as_lines(headers: Headers) -> bytes:
 
 def own_lines(refusal: Refusal, attempt_id: bytes | None) -> bytes:
     """The headers that `RefusalWriter.write` adds for this very refusal, as lines of HTTP/1.1."""
-    wait = refusal.retry_after
-    lines = b"" if wait is None else _HINT_LINES % (ceil(wait), ceil(wait * 1000))
+    wait, name = refusal.retry_after, (refusal.id or "").encode()
+    lines = _ID_LINE % name if wait is None else _HINT_AND_ID_LINES % (ceil(wait), ceil(wait * 1000), name)
     return lines if attempt_id is None else b"%s%s: %s\r\n" % (lines, ATTEMPT_ID, attempt_id)
 
 
@@ -75,16 +78,21 @@ class RefusalWriter:
         headers = fixed.copy()
         if (wait := refusal.retry_after) is not None:
             headers += (_SECONDS, b"%d" % ceil(wait)), (_MILLISECONDS, b"%d" % ceil(wait * 1000))
+        if refusal.id is not None:
+            headers.append((_ID, refusal.id.encode()))
         if attempt_id is not None:
             headers.append((ATTEMPT_ID, attempt_id))
         return status, headers, body
 
-    def write_unfinished(self, refusal: Refusal) -> tuple[int, Headers, bytes]:
+    def write_unfinished(self, refusal: Refusal, confides: bool = False) -> tuple[int, Headers, bytes]:
         """The answer when work began and then met a refusal: no promise, and advice not to retry.
 
         Retrying was the job of the inner call. A 408 becomes a 504, since some clients resend after a 408.
+        Only a caller in whom the service `confides` is told where the refusal began.
         """
         status, headers, body = self.write(refusal, None)
+        if confides and refusal.origin is not None:
+            headers.append((_ORIGIN, refusal.origin.encode()))
         if status == HTTPStatus.REQUEST_TIMEOUT:
             status, body = (
                 HTTPStatus.GATEWAY_TIMEOUT.value,

@@ -15,8 +15,10 @@ IDEMPOTENT = frozenset({"GET", "HEAD", "PUT", "DELETE", "OPTIONS", "TRACE", "QUE
 LONGEST_HINT = 366 * 86_400.0  # seconds
 
 ACCEPTED = Reply(Heard.ACCEPTED)
+ID, ORIGIN = "spillgate-refusal-id", "spillgate-origin"
 
 _NUMBER = re.compile(r"[0-9]+(\.[0-9]*)?|\.[0-9]+")
+_NAME = re.compile(r"[ -~]{1,256}")
 _REASONS = {reason.value: reason for reason in Reason}
 
 Header = Callable[[str], str | None]  # finds a value by its name in lower case
@@ -42,7 +44,19 @@ def read_reply(status: int, header: Header, attempt_id: str | None, unix_time: f
         status=status,
         personal=status == 429 and (not promise or reason is Reason.QUOTA),
         guarded=bool(promise),
+        id=as_name(header(ID)),
+        origin=as_name(header(ORIGIN)),
     )
+
+
+def as_name(value: object) -> str | None:
+    """An id or an origin, if it is fit to be passed on in a header."""
+    return value.strip() if isinstance(value, str) and _NAME.fullmatch(value) else None
+
+
+def where_it_began(reply: Reply, endpoint: str) -> str | None:
+    """Where a refusal began: further down if the reply says so, and otherwise at this `endpoint`."""
+    return reply.origin or as_name(f"{endpoint} {reply.id or ''}")
 
 
 def retry_after(header: Header, unix_time: float) -> float | None:

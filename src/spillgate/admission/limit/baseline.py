@@ -93,10 +93,6 @@ class Baseline:
             recent = min(value + (recent - value) * CREEP / count, recent * (1 + 2 * self.error))
         self.value = recent if recent > SHORTEST else SHORTEST
 
-    def trust(self) -> None:
-        """Throughput has risen above what it was while this was learned, so there was no queue then."""
-        self.least = 1.0
-
     def adopt(self, slowdown: float, is_least: bool) -> None:
         """Take the present latency as the baseline, until a dip says otherwise."""
         self._set(self.value * slowdown, min(SURE, 2 * self.count) if is_least else 2 * FEW)

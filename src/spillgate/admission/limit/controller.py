@@ -57,7 +57,7 @@ class Controller:
         self.knee, self._target = 0.0, GAIN  # the target is the slowdown that the law aims at
         self.proven = not enforcing  # the limit has been seen to work
         self._enforcing = enforcing
-        self._in_sight = False  # the knee is counted, and not inferred
+        self.in_sight = False  # the knee is counted, and not inferred
         self._may_let_go = self._may_adopt = True  # each is a guess that the work is slower, allowed once
         self._began = self._last_full = inf  # when the limit began, and when it was last reached
         self._floor = self._best = 0.0  # the best is the most slots that are known to have been busy
@@ -109,11 +109,11 @@ class Controller:
         if (reading.shedding or reading.in_flight + reading.queued > self.law + 1) and is_clear:
             self._last_full = now
         # While latency is high, spare room ends no limit: others may fill the queue, and need us to dip too.
-        if now - self._last_full > SETTLED * self.latency and (self.slowdown < MARGIN or self._in_sight):
+        if now - self._last_full > SETTLED * self.latency and (self.slowdown < MARGIN or self.in_sight):
             return Decision(State.OPEN, "demand has stayed below the limit")
         if reading.stalled and now >= self.dip.ends:  # nothing can be learned until it is back
             return self._limited(reading, "nothing is being served")
-        if 2 * reading.passed > max(reading.served, FEW) and not (self._in_sight or reading.late):
+        if 2 * reading.passed > max(reading.served, FEW) and not (self.in_sight or reading.late):
             self.onset, self.proven = Onset(), not self._enforcing
             return Decision(State.WATCH, "fresh requests pass the slow ones")
         return Decision(State.OPEN, "most pass that queue by") if reading.line.passed_by > 1 / 2 else None
@@ -146,20 +146,20 @@ class Controller:
             self.proven |= dipped.slowdown < min(MARGIN, self.slowdown / LATE)
             self._may_let_go &= dipped.slowdown > max(LEAP, self.slowdown / LATE)
             unrelieved = self.slowdown if dipped.size > FEWEST and dipped.quickest < LEAP else None
-        if unrelieved and self._may_let_go and reading.is_cut and not self._in_sight:
+        if unrelieved and self._may_let_go and reading.is_cut and not self.in_sight:
             self.onset, self._may_let_go, self.proven = Onset(unrelieved), False, False
             return Decision(State.WATCH, "the limit has cut throughput, and not latency")
         if reading.now < self.dip.ends or self._begins_a_dip(reading):
             return Decision(State.DIP, "measuring the baseline again")
-        return self._limited(reading, "the queue is in sight" if self._in_sight else "following throughput")
+        return self._limited(reading, "the queue is in sight" if self.in_sight else "following throughput")
 
     def _begins_a_dip(self, reading: Reading) -> bool:
         """Begin a dip if one is due. The less sure the baseline is, the sooner and the deeper."""
         now, limit = reading.now, self.limit or 1
         in_doubt = self.slowdown > MARGIN * self._target or reading.least < 1 / 2
-        due = self.dip.is_due(reading.wall, self.latency, in_doubt and not self._in_sight) and self._enforcing
+        due = self.dip.is_due(reading.wall, self.latency, in_doubt and not self.in_sight) and self._enforcing
         # Behind a queue in sight, a dip can only reveal a second one, whose wait is in the baseline.
-        needless = self._in_sight and (reading.least == 1 or now - self._began < SELDOM * self.latency)
+        needless = self.in_sight and (reading.least == 1 or now - self._began < SELDOM * self.latency)
         is_idle = self.slowdown < MARGIN and now - self._last_full > self.latency
         is_ready = self.proven or reading.young or not self._may_let_go  # else a dip would spoil the trial
         if begins := due and is_ready and reading.in_flight <= 2 * limit + FEW and not (needless or is_idle):
@@ -172,11 +172,11 @@ class Controller:
         if self.limit is None:
             self._began = self._last_full = reading.now
             self._floor = max(min(reading.usual_busy, reading.in_flight / FIRST_CUT), reading.line.knee or 0)
-        self._in_sight = reading.counted is not None
+        self.in_sight = reading.counted is not None
         self.knee = reading.busy if reading.counted is None else reading.counted
-        self._floor = min(self._floor, self.knee if self._in_sight else inf)  # a counted knee needs none
+        self._floor = min(self._floor, self.knee if self.in_sight else inf)  # a counted knee needs none
         self._target = GAIN + SPARE / max(self.knee, 2)
-        felt = reading.line.first_piece * self._in_sight  # users feel every wait before the first piece
+        felt = reading.line.first_piece * self.in_sight  # users feel every wait before the first piece
         room = max(-1 / 2, 1 - 2 * self._loss / MOST_LOSS)  # as work fails, the gain falls to 1 and below
         gain = 1 + (GAIN - 1) * min(room, felt / reading.service_time or 1.0)
         wanted = self.law = gain * max(self.knee, self._floor) + SPARE * max(0.0, room)

@@ -98,7 +98,7 @@ class Group:
         if self.limited and not was_limited:
             self._cohorts.append([])
         for baseline in self.baselines if controller.onset.rose and not had_risen else ():
-            baseline.trust()
+            baseline.least = 1.0  # more is served than while it was learned, so there was no queue then
         for baseline in self.baselines if decision.slower != 1 else ():
             baseline.adopt(decision.slower, is_least=self.limited)
             self._cohorts = deque([[]])

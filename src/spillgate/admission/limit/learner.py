@@ -7,14 +7,13 @@ evidence that it does not wait as the rest do.
 """
 
 from collections import deque
-from dataclasses import replace
 from math import inf
 
-from spillgate.admission.events import LimitChanged, LookWanted, QueueSeen
+from spillgate.admission.events import LimitChanged, LookWanted, QueueSeen, Slowed
 from spillgate.admission.in_force import HARD_CAP, Basis, Limit
 from spillgate.admission.lane import Lane, Route
 from spillgate.admission.limit import sight
-from spillgate.admission.limit.baseline import LEAP, MEMORY
+from spillgate.admission.limit.baseline import LEAP, MEMORY, SURE, Baseline
 from spillgate.admission.limit.controller import GAIN, Controller, State
 from spillgate.admission.limit.first_pieces import slots_are_full
 from spillgate.admission.limit.group import Group
@@ -190,14 +189,16 @@ class Learner:
         queued = group.lane.queue.size + sum(each.own_lane.queue.size for each in watches)
         baseline = group.mean_time or inf
         decision = group.review(queued, now, self._wall(now))
+        routes = tuple(each.route.name for each in watches)
+        if decision.state is State.OPEN and decision.slower > LEAP:
+            outbox.append(Slowed(routes, group.mean_time, group.mean_time * decision.slower))
         if controller.limit != before:
             old = before or sum(len(stats.running) for stats in group.members)
-            routes = tuple(each.route.name for each in watches)
             outbox.append(LimitChanged(routes, old, controller.limit, decision.reason, controller.inputs))
         was_too_low = group.mean_time > LEAP * baseline or decision.state is State.WATCH
         if was_too_low and self._scheduler.recorder is not None:
-            self._scheduler.recorder.lanes[self._name].false["experiment"] += group.lane.refused
-            group.lane.refused = 0
+            self._scheduler.recorder.of(watches[0].route).false["experiment"] += group.lane.limit.refused
+            group.lane.limit.refused = 0
         if controller.limit is not None:
             self._apply(group, controller.limit, now)
         if before is None and group.limited:
@@ -213,16 +214,15 @@ class Learner:
     def _apply(self, group: Group, limit: int, now: float) -> None:
         """Tell a group's lane of its limit, in which stuck work does not count, and of what goes with it."""
         controller, lane = group.controller, group.lane
-        lane.stuck, lane.knee = sum(stats.stuck for stats in group.members), controller.knee
-        lane.undipped = round(controller.law) + lane.stuck
+        lane.stuck, lane.limit.knee = sum(stats.stuck for stats in group.members), controller.knee
+        lane.limit.undipped = round(controller.law) + lane.stuck
         one_more = (lane.in_flight + 1) * (now - group.last_start > controller.pause)  # if none began lately
         lane.limit.set(min(HARD_CAP, max(limit + lane.stuck, one_more)), Basis.PROVEN)
-        lane.service_time, lane.waits.first_piece = group.mean_time, group.line.first_piece
-        lane.rate = max(controller.knee, limit / GAIN) / group.mean_time
-        lane.waits.on_trial, lane.bottleneck = not controller.proven, group.line.seen
-        if group.line.seen is not None and lane.refused and not group.line.logged:
-            group.line.logged = True
-            self._scheduler.outbox.append(replace(group.line.seen, limit=lane.limit.value))
+        lane.waits.service_time, lane.waits.first_piece = group.mean_time, group.line.first_piece
+        lane.limit.rate = max(controller.knee, limit / GAIN) / group.mean_time
+        lane.waits.on_trial, lane.limit.bottleneck = not controller.proven, group.line.seen
+        is_sure = all(each.least >= 1 / 2 and each.count >= SURE for each in group.baselines or [Baseline()])
+        lane.limit.is_guessed = self._policy.shadow and not (is_sure or controller.in_sight)
         self._scheduler.dispatch(lane, now)
 
     def _new_group(self, now: float) -> Group:

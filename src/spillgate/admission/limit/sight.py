@@ -38,7 +38,6 @@ class SeenLine:
     def __init__(self) -> None:
         self.keys: deque[Hashable] = deque(maxlen=FEW)  # of the objects for which they have been seen to wait
         self.seen: QueueSeen | None = None  # the longest line that was found last
-        self.logged = False  # whether the log has named it
         self.knee: float | None = None  # the requests in flight that are not in it
         self.passed_by = 0.0  # the share of recent looks at which other requests were passing it
         self.first_piece = 0.0  # if late first pieces show it, their usual time

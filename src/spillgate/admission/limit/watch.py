@@ -101,7 +101,7 @@ class RouteWatch:
 
     def set_ramp(self, now: float) -> None:
         lane, stats, baseline = self.own_lane, self.stats, self.stats.baseline
-        time = self.route.service_time = lane.service_time = baseline.value
+        time = self.route.service_time = lane.waits.service_time = baseline.value
         if not time:  # as in TCP's slow start, each request that ends lets in two
             ramp = RAMP_FLOOR + max(0, stats.begun - len(stats.running))
         elif self.group is None:  # a queue that nobody feels may as well be inside
@@ -110,7 +110,7 @@ class RouteWatch:
             slower = min(self.group.controller.onset.level, max(1.0, baseline.latency / time))
             ramp = max(FEW // 2, int(RAMP * stats.busy * slower + by_chance(stats.busy)))
         lane.limit.set(HARD_CAP if now < self.excused_until else min(HARD_CAP, ramp + stats.stuck))
-        lane.rate = stats.throughput
+        lane.limit.rate = stats.throughput
         age = stats.age(2 / FEW, now) if lane.queue.size else 0.0
         if age > time > 0 and baseline.latency > SLIGHT * time and stats.stuck < FEW:
             lane.delay = max(LEAST_DELAY, min(age, MOST_DELAY * time))

@@ -18,7 +18,7 @@ DEAR = 0.002  # seconds of loop time: while parked requests cost more than this,
 class Parking:
     def __init__(self, scheduler: Scheduler, max_wait: float | None) -> None:
         self.lane = scheduler.new_lane(EVENT_LOOP, Limit(1, Basis.PROVEN), max_wait)
-        self.lane.service_time = BRIEF
+        self.lane.waits.service_time = BRIEF
         self._route = Route("", self.lane)
         self._scheduler = scheduler
         self._dear_until = -inf
@@ -52,10 +52,10 @@ class Parking:
         has time for all that arrive.
         """
         lane, scheduler = self.lane, self._scheduler
-        lane.service_time = max(BRIEF, count * cost + drain)
-        lane.rate = 1 / cost
+        lane.waits.service_time = max(BRIEF, count * cost + drain)
+        lane.limit.rate = 1 / cost
         lane.limit.set(2 * (count + 1))  # so that it keeps the next batch, and one more
-        self._dear_until = now + 2 * lane.service_time if cost > DEAR else -inf
+        self._dear_until = now + 2 * lane.waits.service_time if cost > DEAR else -inf
         if roomy:
             lane.waits.forgive()
         scheduler.held_back_until = now + BRIEF
@@ -76,5 +76,5 @@ class Parking:
         ticket.cleared = True
         scheduler.tally.parked += 1
         if scheduler.recorder is not None:
-            scheduler.recorder.unparked(ticket, now)
+            scheduler.recorder.of(self._route).wait.add(now - ticket.since)
         scheduler.outbox.append(ticket)

@@ -50,8 +50,6 @@ Share = tuple[Account, Account]  # a tenant's account, and that of one of its ro
 
 
 class Ledger:
-    __slots__ = ("_leader", "_longest", "_running", "accounts", "horizon", "top")
-
     def __init__(self, accounts: Accounts) -> None:
         self.accounts = accounts  # shared by all ledgers, so that one bound covers them all
         self.horizon = INSTANT  # the longest recent hold

@@ -17,6 +17,7 @@ from spillgate.admission.queue.ledger import Account, Accounts, Ledger, Share
 from spillgate.admission.request import FEW, Request, Waiter
 from spillgate.terms import Criticality
 
+K = TypeVar("K")
 W = TypeVar("W", bound=Waiter)
 
 RESUMED = 2 * len(Criticality)  # the rank of work that has begun
@@ -37,8 +38,6 @@ def worth(request: Request) -> tuple[bool, bool]:
 
 class _Branch(Generic[W]):
     """A tier or a tenant, which has children; or a line, which has waiters."""
-
-    __slots__ = ("children", "entry", "heap", "size", "waiters")
 
     def __init__(self) -> None:
         self.size = 0
@@ -91,11 +90,6 @@ class _Branch(Generic[W]):
 
 
 class Queue(Generic[W]):
-    __slots__ = (
-        *("size", "favoured", "mixed", "ledger", "starved_at"),
-        *("_weight_of", "_ranks", "_tiers", "_longest", "_last", "_now"),
-    )
-
     def __init__(self, accounts: Accounts, weight_of: Callable[[str | None], float]) -> None:
         self.size = self.favoured = 0
         self.mixed = False  # two tenants or routes have contended for the lane, so its use is charged
@@ -212,9 +206,6 @@ class Queue(Generic[W]):
 
     def tickets(self) -> list[W]:
         return [waiter for peers in self._ranks.values() for waiter in peers]
-
-
-K = TypeVar("K")
 
 
 def _discard(groups: dict[K, OrderedDict[W, None]], key: K, waiter: W) -> None:

@@ -41,19 +41,6 @@ class _Point(NamedTuple):
 class Growth:
     """How a backlog has moved lately: at the end of the time for which it has grown."""
 
-    __slots__ = (
-        "_crest",
-        "_high",
-        "_high_at",
-        "_newer",
-        "_older",
-        "_size",
-        "_tick",
-        "since",
-        "start",
-        "waves",
-    )
-
     def __init__(self, size: int, since: float, now: float) -> None:
         self.start = self._size = self._high = self._crest = size
         self.waves = 0  # times in a row that it has stopped, each at a higher peak than the last

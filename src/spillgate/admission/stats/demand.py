@@ -10,7 +10,7 @@ service's ratio is the sum of what they are offered, over the sum of what they c
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import expm1
 from typing import NamedTuple
@@ -47,8 +47,8 @@ def name_of(route: Route) -> str:
     return f"{route.lane.name} {route.name}"
 
 
-def overall_ratio(processes: Sequence[Sequence[Load]]) -> float | None:
-    """Demand over capacity across all processes, at the fullest bottleneck; None if none is known."""
+def ratios(processes: Sequence[Sequence[Load]]) -> dict[str, float]:
+    """By route: demand over capacity at its bottleneck, across all processes, where that is known."""
     offered: defaultdict[str, float] = defaultdict(float)
     capacity: defaultdict[str, float] = defaultdict(float)
     bottlenecks: defaultdict[tuple[int, int], list[str]] = defaultdict(list)
@@ -58,11 +58,11 @@ def overall_ratio(processes: Sequence[Sequence[Load]]) -> float | None:
             capacity[load.route] += load.capacity
             if load.bottleneck is not None:
                 bottlenecks[number, load.bottleneck].append(load.route)
-    ratios = (
-        sum(offered[each] for each in routes) / (sum(capacity[each] for each in routes) or 1.0)
-        for routes in bottlenecks.values()
-    )
-    return max(ratios, default=None)
+    found: dict[str, float] = {}
+    for routes in bottlenecks.values():
+        ratio = sum(offered[each] for each in routes) / (sum(capacity[each] for each in routes) or 1.0)
+        found |= {each: max(ratio, found.get(each, 0.0)) for each in routes}
+    return found
 
 
 class Demand:
@@ -75,7 +75,7 @@ class Demand:
         self._age += elapsed
         lanes: defaultdict[object, list[Route]] = defaultdict(list)
         for route, flow in self.flows.items():
-            window = SMOOTHING * max(1.0, route.lane.service_time)
+            window = SMOOTHING * max(1.0, route.lane.waits.service_time)
             weight = expm1(-elapsed / window) / expm1(-self._age / window)
             flow.offered_rate += (flow.offered / elapsed - flow.offered_rate) * weight
             flow.finished_rate += (flow.finished / elapsed - flow.finished_rate) * weight
@@ -84,7 +84,10 @@ class Demand:
                 lanes[route.lane].append(route)
         for routes in lanes.values():
             self._learn(routes[0].lane, routes, loop_is_full, now)
-        self._fullness = {flows[0].bottleneck: _fullness(flows) for flows in self._by_bottleneck()}
+        groups: defaultdict[object, list[Flow]] = defaultdict(list)
+        for flow in self.flows.values():
+            groups[flow.bottleneck].append(flow)
+        self._fullness = {key: _fullness(flows) for key, flows in groups.items() if key is not None}
 
     def loads(self) -> list[Load]:
         loads, numbers = [], {each: number for number, each in enumerate(self._fullness)}
@@ -97,7 +100,7 @@ class Demand:
 
     def _learn(self, lane: Lane, routes: list[Route], loop_is_full: bool, now: float) -> None:
         flows = [self.flows[route] for route in routes]
-        times = [route.service_time if route.watch else lane.service_time for route in routes]
+        times = [route.service_time if route.watch else lane.waits.service_time for route in routes]
         work = sum(flow.finished_rate * time for flow, time in zip(flows, times, strict=True))
         full = lane.limit.basis is not Basis.UNPROVEN and lane.in_flight >= BUSY * lane.limit.value
         pressed = bool(lane.queue.size) or now - max(lane.waits.last_loss) < 1
@@ -112,13 +115,6 @@ class Demand:
             return
         for flow, time in zip(flows, times, strict=True):
             flow.share, flow.bottleneck = time / slots, lane
-
-    def _by_bottleneck(self) -> Iterable[list[Flow]]:
-        groups: defaultdict[object, list[Flow]] = defaultdict(list)
-        for flow in self.flows.values():
-            if flow.share is not None:
-                groups[flow.bottleneck].append(flow)
-        return groups.values()
 
 
 def _fullness(flows: list[Flow]) -> float:

@@ -4,9 +4,9 @@ Nothing links a retry to its refusal but its route, tenant, job and attempt numb
 only when no refusal that it could follow is due yet, which makes the count a lower bound.
 """
 
-from collections import OrderedDict
 from heapq import heappop, heappush
 
+from spillgate.admission.lru import LruTable
 from spillgate.admission.request import Request
 
 MOST_KINDS, MOST_HINTS = 512, 128
@@ -15,16 +15,13 @@ GIVEN_UP = 10.0  # seconds past a hint, after which its caller is not expected b
 
 class EarlyRetries:
     def __init__(self) -> None:
-        self._due: OrderedDict[tuple[object, ...], list[float]] = OrderedDict()
+        self._due = LruTable[tuple[object, ...], list[float]](MOST_KINDS)
 
     def refused(self, request: Request, due: float, now: float) -> None:
         """Remember that the next attempt of this request should not come before `due`."""
         key = request.route, request.tenant, request.job, request.attempt + 1
-        hints = self._due.get(key)
-        if hints is None:
-            hints = self._due[key] = []
-            if len(self._due) > MOST_KINDS:
-                self._due.popitem(last=False)
+        if (hints := self._due.get(key)) is None:
+            self._due.rest(key, hints := [])
         elif hints and hints[0] < now - GIVEN_UP:
             heappop(hints)
         if len(hints) < MOST_HINTS:

@@ -1,44 +1,43 @@
-"""Counts every decision by lane and tier.
+"""Counts every decision by route and tier.
 
 Each request that is offered ends admitted, refused or abandoned.
 """
 
 from collections import Counter, defaultdict, deque
-from math import inf
+from math import exp, inf
 from typing import NamedTuple
 
-from spillgate.admission.lane import Lane, Permit, Route, Ticket
+from spillgate.admission.lane import BRIEF, Lane, Permit, Route
 from spillgate.admission.request import EVENT_LOOP, IDLE_LANES, OTHER_ROUTES, Request
-from spillgate.admission.stats.demand import Demand
+from spillgate.admission.stats.demand import SMOOTHING, Demand
 from spillgate.admission.stats.early_retries import EarlyRetries
 from spillgate.admission.stats.histogram import Histogram
 from spillgate.admission.stats.usage import Usage
 from spillgate.terms import SERVED, Criticality, Outcome, Reason, Refusal
 
 INTERVAL = 1.0  # seconds between moments
-HISTORY = 180  # moments that are kept
+HISTORY = 900  # moments that are kept
 GOOD, LATE = "good", "late"  # outcomes of served work: in time, or after its caller's deadline or hang-up
 STOPPED = "stopped"  # a stream that its caller left after its first piece, which is no loss
-MOST_ROUTES = 50  # routes whose refusals are counted by name; the rest count as OTHER_ROUTES
+MOST_ROUTES = 50  # counted by name, and as many again once they have a refusal; the rest are OTHER_ROUTES
 
 _FOR_ROOM = (Reason.OVERLOAD, Reason.STALE)
 
 
-class LaneRecord:
-    __slots__ = (
-        "abandoned",
-        "admitted",
-        "early",
-        "false",
-        "finished",
-        "latency",
-        "offered",
-        "refused",
-        "retries",
-        "timeout",
-        "wait",
-    )
+class Totals(NamedTuple):
+    offered: float = 0.0  # calls: a retry is not counted again
+    retries: float = 0.0
+    good: float = 0.0
+    served: float = 0.0  # in time or not
+    seconds: float = 0.0  # that those took, with their wait
+    refused: float = 0.0
 
+    @classmethod
+    def of(cls, parts: list["Totals"]) -> "Totals":
+        return cls(*map(sum, zip(*parts, strict=True)))
+
+
+class RouteRecord:
     def __init__(self) -> None:
         self.offered = [0] * len(Criticality)
         self.admitted = [0] * len(Criticality)
@@ -49,48 +48,56 @@ class LaneRecord:
         self.false: Counter[str] = Counter()
         self.retries = self.early = 0
         self.wait, self.latency, self.timeout = Histogram(), Histogram(), Histogram()
+        self.sampled = self.recent = Totals()  # at the last sample; and a second, over the last few
+
+    def totals(self) -> Totals:
+        good, latency = sum(each.get(GOOD, 0) for each in self.finished), self.latency
+        offered, refused = sum(self.offered) - self.retries, self.refused.total()
+        return Totals(offered, self.retries, good, sum(latency.counts), latency.total, refused)
 
 
 class Moment(NamedTuple):
     """One sample of the history. Rates are per second, since the sample before."""
 
     at: float
-    offered: float
-    good: float
+    totals: Totals
     refused: list[float]  # by tier
-    limit: int | None
+    limit: int  # 0 if there is none
     in_flight: int
 
 
 class Recorder:
     def __init__(self, shadow: bool, now: float) -> None:
         self.shadow = shadow
-        self._by_mode: dict[bool, defaultdict[str, LaneRecord]] = {
-            each: defaultdict(LaneRecord) for each in (False, True)
-        }
-        self.lanes = self._by_mode[shadow]
-        self.refused_by_route: Counter[tuple[bool, str, Reason]] = Counter()  # by shadow mode, route, reason
-        self._named: dict[str, str] = {}
+        # By whether they were made in shadow mode, by lane and by route.
+        self.records: defaultdict[tuple[bool, str, str], RouteRecord] = defaultdict(RouteRecord)
+        self._of: dict[Route, RouteRecord] = {}
+        self.labels: dict[str, str] = {}  # of the routes that are counted by name
         self.demand = Demand()
         self.usage = Usage()
         self.history: deque[Moment] = deque(maxlen=HISTORY)
         self.due = now + INTERVAL
         self.loop_lag = self.longest_turn = 0.0  # in the last interval, and in this one
         self._early_retries = EarlyRetries()
-        self._totals = [0] * (2 + len(Criticality))
-
-    @property
-    def records(self) -> dict[tuple[bool, str], LaneRecord]:
-        """By whether they were made in shadow mode, and by lane."""
-        return {
-            (shadow, name): each for shadow, lanes in self._by_mode.items() for name, each in lanes.items()
-        }
+        self._refused = [0] * len(Criticality)  # since the last sample
 
     def switch(self, shadow: bool) -> None:
-        self.shadow, self.lanes = shadow, self._by_mode[shadow]
+        self.shadow, self._of = shadow, {}
+
+    def of(self, route: Route) -> RouteRecord:
+        if (record := self._of.get(route)) is None:
+            if len(self.labels) < MOST_ROUTES:
+                self._name(route)
+            label = self.labels.get(route.name, OTHER_ROUTES)
+            record = self._of[route] = self.records[self.shadow, route.lane.name, label]
+        return record
+
+    def _name(self, route: Route) -> None:
+        self.labels[route.name] = route.name[:200].encode(errors="replace").decode()
+        self._of.pop(route, None)
 
     def offered(self, request: Request, route: Route, now: float) -> None:
-        record = self.lanes[route.lane.name]
+        record = self.of(route)
         record.offered[request.criticality] += 1
         self.usage.of(request).offered += 1
         if request.deadline != inf:
@@ -101,46 +108,39 @@ class Recorder:
         else:
             self.demand.flows[route].offered += 1
 
-    def admitted(self, permit: Permit, lane: Lane, waited: float, now: float) -> None:
-        record = self.lanes[lane.name]
+    def admitted(self, permit: Permit, route: Route, waited: float, now: float) -> None:
+        record = self.of(route)
         record.admitted[permit.request.criticality] += 1
         if waited:
             record.wait.add(waited)
         else:
             record.wait.counts[0] += 1
         permit.arrived = now - waited
-
-    def unparked(self, ticket: Ticket, now: float) -> None:
-        self.lanes[EVENT_LOOP].wait.add(now - ticket.since)
-
-    def abandoned(self, request: Request, route: Route) -> None:
-        self.lanes[route.lane.name].abandoned[request.criticality] += 1
+        # An answer to a caller who has left is no goodput. Nobody leaves in an instant, and listening costs.
+        is_instant = 0 < (route.service_time or route.lane.waits.service_time) < BRIEF - waited
+        permit.watched |= not is_instant or route.lane.in_flight > route.lane.limit.value
 
     def refused(self, request: Request, route: Route, by: Lane, refusal: Refusal, now: float) -> None:
         """`by` is the lane that had no room, which may be the event loop's."""
-        record, reason = self.lanes[route.lane.name], refusal.reason
+        if route.name not in self.labels and len(self.labels) < 2 * MOST_ROUTES:
+            self._name(route)
+        record, reason = self.of(route), refusal.reason
         record.refused[request.criticality, reason] += 1
+        self._refused[request.criticality] += 1
         self.usage.of(request).refused += 1
-        if route.name not in self._named and len(self._named) < MOST_ROUTES:
-            self._named[route.name] = route.name[:200].encode(errors="replace").decode()
-        self.refused_by_route[self.shadow, self._named.get(route.name, OTHER_ROUTES), reason] += 1
         if reason is Reason.QUOTA and request.attempt <= 1:  # no capacity would serve it
             self.demand.flows[route].offered -= 1
         if self.shadow:
             return
-        if (
-            reason in _FOR_ROOM
-            and not request.age
-            and by.name != EVENT_LOOP
-            and by.in_flight < by.limit.value
-        ):
+        has_room = by.name != EVENT_LOOP and by.in_flight < by.limit.value
+        if has_room and reason in _FOR_ROOM and not request.age:
             record.false["slot_free"] += 1
         if refusal.retry_after is not None:
             self._early_retries.refused(request, now + refusal.retry_after, now)
 
     def ended(self, permit: Permit, route: Route, now: float) -> None:
         request, outcome, lane = permit.request, permit.outcome, route.lane.name
-        record = self.lanes[lane]
+        record = self.of(route)
         finished = record.finished[request.criticality]
         if outcome is not SERVED:
             finished[STOPPED if permit.streaming and outcome is Outcome.ABANDONED else outcome] += 1
@@ -159,13 +159,13 @@ class Recorder:
 
         Most share one `Request` object, and those are counted in bulk.
         """
-        usual, record = done[0][0], self.lanes[route.lane.name]
+        usual, record = done[0][0], self.of(route)
         plain = usual.deadline == inf and usual.attempt == 1
         times = [ended - started for request, started, ended in done if plain and request is usual]
         for request, started, ended in done if len(times) < len(done) else ():
             if not (plain and request is usual):
                 self.offered(request, route, started)
-                self.admitted(permit := Permit(request, route, started), route.lane, 0.0, started)
+                self.admitted(permit := Permit(request, route, started), route, 0.0, started)
                 self.ended(permit, route, ended)
         count, flow, use = len(times), self.demand.flows[route], self.usage.of(usual)
         record.offered[usual.criticality] += count
@@ -178,22 +178,18 @@ class Recorder:
         use.offered += count
         use.slot_seconds += sum(times)
 
-    def sample(self, limit: int | None, in_flight: int, loop_is_full: bool, now: float) -> None:
+    def sample(self, limit: int, in_flight: int, loop_is_full: bool, now: float) -> None:
         elapsed, self.due = now - self.due + INTERVAL, now + INTERVAL
         self.demand.update(elapsed, loop_is_full, now)
         self.usage.fade(elapsed)
         self.loop_lag, self.longest_turn = self.longest_turn, 0.0
-        records = self.records.values()
-        totals = [
-            sum(sum(each.offered) for each in records),
-            sum(tier.get(GOOD, 0) for each in records for tier in each.finished),
-        ]
-        totals += [
-            sum(count for each in records for key, count in each.refused.items() if key[0] == tier)
-            for tier in Criticality
-        ]
-        offered, good, *refused = (
-            (new - old) / elapsed for new, old in zip(totals, self._totals, strict=True)
-        )
-        self._totals = totals
-        self.history.append(Moment(now, offered, good, refused, limit, in_flight))
+        whole, kept = list[Totals](), exp(-elapsed / SMOOTHING)
+        for record in self.records.values():
+            before, record.sampled = record.sampled, record.totals()
+            whole.append(
+                Totals(*((new - old) / elapsed for new, old in zip(record.sampled, before, strict=True)))
+            )
+            pairs = zip(whole[-1], record.recent, strict=True)
+            record.recent = Totals(*(new + (old - new) * kept for new, old in pairs))
+        refused, self._refused = [each / elapsed for each in self._refused], [0] * len(Criticality)
+        self.history.append(Moment(now, Totals.of(whole), refused, limit, in_flight))

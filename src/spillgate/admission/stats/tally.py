@@ -1,18 +1,20 @@
 """Counts of the gate's decisions, and of *spells*: runs of refusals with no long pause between them."""
 
-from collections import Counter
+from collections import Counter, deque
 from math import inf
 
-from spillgate.admission.events import Ranking, SheddingContinues, SheddingStopped
+from spillgate.admission.events import Explanation, Ranking, SheddingContinues, SheddingStopped
+from spillgate.admission.lane import Lane
 from spillgate.admission.request import Request
 from spillgate.terms import Criticality, Reason
 
-_EXPIRED = Reason.EXPIRED
+_EXPIRED, _DRAINING = Reason.EXPIRED, Reason.DRAINING
 JUST_NOW = 0.25  # seconds
 QUIET = 5.0  # seconds without a refusal that end a spell (30 service times, if longer)
 QUIET_SERVICE_TIMES = 30
 SUMMARY = 30.0  # seconds between summaries of a spell
-NAMED, MOST_NAMES = 3, 512  # names in a ranking; pairs of route and tenant that are counted at most
+NAMED = 3  # names in a ranking
+MOST_EXPLAINED = 10_000  # explanations that are kept
 
 
 class Tally:
@@ -29,7 +31,9 @@ class Tally:
         self._last_refusal = -inf
         self.spell_ends = self.summary_due = inf  # finite during a spell
         self._spell_refused = self._summarised = 0
-        self._names: dict[tuple[str, str | None], int] = {}  # routes and tenants, since the last summary
+        self.explained: deque[Explanation] = deque(maxlen=MOST_EXPLAINED)
+        self._alike: dict[object, Explanation] = {}  # those that further refusals may share
+        self._alike_until = -inf
 
     def rate(self, now: float) -> float:
         """The requests that have been admitted in a second, lately."""
@@ -38,25 +42,25 @@ class Tally:
             self._rate, self._counted, self._counted_at = (admitted - self._counted) / elapsed, admitted, now
         return self._rate
 
-    def refuse(self, request: Request, reason: Reason, service_time: float, now: float) -> bool:
-        """Count a refusal; true when it begins a spell."""
-        pretends = self.shadow and reason is not Reason.DRAINING
-        (self.would_refuse if pretends else self.refused)[request.criticality][reason] += 1
-        if reason is _EXPIRED:  # the caller's doing, and no sign of load
-            return False
-        begins = self.spell_ends == inf
-        if begins:
-            self.spell_began, self.summary_due = now, now + SUMMARY
-            self._spell_refused = self._summarised = 0
-        self._spell_refused += 1
-        self._last_refusal = now
-        quiet = QUIET_SERVICE_TIMES * service_time
-        self.spell_ends = now + (quiet if quiet > QUIET else QUIET)
-        names, key = self._names, (request.route, request.tenant)
-        names[key] = names.get(key, 0) + 1
-        if len(names) > MOST_NAMES:
-            self._names = dict(Counter(names).most_common(MOST_NAMES // 2))
-        return begins
+    def refuse(self, request: Request, lane: Lane, reason: Reason, luck: float, now: float) -> Explanation:
+        """Count a refusal. `luck` is a random number from 0 to 1, for a new id."""
+        pretends, tier = self.shadow and reason is not _DRAINING, request.criticality
+        (self.would_refuse if pretends else self.refused)[tier][reason] += 1
+        if now >= self._alike_until:
+            self._alike, self._alike_until = {}, now + 1
+        if (found := self._alike.get(key := (reason, request.route, tier, request.tenant))) is None:
+            load = lane.limit.named, lane.in_flight, lane.queue.size, lane.limit.bottleneck
+            found = self._alike[key] = Explanation(f"{int(luck * 16**12):012x}", now, *key, lane.name, *load)
+            self.explained.append(found)
+        found.count += 1
+        if reason is not _EXPIRED:  # which is the caller's doing, and no sign of load
+            if self.spell_ends == inf:
+                self.summary_due, self._spell_refused, self._summarised = now + SUMMARY, 0, 0
+                self.spell_began = now
+            self._spell_refused += 1
+            self._last_refusal, quiet = now, QUIET_SERVICE_TIMES * lane.waits.service_time
+            self.spell_ends = now + (quiet if quiet > QUIET else QUIET)
+        return found
 
     def refusing(self, now: float) -> bool:
         """Whether something was refused for load just now."""
@@ -64,20 +68,21 @@ class Tally:
 
     def summarise(self, now: float) -> SheddingContinues:
         refused, self._summarised = self._spell_refused - self._summarised, self._spell_refused
-        lasted, self.summary_due = now - self.summary_due + SUMMARY, now + SUMMARY
-        return SheddingContinues(refused, lasted, *self._most_refused())
+        lasted = now - self.summary_due + SUMMARY
+        return SheddingContinues(refused, lasted, *self._most_refused(now + SUMMARY))
 
     def end_spell(self) -> SheddingStopped:
-        lasted = self._last_refusal - self.spell_began
-        self.spell_ends = self.summary_due = inf
-        return SheddingStopped(self._spell_refused, lasted, *self._most_refused())
+        lasted, self.spell_ends = self._last_refusal - self.spell_began, inf
+        return SheddingStopped(self._spell_refused, lasted, *self._most_refused(inf))
 
-    def _most_refused(self) -> tuple[Ranking, Ranking]:
+    def _most_refused(self, next_due: float) -> tuple[Ranking, Ranking]:
+        """Since the last summary, as far as the explanations go back."""
         routes: Counter[str] = Counter()
         tenants: Counter[str] = Counter()
-        for (route, tenant), count in self._names.items():
-            routes[route] += count
-            if tenant is not None:
-                tenants[tenant] += count
-        self._names = {}
+        for each in self.explained:
+            if each.at + SUMMARY >= self.summary_due and each.reason is not _EXPIRED:
+                routes[each.route] += each.count
+                if each.tenant is not None:
+                    tenants[each.tenant] += each.count
+        self.summary_due, self._alike_until = next_due, -inf
         return tuple(routes.most_common(NAMED)), tuple(tenants.most_common(NAMED))

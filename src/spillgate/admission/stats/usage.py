@@ -35,9 +35,7 @@ class Usage:
     def fade(self, elapsed: float) -> None:
         kept = exp(-elapsed / MEMORY)
         for use in self.uses.values():
-            use.offered, use.refused, use.slot_seconds = (
-                use.offered * kept,
-                use.refused * kept,
-                use.slot_seconds * kept,
-            )
+            use.offered *= kept
+            use.refused *= kept
+            use.slot_seconds *= kept
         self.uses = {key: use for key, use in self.uses.items() if use.offered + use.slot_seconds > 0.05}

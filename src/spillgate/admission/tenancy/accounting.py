@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from spillgate.admission.lane import Permit, Route
 from spillgate.admission.request import IDLE_LANES, READS, SUBSCRIPTIONS, Request
-from spillgate.admission.tenancy.plans import Plan
+from spillgate.admission.tenancy.plans import REQUESTS, Plan
 from spillgate.admission.tenancy.prices import Reservation
 from spillgate.admission.tenancy.quotas import Quotas
 
@@ -26,7 +26,7 @@ class Accounting:
 
     def count(self, request: Request, now: float) -> None:
         if _is_metered(request):
-            self.quotas.count(request.tenant, now)
+            self.quotas.bill(request.tenant, REQUESTS, 1, None, now)
 
     def seat(self, permit: Permit, route: Route, now: float) -> None:
         if route.lane.name in IDLE_LANES:
@@ -56,8 +56,6 @@ class Accounting:
             self.quotas.close_reservation(permit.request.tenant, permit.reservation, served, held, now)
 
     def unseat(self, permit: Permit, waited: float, now: float) -> None:
-        """`waited` of the seconds in its slot were spent waiting at the bottleneck, which is not use."""
         if (bucket_set := permit.bucket_set) is not None:
             permit.bucket_set = None
-            self.quotas.refund(bucket_set, waited, now)
-            self.quotas.stop(bucket_set, now)
+            self.quotas.stop(bucket_set, waited, now)

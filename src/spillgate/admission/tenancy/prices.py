@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Generic, TypeVar
 
+from spillgate.admission.lru import LruTable
 from spillgate.admission.request import Request, Waiter
 
 SMOOTHING = 1 / 8
 GUESS = 1 / 4  # of the burst: the assumed cost of a request whose route has no usual cost yet
 FREE = 4  # answers that cost nothing, after which a route is taken to be free
-MOST_PRICES = 8192
 
 W = TypeVar("W", bound=Waiter)
 
@@ -52,21 +52,19 @@ class Reservation:
 
 class Prices:
     def __init__(self) -> None:
-        self._usual: dict[tuple[str, str], tuple[float, int]] = {}  # with how many requests it rests on
+        self._usual = LruTable[tuple[str, str], tuple[float, int]]()  # with how many requests it rests on
 
     def usual(self, route: str, resource: str) -> float | None:
-        usual, count = self._usual.get((route, resource), (0.0, 0))
+        usual, count = self._usual.get((route, resource)) or (0.0, 0)
         return usual if usual or count >= FREE else None
 
     def learn(self, route: str, resource: str, amount: float, *, late: bool = False) -> float:
         """Returns the new usual cost. A `late` amount belongs to work that was counted already."""
-        usual, count = self._usual.get((route, resource), (0.0, 0))
+        usual, count = self._usual.get((route, resource)) or (0.0, 0)
         first_bill = amount > 0 and not usual  # which shows more than any free answer
         count = 1 if first_bill else max(1, count + (not late))
         usual += (amount if late else amount - usual) * max(SMOOTHING, 1 / count)
-        self._usual[route, resource] = usual, count
-        if len(self._usual) > MOST_PRICES:
-            del self._usual[next(iter(self._usual))]  # the first that was learned
+        self._usual.rest((route, resource), (usual, count))
         return usual
 
 

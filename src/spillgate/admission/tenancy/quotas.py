@@ -101,10 +101,6 @@ class Quotas:
         bucket_set = self.bucket_set_of(tenant, now)
         return None if bucket_set is None else bucket_set.buckets.get(resource)
 
-    def count(self, tenant: str | None, now: float) -> None:
-        if bucket := self._bucket(tenant, REQUESTS, now):
-            bucket.spend(1, now)
-
     def bill(
         self, tenant: str | None, resource: str, amount: float, reservation: Reservation | None, now: float
     ) -> None:
@@ -136,19 +132,15 @@ class Quotas:
             bucket.advance(now)
             bucket.drain += 1
 
-    def stop(self, bucket_set: BucketSet, now: float) -> None:
+    def stop(self, bucket_set: BucketSet, waited: float, now: float) -> None:
+        """Work has left its slot. The seconds that it `waited` there, at the bottleneck, are refunded."""
         self.bucket_set_of(bucket_set.tenant, now)
         if bucket := bucket_set.buckets.get(SLOT_SECONDS):
-            bucket.advance(now)
+            bucket.spend(-waited, now)
             bucket.drain -= 1
         bucket_set.running -= 1
         if not bucket_set.running:
             self._bucket_sets.rest(bucket_set.tenant, bucket_set)
-
-    def refund(self, bucket_set: BucketSet, seconds: float, now: float) -> None:
-        """Give back slot-seconds that the tenant's work spent waiting while it held a slot."""
-        if bucket := bucket_set.buckets.get(SLOT_SECONDS):
-            bucket.spend(-seconds, now)
 
     def open_reservation(self, bucket_set: BucketSet, reservation: Reservation, now: float) -> None:
         reservation.closed = False

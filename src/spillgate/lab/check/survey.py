@@ -1,9 +1,9 @@
 """Finds a service's unloaded latency and its capacity, by doubling the load until answers fall behind it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import sqrt
-from statistics import mean
+from statistics import fmean, mean
 from typing import NamedTuple
 
 from spillgate.lab.plan import LoadError, Step
@@ -28,8 +28,9 @@ class Point(NamedTuple):
 @dataclass(slots=True)
 class Survey:
     latency: float  # the mean, unloaded
-    p95: float
+    p95: float  # of the slowest request of the mix
     timeout: float
+    latencies: dict[str, float] = field(default_factory=dict)  # the same mean, for each request of the mix
     points: list[Point] = field(default_factory=list)
     capacity: float | None = None
     obstacle: str = ""  # why the check could not overload the service, if it could not
@@ -44,8 +45,8 @@ class Survey:
         return self.capacity and self.capacity * self.latency
 
 
-def survey(offer: Offer, max_rate: float, timeout: float | None) -> Survey:
-    found = _unloaded(offer, max_rate, timeout)
+def survey(offer: Offer, found: Survey, max_rate: float) -> Survey:
+    """`found` is what `unloaded` has returned."""
     rate = min(FIRST_RATE, 1 / found.latency, max_rate)
     while True:
         run = offer([Step(rate, found.step)], found.timeout)
@@ -81,7 +82,24 @@ def _gentle(latency: float, max_rate: float, requests: int) -> list[Step]:
     return [Step(rate, max(requests / rate, 1.0))]
 
 
-def _unloaded(offer: Offer, max_rate: float, timeout: float | None) -> Survey:
+def unloaded(
+    alone: Mapping[str, Offer], shares: Sequence[float], max_rate: float, timeout: float | None
+) -> Survey:
+    """Time each request of a mix by itself, so that a rare one is not missed."""
+    times = {
+        name: _time(offer, name if len(alone) > 1 else "the service", max_rate, timeout)
+        for name, offer in alone.items()
+    }
+    means = {name: mean(own) for name, own in times.items()}
+    return Survey(
+        fmean(means.values(), shares),
+        max(own[int(0.95 * len(own))] for own in times.values()),
+        timeout or max(LEAST_TIMEOUT, TIMEOUT_IN_LATENCIES * max(means.values())),
+        means,
+    )
+
+
+def _time(offer: Offer, name: str, max_rate: float, timeout: float | None) -> list[float]:
     patience = timeout or SLOWEST * TIMEOUT_IN_LATENCIES
     run = offer([Step(min(4, max_rate), 1.0)], patience)
     if 0 < (fastest := min((each.latency for each in run.records), default=0)) < min(SLOWEST, patience):
@@ -89,16 +107,11 @@ def _unloaded(offer: Offer, max_rate: float, timeout: float | None) -> Survey:
     served = [record.latency for record in run.records if record.fate is Fate.SERVED]
     if not served or len(served) < len(run.records) / 2:
         cause = next(iter(run.errors), "refused, or no answer")
-        raise LoadError(f"the service fails with no load on it: {cause}")
+        raise LoadError(f"{name} fails with no load on it: {cause}")
     served.sort()
     if served[0] > SLOWEST:
         raise LoadError(f"a request takes {served[0]:.1f} s; the check is for those under {SLOWEST:g} s")
-    latency = mean(served)
-    return Survey(
-        latency,
-        served[int(0.95 * len(served))],
-        timeout or max(LEAST_TIMEOUT, TIMEOUT_IN_LATENCIES * latency),
-    )
+    return served
 
 
 def _measure(run: Run) -> tuple[Point, bool]:

@@ -6,8 +6,9 @@ again for three. Health probes run beside the load until the overload ends.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
-from spillgate.lab.check.survey import Survey, survey
+from spillgate.lab.check.survey import Survey, survey, unloaded
 from spillgate.lab.load import Progress, run_load
 from spillgate.lab.plan import LoadError, Step, Stream
 from spillgate.lab.records import Run
@@ -15,13 +16,15 @@ from spillgate.lab.records import Run
 OVERLOAD, CALM = 2.0, 0.5  # times capacity
 HEALTH_PATHS = ("/healthz", "/health", "/livez", "/ping")
 HEALTH_RATE = 5.0
-LOAD, HEALTH = "load", "health"
+HEALTH = ""  # the name of the probes' stream, which no request of a mix can have
 
 
 @dataclass(frozen=True, slots=True)
 class Trial:
     survey: Survey
+    mix: Sequence[Stream] = ()
     run: Run | None = None  # None if it could not be overloaded
+    probes: Run | None = None
     health_path: str | None = None
 
     @property
@@ -40,7 +43,7 @@ class Trial:
 
 def try_service(
     url: str,
-    shape: Stream,
+    mix: Sequence[Stream],
     *,
     max_rate: float,
     timeout: float | None,
@@ -48,28 +51,31 @@ def try_service(
     verify: bool,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> Trial:
-    """`shape` is the request to send; its steps are not used."""
+    """`mix` has the requests to send. The rate of each one's first step is its share of the load."""
 
-    def offer(steps: Sequence[Step], timeout: float, *others: Stream, shape: Stream = shape) -> Run:
-        load = replace(shape, steps=steps, name=LOAD)
-        run = run_load(url, [load, *others], timeout=timeout, verify=verify, on_progress=on_progress)
+    def offer(steps: Sequence[Step], timeout: float, *others: Stream, mix: Sequence[Stream] = mix) -> Run:
+        load = [
+            replace(each, steps=[Step(rate * each.steps[0].rate, seconds) for rate, seconds in steps])
+            for each in mix
+        ]
+        run = run_load(url, [*load, *others], timeout=timeout, verify=verify, on_progress=on_progress)
         if run.interrupted:
             raise KeyboardInterrupt
         return run
 
     def probe(path: str) -> Stream:
-        return Stream(
-            steps=[Step(HEALTH_RATE, 1)], name=HEALTH, path=path, headers=shape.headers, keep_alive=False
-        )
+        return Stream(steps=[Step(1, 1)], name=HEALTH, path=path, headers=mix[0].headers, keep_alive=False)
 
     def served(path: str) -> float:
         rate = min(40.0, max_rate)
-        return offer([Step(rate, 8 / rate)], 2.0, shape=probe(path)).summary().served
+        return offer([Step(rate, 8 / rate)], 2.0, mix=[probe(path)]).summary().served
 
     if health and not served(health):
         raise LoadError(f"the health check at {health} fails with no load on the service")
     path = health or next((each for each in HEALTH_PATHS if served(each) == 1), None)
-    found = survey(offer, max_rate, timeout)
+    alone = {each.name: partial(offer, mix=[replace(each, steps=[Step(1, 1)])]) for each in mix}
+    shares = [each.steps[0].rate for each in mix]
+    found = survey(offer, unloaded(alone, shares, max_rate, timeout), max_rate)
     if found.capacity is None:
         return Trial(found)
     if OVERLOAD * found.capacity > max_rate:
@@ -84,4 +90,5 @@ def try_service(
     if run.lagged:
         found.obstacle = f"the tester could not keep up at {OVERLOAD * found.capacity:,.0f}/s"
         return Trial(found)
-    return Trial(found, run, path)
+    load = replace(run, records=[each for each in run.records if each.stream != HEALTH])
+    return Trial(found, mix, load, run, path)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from spillgate.admission.limit.controller import GAIN
-from spillgate.lab.check.trial import HEALTH, LOAD, Trial
-from spillgate.lab.records import Fate, Record, Run
+from spillgate.lab.check.trial import HEALTH, Trial
+from spillgate.lab.records import Fate, Record, Run, Summary
 from spillgate.lab.report.page import Table
-from spillgate.lab.report.tables import duration, number, percent
+from spillgate.lab.report.tables import duration, number, percent, summary_table
 
 QUICK_REFUSAL = 0.1  # seconds
 # The default latency objective is 3 times the unloaded p95, plus 0.1 s.
@@ -42,7 +42,7 @@ class CheckResult:
         if trial.run is None:
             return cls(trial, [], None)
         start, end = trial.flood
-        flood = [each for each in trial.run.records if each.stream == LOAD and start <= each.at < end]
+        flood = [each for each in trial.run.records if start <= each.at < end]
         refusals = [each for each in flood if each.fate is Fate.REFUSED]
         objective = objective or OBJECTIVE * trial.survey.p95 + OBJECTIVE_MARGIN
         latency = _latency(flood, objective, trial.survey.timeout)
@@ -72,7 +72,7 @@ class CheckResult:
         ]
 
     def tables(self) -> Iterator[Table]:
-        rows = [
+        rows: list[tuple[str, ...]] = [
             (
                 number(each.offered),
                 number(each.throughput),
@@ -85,6 +85,16 @@ class CheckResult:
         if self.verdicts:
             checks = [(each.name, each.detail, each.word) for each in self.verdicts]
             yield Table("At twice capacity", ("check", "found", "verdict"), checks)
+        if len(routes := self.routes()) > 1:
+            table = summary_table("By route, at twice capacity", "route", routes.items())
+            alone = self.trial.survey.latencies
+            rows = [(*row, number(1000 * alone[row[0]])) for row in table.rows]
+            yield Table(table.title, (*table.columns, "unloaded ms"), rows)
+
+    def routes(self) -> dict[str, Summary]:
+        """How each request of the mix fared in the overload."""
+        run, mix = self.trial.run, self.trial.mix
+        return {each.name: run.summary(*self.trial.flood, stream=each.name) for each in mix if run}
 
     def as_json(self) -> dict[str, Any]:
         survey = self.trial.survey
@@ -97,6 +107,10 @@ class CheckResult:
             "cap": self.cap,
             "refusal_cost": self.refusal_cost,
             "checks": [asdict(each) for each in self.verdicts],
+            "routes": {
+                name: asdict(each) | {"latency": survey.latencies[name]}
+                for name, each in self.routes().items()
+            },
             "steps": [{"offered": each.offered, "answered": each.throughput} for each in survey.points],
         }
 
@@ -132,12 +146,12 @@ def _latency(flood: list[Record], objective: float, timeout: float) -> Verdict:
 
 
 def _goodput_health_and_recovery(trial: Trial, run: Run) -> Iterator[Verdict]:
-    share = run.summary(*trial.flood, stream=LOAD).goodput / (trial.survey.capacity or 1)
+    share = run.summary(*trial.flood).goodput / (trial.survey.capacity or 1)
     yield Verdict("goodput stays flat", share >= FLAT, f"{share:.0%} of capacity")
-    if trial.health_path is None:
+    if trial.health_path is None or trial.probes is None:
         yield Verdict("health answers", None, "no health path found; give --health")
     else:
-        served = run.summary(*trial.flood, stream=HEALTH).served
+        served = trial.probes.summary(*trial.flood, stream=HEALTH).served
         yield Verdict("health answers", served >= NEARLY_ALL, f"{percent(served)} of {trial.health_path}")
-    served = run.summary(*trial.calm, stream=LOAD).served
+    served = run.summary(*trial.calm).served
     yield Verdict("recovers with no restart", served >= NEARLY_ALL, f"{percent(served)} served")

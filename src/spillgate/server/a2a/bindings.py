@@ -37,4 +37,4 @@ class Direct:
         pass
 
     async def refuse(self, refusal: Refusal, attempt_id: bytes | None, context: Any) -> NoReturn:
-        raise Refused(refusal.reason, refusal.retry_after)
+        raise Refused(refusal.reason, refusal.retry_after, id=refusal.id)

@@ -144,18 +144,18 @@ class Execution:
         if state == "failed" and (
             cause := self._refused_calls.cause_of_failure(sys.exception(), self._serving)
         ):
-            return _explained(event, cause)
+            return self._explained(event, cause)
         return event
 
     async def _fail(self, request: sdk.RequestContext, queue: EventQueue, cause: Refusal) -> None:
         if not self._over:
             if not self._has_task:
                 await queue.enqueue_event(a2a_sdk.submitted_task(request))
-            await queue.enqueue_event(_explained(a2a_sdk.failed_update(request), cause))
+            await queue.enqueue_event(self._explained(a2a_sdk.failed_update(request), cause))
 
-
-def _explained(event: Event, cause: Refusal) -> Event:
-    return cast(Event, a2a_sdk.with_note(event, failure_text(cause), {EXTENSION_URI: failure_fields(cause)}))
+    def _explained(self, event: Event, cause: Refusal) -> Event:
+        fields = failure_fields(cause, self._permit.request.confides)
+        return cast(Event, a2a_sdk.with_note(event, failure_text(cause), {EXTENSION_URI: fields}))
 
 
 class _Events(EventQueue):

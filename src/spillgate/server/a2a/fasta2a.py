@@ -159,7 +159,7 @@ class _Tasks:
             if state == "failed" and (
                 cause := task.refused_calls.cause_of_failure(sys.exception(), task.work)
             ):
-                task.note = _note(cause)
+                task.note = _note(cause, task.work.request.confides)
                 await self._update_task(task_id, state, new_messages=[task.note])
         return await self._update_task(task_id, state, *more, **options)
 
@@ -207,8 +207,8 @@ def _task_time(claims: Claims) -> float:
     return claims.result_time_left
 
 
-def _note(cause: Refusal) -> dict[str, Any]:
-    metadata = {EXTENSION_URI: failure_fields(cause)}
+def _note(cause: Refusal, confides: bool = False) -> dict[str, Any]:
+    metadata = {EXTENSION_URI: failure_fields(cause, confides)}
     return {
         "role": "agent",
         "message_id": str(uuid4()),

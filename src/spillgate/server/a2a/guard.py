@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from math import inf
 from secrets import token_hex
 from typing import Any, NamedTuple, Protocol
 
@@ -97,11 +96,11 @@ class AgentGuard:
         driver, rule = self.driver, self.terms.rule_for(call)
         if call.method in NEVER_REFUSED or rule.exempt:
             return None
-        claims, is_message = binding.claims(), call.method in MESSAGES
+        claims, is_message = binding.claims() or Claims(), call.method in MESSAGES
         request, vouched = self._requests(call, rule, claims, task_time)
         if follow_up or not is_message:
             request = replace(request, follow_up=follow_up, inner=True)
-        request.at_once = at_once
+        request.at_once, request.confides = at_once, request.trusted and not claims.is_outsider
         answer: Permit | Refusal | None
         if crowded and driver.enforcing:
             answer = Refusal(Reason.OVERLOAD, 1.0)
@@ -112,24 +111,22 @@ class AgentGuard:
         else:
             answer = await binding.admit(driver, request, driver.paced and request.lane != SUBSCRIPTIONS)
         if not isinstance(answer, Permit):
-            attempt_id = claims.attempt_id if claims else None
-            await binding.refuse(answer or Refusal(Reason.STALE), attempt_id, call.context)
+            await binding.refuse(answer or Refusal(Reason.STALE), claims.attempt_id, call.context)
         if is_message:
             # If the caller names no job, the task gets its own, so its calls are kept or shed together.
             vouched = replace(vouched, job=vouched.job or token_hex(8))
         return Admitted(answer, vouched)
 
     def _requests(
-        self, call: ServerRequest, rule: Rule, claims: Claims | None, task_time: Callable[[Claims], float]
+        self, call: ServerRequest, rule: Rule, claims: Claims, task_time: Callable[[Claims], float]
     ) -> tuple[Request, Request]:
         """Returns the request to admit, and the one that the task sees.
 
         Where a task outlives its call, the call's timeout bounds only the wait for a slot.
         """
-        now, wait_left = self.driver.clock(), inf
-        if claims is not None:
-            wait_left, seconds = claims.time_left, min(task_time(claims), claims.task_time_left)
-            claims.time_left = claims.task_time_left = claims.result_time_left = seconds
+        now, wait_left = self.driver.clock(), claims.time_left
+        seconds = min(task_time(claims), claims.task_time_left)
+        claims.time_left = claims.task_time_left = claims.result_time_left = seconds
         if call.method in MESSAGES:
             route, lane = "message", rule.lane or DEFAULT_LANE
         else:

@@ -1,6 +1,7 @@
 """The answers that the middleware gives in the app's place."""
 
 import asyncio
+from dataclasses import replace
 
 from spillgate.runtime.load_report import HEADER, LoadReport
 from spillgate.server.asgi.types import Message, Scope, Send
@@ -65,4 +66,4 @@ class RefusalDelay:
             await asyncio.sleep(seconds)
         finally:
             self._held -= 1
-        return Refusal(refusal.reason, max(refusal.retry_after / 4, refusal.retry_after - seconds))
+        return replace(refusal, retry_after=max(refusal.retry_after / 4, refusal.retry_after - seconds))

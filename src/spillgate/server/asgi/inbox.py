@@ -139,15 +139,16 @@ class _Connection:
         return MOST_BUFFERED if self._length is None else min(self._length, SERVER_BUFFER)
 
     def listen(self, on_gone: Callable[[], None] | None) -> None:
-        if self.inbox is None and self._may_read_ahead():
+        if self.inbox is None and may_read_ahead(self._scope):
             self.inbox = Inbox(self._receive)
         if self.inbox is not None:
             self.inbox.listen(on_gone)
 
-    def _may_read_ahead(self) -> bool:
-        """Whether to read ahead, which is the only way to hear a hang-up.
 
-        A hang-up comes after the body, so reading part of a long body would only fill memory. And reading
-        would tell a caller that expects `100 Continue` to send its body.
-        """
-        return (self._length is None or self._length <= READ_AHEAD) and not expects_continue(self._scope)
+def may_read_ahead(scope: Scope) -> bool:
+    """Whether to read ahead of the app, which is the only way to hear a hang-up.
+
+    A hang-up comes after the body, so reading part of a long body would only fill memory. And reading would
+    tell a caller that expects `100 Continue` to send its body.
+    """
+    return (body_length(scope) or 0) <= READ_AHEAD and not expects_continue(scope)

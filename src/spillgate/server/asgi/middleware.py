@@ -3,6 +3,7 @@
 from asyncio import AbstractEventLoop, CancelledError, current_task, get_running_loop
 from collections.abc import Awaitable, Callable
 from functools import cached_property
+from sys import modules
 from typing import TypedDict, Unpack
 
 from spillgate.admission.lane import Permit, Ticket
@@ -15,7 +16,7 @@ from spillgate.server.agents import agents_are_possible
 from spillgate.server.asgi.answers import RefusalDelay, reporting_load, send_answer, send_not_ready
 from spillgate.server.asgi.cors import answer_through, cors_inside
 from spillgate.server.asgi.exchange import Exchange, Stalls, promising_nothing, run_until_useless
-from spillgate.server.asgi.inbox import Inbox, wait_in_queue
+from spillgate.server.asgi.inbox import READ_AHEAD, Inbox, may_read_ahead, peek, wait_in_queue
 from spillgate.server.asgi.startup import built_by_starlette, check_names, fail_startup
 from spillgate.server.asgi.types import App, Receive, Scope, Send
 from spillgate.server.http.classifier import KIND, Classifier, RequestKind, Rules
@@ -25,6 +26,7 @@ from spillgate.server.http.wrapping import has_a_shedder, routers_under
 from spillgate.server.identity import Identity, identifier
 from spillgate.server.intake import Intake
 from spillgate.server.rules import is_readiness
+from spillgate.system.spans import SDK, note_decision
 from spillgate.terms import SERVED, Reason, Refusal
 from spillgate.wire.claims import Claims, read_claims
 from spillgate.wire.refusals import Headers, RefusalWriter
@@ -114,13 +116,17 @@ class ShedMiddleware:
         if driver.load_report is not None:
             send = reporting_load(send, driver.load_report)
         kind = self.classify(scope, scope)
-        if kind.unguarded:
-            scope[KIND] = kind
-            return await self.app(scope, receive, send)
-        if kind.exempt is not None and kind.exempt(scope):
-            if driver.unready and is_readiness(scope["path"]):
-                return await send_not_ready(scope, send)
-            return await self._run_exempt(kind.request, scope, receive, send)
+        if kind.is_unusual:
+            if kind.unguarded:
+                scope[KIND] = kind
+                return await self.app(scope, receive, send)
+            if kind.exempt is not None and kind.exempt(scope):
+                if driver.unready and is_readiness(scope["path"]):
+                    return await send_not_ready(scope, send)
+                return await self._run_exempt(kind.request, scope, receive, send)
+            if kind.rule.route_by is not None and http and may_read_ahead(scope):
+                body, _, receive = await peek(receive, READ_AHEAD)
+                kind = self._classifier.by_content(kind, scope, body)
         loop, outer = get_running_loop(), CURRENT.get(None)
         task = current_task(loop)
         if outer is not None and outer.held_permit(driver, kind.own_lane, task):
@@ -144,8 +150,10 @@ class ShedMiddleware:
         inbox = permit = exchange = None
         listening = self._cancel and driver.enforcing
         if serving is None:
-            if type(answer) is Ticket:
-                answer, inbox = await wait_in_queue(driver, answer, scope, receive)
+            if type(offered := answer) is Ticket:
+                answer, inbox = await wait_in_queue(driver, offered, scope, receive)
+            if SDK in modules:
+                note_decision(request, offered, answer, driver.clock, scope["headers"])
             if type(answer) is Refusal:
                 if self._holding is not None:
                     answer = await self._holding.keep(answer, request.deadline - driver.clock())
@@ -155,6 +163,8 @@ class ShedMiddleware:
                 return None
             serving, permit, listening = Serving(driver, answer, vouched), answer, listening or answer.watched
             serving.begin(task, outer)
+        elif SDK in modules:
+            note_decision(request, None, serving, driver.clock, scope["headers"])
         try:
             if inbox is not None or (listening and http):
                 inbox = inbox or Inbox(receive)
@@ -178,7 +188,8 @@ class ShedMiddleware:
                 elif exchange is not None and not exchange.answering and self._is_a_shutdown(error):
                     await self._refuse(scope, send, CUT, self.writer.write_unfinished(CUT))
                 raise
-            await self._refuse(scope, send, refusal, self.writer.write_unfinished(refusal))
+            confides = self.intake.confides_in(scope, claims)
+            await self._refuse(scope, send, refusal, self.writer.write_unfinished(refusal, confides))
         finally:
             serving.finish()
             if inbox is not None:

@@ -17,6 +17,7 @@ from spillgate.server.agents import agent_behind, is_guarded
 from spillgate.server.identity import Identity, identifier
 from spillgate.server.intake import Intake
 from spillgate.server.rules import NO_RULE, Rule, RuleTable, Ruling, as_rule
+from spillgate.system import spans
 from spillgate.system.log import Hook
 from spillgate.terms import Outcome, Refusal
 from spillgate.wire.claims import Claims
@@ -92,6 +93,7 @@ class ServerCall:
     vouched: Request
     attempt_id: bytes | None
     answer: Permit | Ticket | Refusal | None = None
+    ticket: Ticket | None = None  # if it has waited before it got a thread
 
     def refusal(self, context: Any) -> tuple[Any, str, tuple[Any, ...]]:
         """The code, details and trailers for a call that was not admitted."""
@@ -121,8 +123,9 @@ class ServerCall:
         """Run the handler on this thread, after waiting for admission if the call has no answer yet."""
         if self.answer is None:
             self.answer = self.driver.offer(self.request, self.driver.clock())
-        if isinstance(self.answer, Ticket):
-            self.answer = self.driver.wait_on_thread(self.answer)
+        if isinstance(offered := self.answer, Ticket):
+            self.answer = self.driver.wait_on_thread(offered)
+        spans.note_decision(self.request, self.ticket or offered, self.answer, self.driver.clock)
         if not isinstance(self.answer, Permit):
             _abort(context, *self.refusal(context))
         if streams:

@@ -116,6 +116,7 @@ class _AdmittingPool(ThreadPoolExecutor):
         done: Future[Any] = Future()
         start = partial(self._start, call, partial(function, *args, **kwargs), done)
         if isinstance(answer, Ticket):
+            call.ticket = answer
             self._ticket_timer.wait(answer, start)
         else:
             start()

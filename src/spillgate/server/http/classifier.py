@@ -1,10 +1,14 @@
 """Sorts a request by its method and path and the operator's rules."""
 
+import json
+import re
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
+from urllib.parse import parse_qsl
 
 from spillgate.admission.request import DEFAULT_LANE, SUBSCRIPTIONS, Request
 from spillgate.config.checks import is_plain_function, require
@@ -27,6 +31,9 @@ from spillgate.system.log import Hook, logger
 CACHE = 4096  # entries in each cache, which is cleared when full
 LONGEST_CACHED = 256  # characters in the longest path that is cached
 
+MOST_NAMED = 256  # routes that `route_by` may add; callers can make names up
+_NAME = re.compile(r"[\w$./:-]{1,128}")
+
 WEBSOCKET = "WEBSOCKET"  # stands in for the method, which a WebSocket's scope lacks
 
 KIND = "spillgate.kind"  # where the scope of an unguarded request has its `RequestKind`, for an agent's guard
@@ -44,6 +51,7 @@ class RequestKind:
     rule: Rule
     tier_is_ruled: bool  # the rule sets the tier, in place of the tenant's plan
     unguarded: bool  # it is the status page, or goes to an A2A agent that has a guard of its own
+    is_unusual: bool  # it is that, may be exempt, or gets its route from its body
     note_success: Callable[[], None] | None = None  # call on success, so that a new route earns its name
 
     @property
@@ -69,6 +77,8 @@ class Classifier:
         self._function = (
             Hook("rules", lambda scope: as_rule(rules(scope)), NO_RULE) if callable(rules) else None
         )
+        self._name_in = Hook("route_by", _name_in, None)
+        self._named: set[str] = set()
         self._router: Router | None = None
         self._own_root = ""
         self._by_path: dict[tuple[str | None, str, str, Rule | None, str | None], RequestKind] = {}
@@ -85,6 +95,16 @@ class Classifier:
             rule = None
         key = scope.get("method"), scope["path"], scope.get("root_path", ""), rule, route
         return self._by_path.get(key) or self._work_out(scope, key)
+
+    def by_content(self, kind: RequestKind, scope: Scope, body: bytes) -> RequestKind:
+        """The kind of a request whose rule has a `route_by`. Without a fit name, it keeps its plain route."""
+        name = self._name_in(kind.rule.route_by, scope.get("query_string", b""), body)
+        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+            return kind
+        route = f"{kind.request.route} {name}"
+        if len(self._named) < MOST_NAMED:
+            self._named.add(route)
+        return replace(kind, request=replace(kind.request, route=route)) if route in self._named else kind
 
     def _work_out(
         self, scope: Scope, key: tuple[str | None, str, str, Rule | None, str | None]
@@ -122,7 +142,10 @@ class Classifier:
         request = rule.request(route or f"{method} {template.path}", lane)
         unguarded = template.is_agents or (template.unguarded and rule.exempt is None)
         note_success = None if template.candidate is None else partial(self._note_success, template.candidate)
-        return RequestKind(request, exempt, rule, rule.criticality is not None, unguarded, note_success)
+        is_unusual = unguarded or exempt is not None or rule.route_by is not None
+        return RequestKind(
+            request, exempt, rule, rule.criticality is not None, unguarded, is_unusual, note_success
+        )
 
     def _look_at_app(self, scope: Scope) -> Router:
         """Read the app's routes. This waits for a request, as routes may be added after the middleware."""
@@ -158,6 +181,14 @@ def _remember(cache: dict[K, RequestKind], key: K, kind: RequestKind) -> Request
         cache.clear()
     cache[key] = kind
     return kind
+
+
+def _name_in(route_by: Any, query: bytes, body: bytes) -> object:
+    if callable(route_by):
+        return route_by(body)
+    with suppress(ValueError, RecursionError, AttributeError):
+        return (json.loads(body) if body else dict(parse_qsl(query.decode()))).get(route_by)
+    return None
 
 
 def _is_probe(path: str, template: Template) -> bool:

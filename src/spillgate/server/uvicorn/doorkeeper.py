@@ -117,7 +117,7 @@ class Doorkeeper:
         if self._set_by_app:
             scope.update(self._set_by_app)
         kind = middleware.classify(scope, scope)
-        if kind.unguarded or kind.exempt is not None:
+        if kind.is_unusual:
             return None
         claims = read_claims(scope["headers"])
         if claims is not None and (self._asks_for_trust or claims.malformed):  # which would be counted twice

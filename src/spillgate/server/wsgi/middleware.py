@@ -3,7 +3,7 @@
 import select
 import socket
 from collections.abc import Callable, Iterable, Mapping
-from http import HTTPStatus
+from functools import partial
 from math import inf
 from typing import Any
 from weakref import WeakSet
@@ -16,16 +16,20 @@ from spillgate.runtime.context import current, owner
 from spillgate.runtime.load_report import LoadReport
 from spillgate.runtime.serving import Pieces, Serving
 from spillgate.runtime.shedder import Shedder
+from spillgate.server.asgi.inbox import may_read_ahead
 from spillgate.server.http.classifier import Classifier
+from spillgate.server.http.headers import body_length
 from spillgate.server.http.options import HttpOptions
 from spillgate.server.identity import Identity, identifier
 from spillgate.server.intake import Intake
 from spillgate.server.rules import Ruling, is_probe, is_readiness
+from spillgate.server.wsgi.translation import answer_with, as_scope, as_text, peek_at
 from spillgate.server.wsgi.warnings import SetUpCheck
+from spillgate.system.spans import note_decision
 from spillgate.terms import Outcome, Reason, Refusal
-from spillgate.wire.claims import read_claims
+from spillgate.wire.claims import Claims, read_claims
 from spillgate.wire.promise import REFUSED
-from spillgate.wire.refusals import CLOSE, DO_NOT_RETRY, Headers, RefusalWriter
+from spillgate.wire.refusals import DO_NOT_RETRY, RefusalWriter
 
 # A server may put two functions here, to run requests and health checks on threads of its choice.
 RUNNERS = "spillgate.runners"
@@ -43,7 +47,8 @@ instances: "WeakSet[ShedMiddleware]" = WeakSet()
 class ShedMiddleware:
     """Sheds overload in front of a WSGI app.
 
-    The options are the ASGI one's, with functions of the environ.
+    The options are the ASGI one's, with functions of the environ. `pages` are WSGI apps by their paths,
+    such as the metrics and the status page. They are served however full the service is.
     """
 
     def __init__(
@@ -55,9 +60,12 @@ class ShedMiddleware:
         trust: bool | Callable[[WSGIEnvironment], bool] | None = None,
         tenant: Identity[WSGIEnvironment] | None = None,
         status: int | None = None,
+        pages: Mapping[str, WSGIApplication] | None = None,
     ) -> None:
+        require(isinstance(pages, Mapping | None), "pages", "a mapping of paths to WSGI apps", pages)
         require(isinstance(shedder, Shedder | None), "shedder", "a Shedder", shedder)
         self.app = app
+        self._pages = {path.rstrip("/"): page for path, page in (pages or {}).items()}
         self.shedder = shedder or Shedder()
         self._driver = self.shedder.driver
         given = {"rules": rules, "trust": trust, "tenant": tenant, "status": status}
@@ -77,22 +85,28 @@ class ShedMiddleware:
         self._check.first_request(environ)
         if driver.load_report is not None:
             start_response = _reporting_load(start_response, driver.load_report)
-        scope = _as_scope(environ)
+        scope = as_scope(environ)
+        if self._pages and (page := self._pages.get(scope["path"].rstrip("/"))) is not None:
+            shown: Iterable[bytes] = run_probe(partial(page, environ), start_response)
+            return shown
         kind = self._classifier.classify(scope, environ)
         if current().held_permit(driver, kind.own_lane, owner()):  # a mounted app that shares the shedder
             return self.app(environ, start_response)
         if driver.off or (kind.exempt is not None and kind.exempt(scope)):
             if driver.unready and is_readiness(scope["path"]):
                 refusal = RefusalWriter(503).write(Refusal(Reason.DRAINING), None)
-                return _answer(environ, start_response, *refusal)
+                return answer_with(environ, start_response, *refusal)
             runner: Runner = run_probe if is_probe(scope["path"]) and not driver.off else run
             return runner(lambda start: self.app(environ, _promising_nothing(start)), start_response)
 
+        if kind.rule.route_by is not None and may_read_ahead(scope):
+            kind = self._classifier.by_content(kind, scope, peek_at(environ, body_length(scope) or 0))
         now, claims = driver.clock(), read_claims(scope["headers"])
         request, vouched = self._intake.requests(environ, kind.request, kind.tier_is_ruled, claims, now)
         answer = driver.offer(request, now)
         attempt_id, queued = claims.attempt_id if claims else None, isinstance(answer, Ticket)
         decided = driver.wait_on_thread(answer) if isinstance(answer, Ticket) else answer
+        note_decision(request, answer, decided, driver.clock, scope["headers"])
         if not isinstance(decided, Permit):
             return self._refuse(environ, start_response, decided, attempt_id)
         permit, serving = decided, Serving(driver, decided, vouched)
@@ -101,7 +115,7 @@ class ShedMiddleware:
             waited = queued or driver.clock() - now + request.age > BRIEF  # or for a thread, or in front
             if waited and _has_left(environ) and driver.left_before_start(permit):
                 return self._refuse(environ, start, Refusal(Reason.STALE), attempt_id)
-            body = self._serve(environ, serving, permit, start)
+            body = self._serve(environ, serving, permit, claims, start)
             if kind.note_success is not None and permit.outcome is Outcome.SERVED:
                 kind.note_success()
             return body
@@ -117,23 +131,30 @@ class ShedMiddleware:
         self, environ: WSGIEnvironment, start: StartResponse, refusal: Refusal, attempt_id: bytes | None
     ) -> Iterable[bytes]:
         environ[NOT_RUN] = True
-        return _answer(environ, start, *self._writer.write(refusal, attempt_id))
+        return answer_with(environ, start, *self._writer.write(refusal, attempt_id))
 
     def _serve(
-        self, environ: WSGIEnvironment, serving: Serving, permit: Permit, start_response: StartResponse
+        self,
+        environ: WSGIEnvironment,
+        serving: Serving,
+        permit: Permit,
+        claims: Claims | None,
+        start_response: StartResponse,
     ) -> Iterable[bytes]:
         driver = self._driver
 
         def start(status: str, headers: list[tuple[str, str]], *error: Any) -> Any:
             if permit.request.deadline != inf:
                 driver.answering(permit)
+            if permit.watched and _has_left(environ):
+                driver.hung_up(permit)
             code, named = int(status[:3]), {name.lower(): value for name, value in headers}
             environ[SIZED] = "content-length" in named
             serving.awaits_piece = code < 400 and not environ[SIZED]
             if code >= 400:
                 permit.outcome = Outcome.FAILED if code >= 500 else Outcome.DECLINED
             if permit.met_refusal and (code >= 500 or code == 429) and DO_NOT_RETRY[0].decode() not in named:
-                headers = [*headers, *_as_text([DO_NOT_RETRY])]
+                headers = [*headers, *as_text([DO_NOT_RETRY])]
             events = named.get("content-type", "").lower().startswith("text/event-stream")
             if events and environ["REQUEST_METHOD"] == "GET":
                 driver.move(permit, SUBSCRIPTIONS)
@@ -150,7 +171,8 @@ class ShedMiddleware:
                 raise
             serving.finish()
             failure = type(error), error, error.__traceback__
-            return _answer(environ, start_response, *self._writer.write_unfinished(serving.refusal), failure)
+            answer = self._writer.write_unfinished(serving.refusal, self._intake.confides_in(environ, claims))
+            return answer_with(environ, start_response, *answer, failure)
         wrapper = environ.get("wsgi.file_wrapper")
         if isinstance(body, list | tuple) or (isinstance(wrapper, type) and isinstance(body, wrapper)):
             serving.finish()  # all that is left is to wait for the caller to read it
@@ -162,16 +184,6 @@ def _run_here(
     app: Callable[[StartResponse], Iterable[bytes]], start_response: StartResponse
 ) -> Iterable[bytes]:
     return app(start_response)
-
-
-def _as_scope(environ: WSGIEnvironment) -> dict[str, Any]:
-    headers = [
-        (name.removeprefix("HTTP_").replace("_", "-").encode("latin-1"), value.encode("latin-1", "replace"))
-        for name, value in environ.items()
-        if name.startswith("HTTP_") or (name == "CONTENT_LENGTH" and value)
-    ]
-    path = environ.get("PATH_INFO", "").encode("latin-1", "replace").decode(errors="replace") or "/"
-    return {"type": "http", "method": environ["REQUEST_METHOD"], "path": path, "headers": headers}
 
 
 def _user_in(environ: WSGIEnvironment) -> str | None:
@@ -216,15 +228,3 @@ def _reporting_load(start_response: StartResponse, report: LoadReport) -> Any:
         )
 
     return start
-
-
-def _as_text(headers: Headers) -> list[tuple[str, str]]:
-    """Headers as WSGI takes them, without `Connection: close`, which only the server may send."""
-    return [(name.decode(), value.decode()) for name, value in headers if (name, value) != CLOSE]
-
-
-def _answer(
-    environ: WSGIEnvironment, start: StartResponse, status: int, headers: Headers, body: bytes, *error: Any
-) -> list[bytes]:
-    start(f"{status} {HTTPStatus(status).phrase}", _as_text(headers), *error)
-    return [] if environ["REQUEST_METHOD"] == "HEAD" else [body]  # some servers would send it, others warn
