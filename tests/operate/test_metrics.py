@@ -150,14 +150,15 @@ async def test_refusals_under_a_limit_that_proves_too_low_are_known_to_be_false(
 
 
 @virtual
-async def test_shadow_mode_is_a_label_of_its_own_and_counters_do_not_fall_when_it_ends():
+async def test_shadow_mode_is_a_label_of_its_own_and_counters_do_not_fall_when_it_ends(caplog):
     shedder, total = scraped(limit=10, mode="shadow")
     await flood(shedder, 200, 5)
     would = total("requests_refused_total", mode="shadow")
 
     shedder.update(mode="enforce")
-    await flood(shedder, 400, 5)
+    await flood(shedder, 200, 15)
 
+    assert "would have refused" in next(line for line in caplog.messages if "stopped" in line)
     assert total("requests_refused_total", mode="shadow") == would == shedder.snapshot().would_refuse > 0
     assert total("requests_refused_total", mode="enforce") == shedder.snapshot().refused > 0
 

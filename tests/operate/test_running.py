@@ -193,8 +193,8 @@ def queries():
 
 
 def test_every_query_has_an_answer_from_a_real_prometheus(tmp_path):
-    prometheus = program("prometheus")
-    with running(limit="2", max_wait="0") as server:
+    prometheus, rules = program("prometheus"), '{"/sleep/*": {"lane": "fixed"}}'
+    with running(lanes__fixed="2", http__rules=rules, max_wait="0") as server:
         job = {"job_name": "my-service", "static_configs": [{"targets": [f"127.0.0.1:{server.port}"]}]}
         config = {"global": {"scrape_interval": "200ms", "scrape_timeout": "200ms"}, "scrape_configs": [job]}
         (tmp_path / "config.yml").write_text(json.dumps(config))
@@ -205,6 +205,7 @@ def test_every_query_has_an_answer_from_a_real_prometheus(tmp_path):
             claims = [("Spillgate-Timeout-Ms", "2000"), ("Spillgate-Attempt", "2")]
             load = [
                 Stream(steps=[Step(60, 1)], path="/sleep/0.05", headers=claims),
+                Stream(steps=[Step(10, 1)], path="/sleep/0.05", name="firsts"),
                 Stream(steps=[Step(60, 1)], path="/call", name="calls"),
             ]
             unanswered = queries()

@@ -149,7 +149,7 @@ def test_one_trace_of_three_agents_shows_where_the_refusal_began_and_the_wait_at
         for each in notes("spillgate.decision")
     )
     assert decisions == [("admitted", False)] * 2 + [("refused", True)] * 2
-    assert hop == urls[2] and refusal in [
+    assert hop == urls[2] + "/" and refusal in [
         each["spillgate.refusal.id"] for each in notes("spillgate.refusal.id")
     ]
     assert {each["spillgate.refusal.origin"] for each in notes("spillgate.refusal.origin")} == {

@@ -24,8 +24,9 @@ HTTPXClientInstrumentor().instrument()
 
 async def ask_the_next():
     client = await connect(os.environ["NEXT"], backoff=Backoff(attempts=2))
-    if overload := overload_in(await sdk.send(client, "next")):
-        raise overload
+    async for event in client.send_message(sdk.types.SendMessageRequest(message=sdk.message_of("next"))):
+        if overload := overload_in(event):
+            raise overload
 
 
 agent, handler = unguarded(os.environ["URL"])

@@ -202,6 +202,8 @@ class Gate:
             passes.withdraw()
         scheduler.enforcing = not (policy.shadow or policy.off)
         scheduler.max_queue, self.parking.lane.waits.max_wait = policy.max_queue, policy.max_wait
+        if self.tally.shadow != policy.shadow and self.tally.spell_ends < inf:
+            self.outbox.append(self.tally.end_spell())
         self.tally.shadow = policy.shadow
         if self.running.shadow is not None:
             self.running.shadow.end(now)

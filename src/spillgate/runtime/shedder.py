@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from itertools import count
 from typing import Any
 
-from spillgate.admission.events import Event, Explanation
+from spillgate.admission.events import Event, Explanation, SheddingStopped
 from spillgate.admission.policy import Policy
 from spillgate.config.checks import is_count, is_number, is_plain_function, require, tier
 from spillgate.config.live import LiveConfig
@@ -81,6 +81,7 @@ class Shedder:
         code |= {"tenants": tenants, "fleet": fleet, "mode": mode, "report_load": report_load}
         code |= {"memory": memory, "memory_file": memory_file}
         self.config = LiveConfig({name: value for name, value in code.items() if value is not None}, settings)
+        self._pretends = False
         self._on_event = on_event and Hook("on_event", on_event, None)
         options = self.config.options
         store = None if options.fleet is None else _store_at(options.fleet)
@@ -98,7 +99,9 @@ class Shedder:
         return self.driver.policy
 
     def _report(self, event: Event) -> None:
-        log_event(event, shadow=self.policy.shadow and not self.driver.draining)
+        if not isinstance(event, SheddingStopped):  # a change of mode ends a spell, which was of the old one
+            self._pretends = self.policy.shadow and not self.driver.draining
+        log_event(event, shadow=self._pretends)
         if self._on_event is not None:
             self._on_event(event)
 
