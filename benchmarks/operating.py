@@ -1,7 +1,5 @@
 """`spillgate check`, shadow mode, the metrics' truth and their cost: python -m benchmarks.operating"""
 
-import json
-import subprocess
 import sys
 import threading
 import time
@@ -10,7 +8,6 @@ from contextlib import ExitStack
 from functools import partial
 from operator import le
 from statistics import mean
-from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import httpx
@@ -22,43 +19,17 @@ from benchmarks.cost import alternate
 from benchmarks.memory import remote_pool, work
 from benchmarks.simulated import kinds
 from benchmarks.support import contenders
-from benchmarks.support.rig import LOAD_CORE, SERVER_CORE, capacity, chosen, mark, offer, server, show, stream
+from benchmarks.support.checks import check_row, run_check
+from benchmarks.support.rig import SERVER_CORE, capacity, chosen, mark, offer, server, show, stream
 from spillgate.admission.gate import Gate
 from spillgate.admission.policy import Policy
 from spillgate.lab.load import run_load
-from spillgate.lab.process import pinned, serve
+from spillgate.lab.process import serve
 from spillgate.lab.records import Fate
 from spillgate.lab.sim.engine import run
 from spillgate.lab.sim.workload import draw
 
 SEEDS = range(10_000, 10_020)  # shadow mode was tuned on seeds below 1000
-
-
-def run_check(url):
-    with TemporaryDirectory() as folder, pinned(LOAD_CORE):
-        command = [
-            sys.executable,
-            "-m",
-            "spillgate",
-            "check",
-            url,
-            "--json",
-            "--report",
-            f"{folder}/report.html",
-        ]
-        return json.loads(subprocess.run(command, capture_output=True).stdout)
-
-
-def check_row(name, found, truth, expected):
-    failed = "; ".join(
-        f"{each['name']}: {each['detail']}" for each in found["checks"] if each["passed"] is False
-    )
-    share = (found["capacity"] or 0) / truth
-    figure = (
-        mark(found["result"], found["result"] == expected),
-        mark(f"capacity {share:.0%}", abs(share - 1) <= 0.1),
-    )
-    return name, ", ".join(figure), failed or found["obstacle"] or ""
 
 
 def check():

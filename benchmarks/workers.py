@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from math import ceil
 
 from benchmarks.apps.database_service import CAPACITY, LOCKS, POOL, READY, SCHEMA
-from benchmarks.operating import check_row, run_check
+from benchmarks.support.checks import check_row, run_check
 from benchmarks.support.postgres_server import postgres
 from benchmarks.support.rig import NO_DRIFT, SERVER_CORE, console, mark, offer, show, stream
 from spillgate import Criticality
