@@ -79,6 +79,7 @@ class Limit:
         self.knee = inf  # with fewer in flight, the bottleneck has room
         self.undipped = 0  # the limit as it is outside a dip
         self.bottleneck: QueueSeen | None = None  # what admitted requests are seen to wait for
+        self.wasted = 0.0  # in shadow mode: slot-seconds that a pile has taken from what was being served
         self.is_guessed = False  # in shadow mode: it rests on a baseline that may include a queue
 
     @property

@@ -3,7 +3,7 @@
 Each lane that has a limit gets a *twin*, with the same limit and wait policy, in which stand-ins run, queue
 and are refused. They do no work, so real work frees their slots: a stand-in ends once the real service
 has finished as much. A flooded service thus frees slots at its capacity, which need not be estimated, and one
-that keeps up leaves no backlog.
+that keeps up leaves no backlog. What a pile then wastes, by thrashing or on work that is cancelled, is added.
 """
 
 from dataclasses import dataclass, field
@@ -25,6 +25,7 @@ class _Twin:
     running: list[tuple[float, int, Permit]] = field(default_factory=list)  # a heap, by their earliest end
     finished: float = 0.0  # real work that no stand-in has been matched with
     served: int = 0
+    wasted: float = 0.0  # the limit's, when it last caught up
     quickest: float = inf  # under a fixed limit: the lowest that the mean service time has been
 
 
@@ -63,6 +64,7 @@ class Shadow(Scheduler):
 
     def _catch_up(self, twin: _Twin, real: Lane, now: float) -> None:
         self._running, lane = twin.running, twin.route.lane  # where stand-ins that start now are noted
+        twin.finished, twin.wasted = twin.finished + real.limit.wasted - twin.wasted, real.limit.wasted
         # A fixed limit may serve less than the service can. A learned one never does.
         ended = now - real.waits.service_time if real.limit.basis is Basis.FIXED else inf
         while twin.running and twin.running[0][0] <= ended:

@@ -13,7 +13,7 @@ from spillgate.admission.events import LimitChanged, LookWanted, QueueSeen, Slow
 from spillgate.admission.in_force import HARD_CAP, Basis, Limit
 from spillgate.admission.lane import Lane, Route
 from spillgate.admission.limit import sight
-from spillgate.admission.limit.baseline import LEAP, MEMORY, SURE, Baseline
+from spillgate.admission.limit.baseline import LEAP, MEMORY, SURE
 from spillgate.admission.limit.controller import GAIN, Controller, State
 from spillgate.admission.limit.first_pieces import slots_are_full
 from spillgate.admission.limit.group import Group
@@ -215,13 +215,13 @@ class Learner:
         """Tell a group's lane of its limit, in which stuck work does not count, and of what goes with it."""
         controller, lane = group.controller, group.lane
         lane.stuck, lane.limit.knee = sum(stats.stuck for stats in group.members), controller.knee
-        lane.limit.undipped = round(controller.law) + lane.stuck
+        lane.limit.undipped, lane.limit.wasted = round(controller.law) + lane.stuck, controller.wasted
         one_more = (lane.in_flight + 1) * (now - group.last_start > controller.pause)  # if none began lately
         lane.limit.set(min(HARD_CAP, max(limit + lane.stuck, one_more)), Basis.PROVEN)
         lane.waits.service_time, lane.waits.first_piece = group.mean_time, group.line.first_piece
         lane.limit.rate = max(controller.knee, limit / GAIN) / group.mean_time
         lane.waits.on_trial, lane.limit.bottleneck = not controller.proven, group.line.seen
-        is_sure = all(each.least >= 1 / 2 and each.count >= SURE for each in group.baselines or [Baseline()])
+        is_sure = min((each.least * (each.count >= SURE) for each in group.baselines), default=0) >= 1 / 2
         lane.limit.is_guessed = self._policy.shadow and not (is_sure or controller.in_sight)
         self._scheduler.dispatch(lane, now)
 

@@ -46,3 +46,4 @@ class Reading:
         self.served = work / self.mean_time if known else sum(stats.served for stats in routes)
         self.expected = sum(mark.busy * (now - mark.at) for _, mark in marks) / self.mean_time
         self.passed = sum(stats.passed - mark.passed for stats, mark in marks)
+        self.lasted = max(self.mean_time, now - min(mark.at for _, mark in marks))
