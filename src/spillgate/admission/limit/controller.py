@@ -60,9 +60,7 @@ class Controller:
         self.in_sight = False  # the knee is counted, and not inferred
         self._may_let_go = self._may_adopt = True  # each is a guess that the work is slower, allowed once
         self._began = self._last_full = inf  # when the limit began, and when it was last reached
-        self._floor = self._shown = self._best = (
-            0.0  # the best is the most slots that are known to have been busy
-        )
+        self._floor = self._best = 0.0  # the best is the most slots that are known to have been busy
         self._loss = 0.0  # the share of admitted requests that failed lately
 
     def review(self, reading: Reading) -> Decision:
@@ -178,8 +176,8 @@ class Controller:
         self.knee = reading.busy if reading.counted is None else reading.counted
         if self.onset.rose and not self._enforcing:  # a pile may go on to waste slots that are seen to serve
             work, lasted = reading.served * reading.mean_time, reading.lasted
-            self._floor = self._shown = max(self._shown, work * (1 - 1 / sqrt(reading.served + 1)) / lasted)
-            self.wasted = max(0.0, self._shown * lasted - work)
+            self._floor = max(self._floor, work * (1 - 1 / sqrt(reading.served + 1)) / lasted)
+            self.wasted = max(0.0, self._floor * lasted - work)
         self._floor = min(self._floor, self.knee if self.in_sight else inf)  # a counted knee needs none
         self._target = GAIN + SPARE / max(self.knee, 2)
         felt = reading.line.first_piece * self.in_sight  # users feel every wait before the first piece
