@@ -11,8 +11,8 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from spillgate import Criticality, Reason, Rule, Shedder, ShedMiddleware
-from spillgate.admission.events import Slowed
+from spillgate import Criticality, Reason, Refused, Rule, Shedder, ShedMiddleware
+from spillgate.admission.events import SheddingStarted, Slowed
 from spillgate.lab.process import serve
 from spillgate.observe.catalog import Source
 from spillgate.observe.status import StatusPage
@@ -172,3 +172,37 @@ def test_gunicorns_workers_show_their_pages_while_full_and_explain_each_others_r
         eventually(lambda: 'route="POST /rpc nap"' in client.get("/metrics").text)
         assert "<title>Spillgate" in client.get("/spillgate/").text
         os.killpg(server.pid, signal.SIGKILL)  # or it would wait for the naps
+
+
+async def flood_a_hidden_pool(shedder, *steps):
+    """Ten slots of 0.1 s on another host."""
+    free_at, tasks = [0.0] * 10, []
+
+    async def work():
+        with suppress(Refused):
+            async with shedder.admit(route="work"):
+                free_at.sort()
+                free_at[0] = max(now(), free_at[0]) + 0.1
+                await asyncio.sleep(free_at[0] - now())
+
+    for rate, seconds in steps:
+        for _ in range(rate * seconds):
+            tasks.append(asyncio.create_task(work()))
+            await asyncio.sleep(1 / rate)
+    snapshot = shedder.snapshot()
+    await asyncio.gather(*tasks)
+    return snapshot
+
+
+@pytest.mark.parametrize("calm", [5, 0])
+@virtual
+async def test_shadow_mode_refuses_as_enforcing_does_and_names_no_limit_that_it_cannot_know(calm):
+    events = []
+    shedders = Shedder(clock=now), Shedder(clock=now, mode="shadow", on_event=events.append)
+
+    real, shadow = [await flood_a_hidden_pool(each, (50, calm), (200, 20)) for each in shedders]
+
+    assert shadow.would_refuse == pytest.approx(real.refused, abs=400) and real.refused > 1000
+    assert sum(isinstance(each, SheddingStarted) for each in events) == 1
+    limits = [next(each.limit for each in one.lanes if "work" in each.routes) for one in (real, shadow)]
+    assert limits[1] == (pytest.approx(limits[0], rel=0.3) if calm else None)

@@ -85,7 +85,8 @@ def combine(posts: Sequence[tuple[float, Report]]) -> Report:
     queues = _added_up(
         (queue for each in reports for queue in each["queues"]), ("kind", "place"), ("waiting", "limit")
     )
-    routes = _added_up((row for each in reports for row in each["routes"]), ("name",), RATES)
+    rows = sorted((row for each in reports for row in each["routes"]), key=lambda row: not row["baseline"])
+    routes = _added_up(rows, ("name",), RATES)
     memory = {(row["route"], row["what"]): row for each in reversed(reports) for row in each["memory"]}
     return {
         "host": socket.gethostname(),

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from spillgate.admission.events import LimitChanged, QueueSeen
 from spillgate.admission.in_force import Basis
+from spillgate.admission.lane import Route
+from spillgate.admission.limit.watch import RouteWatch
 from spillgate.admission.request import EVENT_LOOP, IDLE_LANES, STALLED, SUBSCRIPTIONS
 from spillgate.admission.stats.demand import name_of
 from spillgate.admission.stats.recorder import Totals
@@ -119,10 +121,7 @@ def routes_of(driver: Driver, demands: Mapping[str, float] | None = None) -> tup
         if in_shadow == recorder.shadow and lane != EVENT_LOOP:
             rates[label].append(record.recent)
     known = {
-        recorder.labels[route.name]: (
-            None if route.lane.limit.is_guessed else route.service_time or None,
-            demands.get(name_of(route)),
-        )
+        recorder.labels[route.name]: (_baseline_of(route), demands.get(name_of(route)))
         for route in recorder.demand.flows
         if route.name in recorder.labels and route.lane.name not in IDLE_LANES
     }
@@ -136,3 +135,8 @@ def routes_of(driver: Driver, demands: Mapping[str, float] | None = None) -> tup
             )
         )
     return tuple(sorted(rows, key=lambda each: -each.offered))
+
+
+def _baseline_of(route: Route) -> float | None:
+    is_its_own = isinstance(route.watch, RouteWatch) and not route.watch.stats.borrowed
+    return route.service_time or None if is_its_own and not route.lane.limit.is_guessed else None

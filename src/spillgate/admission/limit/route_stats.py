@@ -39,7 +39,7 @@ class RouteStats:
         self._kinds: dict[Hashable, Baseline] = {}  # tenants and tiers whose work is far longer
         self._unlearned: deque[Sample] = deque(maxlen=SURE * MEMORY)
         self._usual_kinds: set[Hashable] = set()  # those that have been served on time
-        self._borrowed = False  # its baseline is its group's
+        self.borrowed = False  # its baseline is its group's
 
     @property
     def known(self) -> list[Baseline]:
@@ -193,13 +193,13 @@ class RouteStats:
         seconds = max(seconds, self.service_time(now) - latency)  # the group's wait explains no more
         self.baseline.start(seconds, seconds / 2, 1)
         self._first.pop(self.baseline, None)
-        self.known_since, self._borrowed = now - seconds, True
+        self.known_since, self.borrowed = now - seconds, True
         self.mark = Mark(self.known_since, self.served, self.passed, self.work)
 
     def leave_group(self) -> None:
         self.lateness = Lateness()
-        if self._borrowed:
-            self.baseline.value, self._borrowed = 0.0, False
+        if self.borrowed:
+            self.baseline.value, self.borrowed = 0.0, False
             self._first[self.baseline] = list(islice(self.running, MEMORY))
 
 
