@@ -70,8 +70,8 @@ class Baseline:
         self._mean = self.value
         self.least = max(LEAST, 1 - quickest / self.value)
         self._quartile = max(1 / OUTLIER, quickest / self.value)
-        value, worth, variance, least = self.prior  # it is taken if chance explains the difference
-        if abs(log(value / self.value)) < 2 * sqrt(log(1 + variance) / count + DRIFT**2):
+        value, worth, variance, least = self.prior  # taken if chance explains it; a few may read very low
+        if -2 * sqrt(log(1 + variance) / count + DRIFT**2) < log(value / self.value) < -log(LEAST):
             self.variance, self.least = variance, least
             self._set(value, worth)
 
