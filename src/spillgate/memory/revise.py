@@ -63,7 +63,7 @@ def _successor(new: Usual, old: Usual | None, known: Usual | None, last: Overloa
     """What takes the place of `old`, if anything does."""
     is_calm = last is None or new.at - last.at > QUIET * max(1.0, new.seconds)
     if (before := old or known) is not None and new.seconds > MARGIN * before.seconds:
-        return new if is_calm and new.requests >= MEMORY else None
+        return new if is_calm and new.requests >= min(MEMORY, 2 * before.requests) else None
     if old is None:
         return new if is_calm or new.least == 1 else None
     # No queue makes work quicker. But the lowest of many processes' dips is low by chance.
