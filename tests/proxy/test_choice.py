@@ -282,3 +282,97 @@ def test_servers_that_fail_alike_are_not_put_out(failing):
 @pytest.mark.parametrize(("usual", "own"), [(0, 0.2), (0.3, 0.8)])
 def test_a_server_that_fails_far_more_than_the_others_is_put_out(usual, own):
     assert set(judged(lambda at, number: own if number < 2 else usual, 2000)) == {0, 1}
+
+
+def answering(status, body=None, seconds=0.0):
+    return lambda request: asyncio.sleep(seconds, JSONResponse(body or {}, status))
+
+
+@networked
+async def test_one_that_fails_is_put_out_although_each_call_names_a_new_session(net):
+    sick = serve(net, 9000, answering(401))
+    serve(net, 9001, answering(200))
+    await net.proxy(9000, 9001)
+
+    for number in range(40):
+        await net.call("POST", "/chat", json={"session_id": f"session {number}"})
+
+    assert len(sick) <= 4
+
+
+@networked
+async def test_one_callers_bad_prompt_puts_no_upstream_out(net, caplog):
+    async def handle(request):
+        return JSONResponse({}, 400 if b"long" in await request.body() else 200)
+
+    for port in (9000, 9001, 9002):
+        serve(net, port, handle)
+    await net.proxy(9000, 9001, 9002)
+
+    for number, text in enumerate(["short"] * 9 + ["long" * 100] * 9):
+        call = {"model": "m", "messages": [{"role": "user", "content": text + "?" * number * (number < 9)}]}
+        await net.call("POST", CHAT, json=call)
+
+    assert "fails far more" not in caplog.text
+
+
+@networked
+async def test_a_plain_post_that_gets_a_404_is_not_run_again(net):
+    seen = [serve(net, port, answering(404)) for port in (9000, 9001, 9002)]
+    await net.proxy(9000, 9001, 9002)
+
+    answer = await net.call("POST", "/orders", json={"session_id": "abc123"})
+
+    assert (answer.status, sum(map(len, seen))) == (404, 1)
+
+
+@pytest.mark.parametrize(("down_for", "status"), [(1, 200), (100, 404)])
+@networked
+async def test_a_call_waits_for_the_upstream_that_has_its_state(net, down_for, status):
+    serve(net, 9000, answering(404))
+    serve(net, 9001, holder := answering(200, {"id": "resp_1"}))
+    await net.proxy(9000, 9001)
+    await net.call("POST", "/v1/responses", json={"model": "m"})
+    net.kill(9001)
+    asyncio.get_running_loop().call_later(down_for, serve, net, 9001, holder)
+
+    answer = await net.call("POST", "/v1/responses", json={"previous_response_id": "resp_1"})
+
+    assert answer.status == status
+
+
+@networked
+async def test_a_server_that_lacks_one_endpoint_still_gets_the_models_other_calls(net):
+    async def only_chat(request):
+        return JSONResponse({}) if request.url.path == CHAT else None
+
+    older = serve(net, 9000, only_chat)
+    serve(net, 9001, answering(200))
+    await net.proxy(9000, 9001)
+
+    for number, path in enumerate(["/v1/responses"] * 2 + [CHAT] * 10):
+        await net.call("POST", path, json={"model": "m", "user": number})
+
+    assert older.count(CHAT) == 5
+
+
+@networked
+async def test_an_mcp_session_is_sought_past_servers_that_answer_400(net):
+    for port in (9000, 9001):
+        serve(net, port, answering(400, {"error": {"message": "No valid session ID provided"}}))
+    serve(net, 9002, answering(200, {"result": {}}))
+    await net.proxy(9000, 9001, 9002)
+
+    for number in range(3):
+        assert (
+            await net.call("POST", "/mcp", json={}, headers={"mcp-session-id": f"s{number}"})
+        ).status == 200
+
+
+@networked
+async def test_a_listing_is_refused_and_not_given_in_part_while_an_upstream_is_busy(net):
+    serve_models(net, 9000, "a")
+    serve(net, 9001, answering(503))
+    await net.proxy(9000, 9001)
+
+    assert (await net.call(path="/v1/models")).status == 503

@@ -50,6 +50,12 @@ class Prefixes(Generic[V]):
                 return holders, is_common
         return (), False
 
+    def forget(self, prompt: Sequence[int], server: V) -> None:
+        for key in prompt:
+            self._holders.note(
+                key, tuple(each for each in self._holders.find(key) or () if each is not server)
+            )
+
     def note(self, prompt: Sequence[int], server: V, servers: Sequence[V]) -> None:
         """`servers` are all that there are now."""
         alone = (server,)

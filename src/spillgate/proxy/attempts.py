@@ -26,7 +26,7 @@ from spillgate.server.asgi.types import Receive, Scope
 from spillgate.server.http.headers import body_length
 from spillgate.server.uvicorn.bounded import EMPTY_QUERY
 from spillgate.system.chance import attempt_id
-from spillgate.terms import Criticality, Heard, Reason, Reply
+from spillgate.terms import Criticality, Heard, Reason
 from spillgate.wire import addresses, forwarding, names
 from spillgate.wire.claims import OUTSIDER, Claims, read_claims, write_claims
 from spillgate.wire.listings import plain_name
@@ -104,7 +104,7 @@ class Attempts:
             self.model = plain_name(
                 topic_of(body) if b'"model"' in body else model_in_path(self.scope["path"])
             )
-        need, self.seeks = upstreams.need_of(self.names(), self.model)
+        need, self.seeks = upstreams.need_of(self.names(), self.model, self.scope["path"])
         return need
 
     def ask(self, link: Link, target: bytes, fields: CIMultiDict[str], body: Content) -> Awaitable[Answer]:
@@ -112,7 +112,12 @@ class Attempts:
 
     async def is_for_another(self, upstream: Upstream, answer: Answer) -> bool:
         """Whether an answer says that the request has come to the wrong upstream, and was not begun."""
-        return answer.status == 404 and bool(self.seeks or self.model or upstream.doubt)
+        if answer.status != 404 or self.model or upstream.doubt:
+            return answer.status == 404
+        target, is_safe = self.raw_path + b"?" + self.scope["query_string"], self.method in IDEMPOTENT
+        return self.seeks and (
+            is_safe or self.is_an_api or names.are_sought(target, self.scope.get(BODY, b""))
+        )
 
     async def find_answer(self) -> Answer | None:
         """Returns the answer to relay, or None if no upstream could be reached in time."""
@@ -121,7 +126,7 @@ class Attempts:
             if upstreams.may_be_several:
                 self.need = await self.find_need()
             await self._try_in_turn(upstreams.order(self.need, self.clock()))
-            if self.answer is not None and not (self._reply.reason is Reason.DRAINING and self.untouched):
+            if self.answer is not None and not await self._is_for_a_restart(self.answer):
                 return self.answer
             until = until or self._held_until()
             if (left := until - self.clock()) <= 0 or not self.body.is_replayable:
@@ -132,6 +137,12 @@ class Attempts:
             if self.answer is not None:
                 self.answer.close()
                 self.answer = None
+
+    async def _is_for_a_restart(self, answer: Answer) -> bool:
+        """Whether the upstream is draining, or lacks state whose holder may soon be back."""
+        if (home := self.need.home) is not None and home.is_down and self.upstream is not None:
+            return await self.is_for_another(self.upstream, answer)
+        return self._reply.reason is Reason.DRAINING and self.untouched
 
     def _held_until(self) -> float:
         """A call waits for a restart as it would in the queue. A health check does not."""
@@ -194,7 +205,7 @@ class Attempts:
         """A 404 counts against an upstream only if another has then served the call."""
         for upstream in deniers if answer.status < 400 and not self.seeks else ():
             if self.model:
-                self.setup.upstreams.note_lacking(upstream, self.model)
+                self.setup.upstreams.note_lacking(upstream, self.model, self.scope["path"])
             else:
                 self.setup.upstreams.judge(upstream, True, self.need, self.heard_at)
 
@@ -280,13 +291,14 @@ class Attempts:
         )
 
     def judge_answer(self, tells_of_failure: bool) -> None:
-        """A call that only this upstream could have says nothing of it by a 404, or by a failed task."""
-        reply: Reply = self._reply
+        """Short of a 5xx, a failure may be the caller's. It counts only if the peers get such calls too."""
+        reply, need = self._reply, self.need
+        is_tied = need.home or (self.seeks and (self.is_an_api or need.holders or reply.status == 404))
         if reply.untouched and self.upstream is not None and not reply.personal:
             self.upstream.turned_away(reply.retry_after, self.heard_at)
         elif reply is ACCEPTED and not tells_of_failure:
             self.judge(False)
-        elif not (self.seeks or reply.untouched) or (reply.status or 0) >= 500:
+        elif not (is_tied or reply.untouched) or (reply.status or 0) >= 500:
             self.judge(True)
 
     def judge(self, has_failed: bool) -> None:

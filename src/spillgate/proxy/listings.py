@@ -28,11 +28,15 @@ async def relay_listing(
     body, whole, receive = await peek(receive, READ_AHEAD)
     listing, upstreams = Listing(scope["query_string"], body, is_mcp), setup.upstreams
     parts: dict[str, _Part] = {}
-    for upstream in upstreams.with_state if whole and listing.is_ours else ():
+    asked = upstreams.servers if scope["path"].endswith(("/models", "/api/tags")) else upstreams.with_state
+    for upstream in asked if whole and listing.is_ours else ():
         key = f"{crc32(upstream.name.encode()):x}"  # callers need not know its address
         if not upstream.is_down and (request := listing.request_for(key)) is not None:
             parts[key] = _Part(setup, scope, upstream, *request)
     await _run_all(list(parts.values()))
+    if (busy := next((each for each in parts.values() if each.refusal is not None), None)) is not None:
+        await send(busy.start)  # as the others' listing would look whole
+        return await send({"type": "http.response.body", "body": busy.refusal})
     given = {key: part for key, part in parts.items() if part.document is not None}
     if (merged := listing.merged({key: part.document or b"" for key, part in given.items()})) is None:
         return await Hop(setup, scope, receive, send).run()
@@ -54,6 +58,7 @@ async def _run_all(parts: list["_Part"]) -> None:
 class _Part(Hop):
     is_an_api = True
     document: bytes | None = None
+    refusal: bytes | None = None
 
     def __init__(self, setup: Setup, scope: Scope, upstream: Upstream, query: bytes, body: bytes) -> None:
         messages: asyncio.Queue[Message] = asyncio.Queue()
@@ -70,7 +75,9 @@ class _Part(Hop):
         self.start, body = self.start_of(answer), await answer.read_up_to(LARGEST_LISTING)
         if len(body) > LARGEST_LISTING:
             raise Garbled
-        if answer.status == 200:
+        if answer.status in (429, 503) and self.upstream is not None and self.upstream.is_up:
+            self.refusal = body
+        elif answer.status == 200:
             events = [body]
             if answer.is_event_stream:
                 DocumentReader(True, events.append).feed(body)

@@ -22,7 +22,8 @@ SESSION = b"mcp-session-id"
 
 async def forward_mcp(setup: Setup, scope: Scope, receive: Receive, send: Send) -> None:
     method = scope[ENVELOPE].method if ENVELOPE in scope else ""
-    if setup.upstreams.may_be_several and not (header(scope, SESSION) or scope["query_string"]):
+    has_session = header(scope, SESSION) or names.has_state(b"?" + scope["query_string"])
+    if setup.upstreams.may_be_several and not has_session:
         if method == "tasks/list" and len(setup.upstreams.with_state) > 1:
             return await relay_listing(setup, scope, receive, send, is_mcp=True)
         if scope["method"] == "POST" and not expects_continue(scope):
@@ -46,7 +47,9 @@ class _McpHop(Hop):
         yield from names.in_url(self.raw_path + b"?" + self.scope["query_string"])
 
     async def is_for_another(self, upstream: Upstream, answer: Answer) -> bool:
-        """A server answers 404 for a session that it does not know, and any error for such a task."""
+        """A server answers 404 or 400 for a session that it does not know, and any error for such a task."""
+        if SESSION in self.given and self.need.home is None and answer.status == 400:
+            return b"session" in (await answer.peek()).lower()
         if self._is_for_a_task and self.seeks and self.need.home is None and answer.status in (200, 400):
             start = await answer.peek()
             return b'"result"' not in start and tells_of_failure(start)

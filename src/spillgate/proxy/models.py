@@ -68,11 +68,13 @@ class ModelMiddleware(ShedMiddleware):
         """A model that only some upstreams have is in a lane of theirs, so a flood of it refuses no other."""
         route = scope[_ROUTE] and (scope[_ROUTE] if self._routes.knows(scope[_ROUTE]) else OTHER_ROUTES)
         kind = self._classifier.classify(scope, source, None, route or None)
-        able = scope[_MODEL] and self._setup.upstreams.able_for(scope[_MODEL])
+        able = scope[_MODEL] and self._setup.upstreams.able_for(scope[_MODEL], scope["path"])
         if not able or kind.request.lane != DEFAULT_LANE:
             return kind
-        listed = next((each.models for each in able if each.models), None)
-        lane = f"servers of {min(listed) if listed else scope[_MODEL]}"
+        listed = next((each.models for each in able if each.models), frozenset[str]())
+        others = (each.models or () for each in self._setup.upstreams.servers if each not in able)
+        unlisted = OTHER_ROUTES if route == OTHER_ROUTES else scope[_MODEL]  # callers can make names up
+        lane = f"servers of {min(listed.difference(*others), default=unlisted)}"
         return replace(kind, request=replace(kind.request, lane=lane))
 
     def reword(
@@ -133,6 +135,12 @@ class _ModelHop(Hop):
         if self._prompt and self.upstream is not None:
             self.setup.upstreams.prefixes.note(self._prompt, self.upstream, self.setup.upstreams.servers)
         return super().ask(link, target, fields, body)
+
+    def judge(self, has_failed: bool) -> None:
+        """The retries of a bad call must not all go to one upstream, or the others would seem better."""
+        if has_failed and self._prompt and self.upstream is not None:
+            self.setup.upstreams.prefixes.forget(self._prompt, self.upstream)
+        super().judge(has_failed)
 
     async def run(self) -> None:
         try:

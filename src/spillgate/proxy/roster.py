@@ -165,7 +165,8 @@ class Roster:
                     async with asyncio.timeout(ASKING):
                         await self._list_models(upstream)
                         has_card = has_card or await self._read_card(upstream)
-                        await self._probe(upstream)
+                with suppress(*BROKEN):
+                    await asyncio.wait_for(self._probe(upstream), ASKING)
                 if was_down:
                     self._upstreams.regain(upstream)
                     self._serve_from_listed()

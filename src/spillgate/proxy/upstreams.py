@@ -135,9 +135,9 @@ class Upstreams(Balancer[Upstream]):
         for name, is_local in names:
             self._holders[is_local].note(name, upstream)
 
-    def need_of(self, names: Iterable[Name], model: str = "") -> tuple[Need[Upstream], bool]:
+    def need_of(self, names: Iterable[Name], model: str, path: str) -> tuple[Need[Upstream], bool]:
         """What a request with these names needs, and whether some upstream may not know one of them."""
-        need, is_named = Need(self.able_for(model)), False
+        need, is_named = Need(self.able_for(model, path)), False
         for name, is_local in names:
             holder = self._holders[True].find(name) or self._holders[False].find(name)
             is_named |= is_local or holder is not None
@@ -148,19 +148,19 @@ class Upstreams(Balancer[Upstream]):
                 need.holders = need.holders or (holder,)
         return need, is_named
 
-    def able_for(self, model: str) -> list[Upstream] | None:
-        """Those that have the model, or may have. None if that is true of all, or of none."""
+    def able_for(self, model: str, path: str) -> list[Upstream] | None:
+        """Those that may have the model at this path. None if that is true of all, or of none."""
         now = self._clock()
         able = [
             each
             for each in (self.servers if model else ())
             if (each.models is None or model in each.models)
-            and now >= (self._lacking.find((each.name, model)) or now)
+            and now >= (self._lacking.find((each.name, model, path)) or now)
         ]
         return able if 0 < len(able) < len(self.servers) else None
 
-    def note_lacking(self, upstream: Upstream, model: str) -> None:
-        self._lacking.note((upstream.name, model), self._clock() + LACKING)
+    def note_lacking(self, upstream: Upstream, model: str, path: str) -> None:
+        self._lacking.note((upstream.name, model, path), self._clock() + LACKING)
 
     def judge(self, server: Upstream, has_failed: bool, need: Need[Upstream], now: float) -> None:
         was_out = server.is_out

@@ -37,6 +37,15 @@ def in_json(text: bytes) -> Iterator[Name]:
         yield value, bool(_LOCAL_KEY.fullmatch(key) or _STORED.match(value))
 
 
+def are_sought(target: bytes, body: bytes) -> bool:
+    """Whether a 404 would be for one of these names, and so show that no work began."""
+    return has_state(target) or any(_STORED.match(each) for each, _ in in_json(body))
+
+
+def has_state(target: bytes) -> bool:
+    return any(is_local for _, is_local in in_url(target))
+
+
 def in_cookies(header: bytes) -> Iterator[Name]:
     return ((value, False) for value in _COOKIE.findall(header)[:MOST_NAMES])
 

@@ -179,7 +179,7 @@ class _AgentHop(Hop):
             if home is not None and not home.is_gone:
                 return Need([home])
         home = tasks.contexts.find(request.context_id)
-        return Need(home=None if home is None or home.is_gone or home.is_out else home)
+        return Need(home=None if home is None or home.is_gone else home)
 
     def ask(self, link: Link, target: bytes, fields: CIMultiDict[str], body: Content) -> Awaitable[Answer]:
         """Tie a message's context to this upstream before sending, as the answer may take long."""
