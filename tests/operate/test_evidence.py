@@ -91,7 +91,10 @@ async def test_names_from_a_query_count_too_and_are_bounded():
     for number in range(1000):
         await Call(app, "/rpc", query_string=b"method=m%d" % number)
 
-    assert "GET /rpc m0" in routes_of(app.shedder) and len(routes_of(app.shedder)) == 257
+    for _ in range(4):
+        await Call(app, "/rpc", query_string=b"method=real")
+
+    assert {"GET /rpc m0", "GET /rpc real"} < routes_of(app.shedder) and len(routes_of(app.shedder)) == 18
 
 
 @virtual

@@ -8,14 +8,16 @@ from contextlib import ExitStack
 
 import httpx
 import pytest
+from flask import Flask
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from spillgate import Backoff
-from spillgate.client.httpx import AsyncClient
+from spillgate.client.httpx import AsyncClient, Client
 from spillgate.lab.process import free_port, serve
+from spillgate.server.wsgi import ShedMiddleware as WsgiMiddleware
 from spillgate.system import spans
 from spillgate.wire.a2a import EXTENSION_URI
 from tests.support import sdk
@@ -155,3 +157,24 @@ def test_one_trace_of_three_agents_shows_where_the_refusal_began_and_the_wait_at
     assert {each["spillgate.refusal.origin"] for each in notes("spillgate.refusal.origin")} == {
         f"{hop} {refusal}"
     }
+
+
+@virtual
+async def test_an_app_that_relays_an_answer_does_not_pass_its_origin_on():
+    async def app(scope, receive, send):
+        await send(
+            {"type": "http.response.start", "status": 503, "headers": [(b"Spillgate-Origin", b"db 1")]}
+        )
+        await send({"type": "http.response.body"})
+
+    assert "spillgate-origin" not in {name.lower() for name in (await Call(guarded(app))).headers}
+
+
+@pytest.mark.parametrize("trust", [True, False])
+def test_flask_tells_a_trusted_caller_where_a_refusal_began(trust):
+    app, below = Flask(__name__), httpx.MockTransport(lambda request: httpx.Response(503))
+    client = Client(transport=below, backoff=Backoff(attempts=1))
+    app.get("/")(lambda: client.get("http://search/").raise_for_status())
+    app.wsgi_app = WsgiMiddleware(app.wsgi_app, trust=trust)
+
+    assert app.test_client().get("/").headers.get("spillgate-origin") == ("http://search" if trust else None)

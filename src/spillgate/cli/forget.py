@@ -8,6 +8,7 @@ from typer import Option, echo
 from spillgate.cli.errors import fail
 from spillgate.config.live import LiveConfig
 from spillgate.system.shelf import clear
+from spillgate.system.workers import remove_leftovers, scratch
 
 
 def forget(
@@ -25,6 +26,7 @@ def forget(
     try:
         options = LiveConfig(given, settings).options
         echo(f"Records cleared on this host: {clear(options.memory_folder)}")
+        remove_leftovers(scratch())
         if options.fleet is not None:
             from spillgate.fleet.redis import RedisStore  # an extra
 

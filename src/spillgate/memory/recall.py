@@ -67,9 +67,11 @@ class Memory:
     def name_routes(self, route_of: Callable[[str, str], str | None]) -> list[str]:
         """Key the file's requests, such as "GET /orders/7", by their routes. Returns those with none."""
         file = self.file
-        requests = (name.partition(" ") for name in {*file.baselines, *file.overloads})
+        requests = (name.split(" ") for name in {*file.baselines, *file.overloads} if " /" in name)
         routes = {
-            f"{method} {path}": route_of(method, path) for method, _, path in requests if path[:1] == "/"
+            " ".join((method, path, *rest)): (route := route_of(method, path)) and " ".join((route, *rest))
+            for method, path, *rest in requests
+            if path[:1] == "/"
         }
         baselines = {routes.get(name) or name: each for name, each in file.baselines.items()}
         overloads = {routes.get(name) or name: each for name, each in file.overloads.items()}

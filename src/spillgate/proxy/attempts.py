@@ -282,7 +282,7 @@ class Attempts:
         if claims.criticality is None and tier is Criticality.CRITICAL:
             tier = None  # the upstream may have rules of its own
         if claims is _NO_CLAIMS:
-            return [*write_claims(tier, inf, 1, attempt, None), OUTSIDER]
+            return [*write_claims(tier, inf, 1, attempt, None), *[OUTSIDER] * (not self.setup.trusts_callers)]
         began = self.scope[ARRIVED] - (context.request.age if isinstance(context, Serving) else 0.0)
         self.answer_by, spent = began + claims.time_left, self.clock() - began
         passed = write_claims(tier, claims.time_left - spent, claims.attempt, attempt, claims.job)

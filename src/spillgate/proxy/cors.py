@@ -5,7 +5,8 @@ from spillgate.server.asgi.types import Message, Send
 from spillgate.wire.refusals import Headers
 
 _ALLOWS, _EXPOSES = b"access-control-allow-origin", b"access-control-expose-headers"
-_HINTS = _EXPOSES, b"retry-after, retry-after-ms, x-should-retry, spillgate-refused, spillgate-attempt-id"
+_OF_OURS = b"spillgate-refused, spillgate-refusal-id, spillgate-attempt-id"
+_HINTS = _EXPOSES, b"retry-after, retry-after-ms, x-should-retry, " + _OF_OURS
 _OURS = (408, 429, 502, 503, 504)
 
 

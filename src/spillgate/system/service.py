@@ -10,7 +10,7 @@ from pathlib import Path
 
 from spillgate.system.workers import main_frames
 
-_APP = re.compile(r"[\w.]+:[A-Za-z_][\w.()]*|.*\.py")
+_APP = re.compile(r"[\w.]+:[A-Za-z_][\w.()]*|.*(?<!__main__)\.py|https?://.*")
 
 
 def under_test() -> bool:
@@ -41,9 +41,8 @@ def name_on_host(address: str | None, number: int | None) -> str:
 
 
 def name_in_fleet(number: int | None) -> str:
-    """Pods may differ in their addresses and paths. So this has only the app that the command line names."""
-    apps = [Path(word).name for word in sys.argv if _APP.fullmatch(word)]
-    return _digest(*apps[-1:], number)
+    """Pods may differ in their addresses and paths. So this has only the words that may name an app."""
+    return _digest(*(Path(word).name for word in sys.argv if _APP.fullmatch(word)), number)
 
 
 def _digest(*parts: object) -> str:

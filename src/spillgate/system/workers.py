@@ -86,7 +86,7 @@ def make_private(folder: Path) -> Path:
     """Create the folder if need be. Its name can be guessed, so raise unless it is private to this user."""
     with suppress(FileExistsError):
         folder.mkdir(0o700)
-        _remove_leftovers(folder.parent)
+        remove_leftovers(folder.parent)
     status = folder.lstat()
     if os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o077):
         raise PermissionError(f"{folder} is not private to this user")
@@ -104,7 +104,7 @@ def database_in(folder: Path, name: str, *schema: str) -> Iterator[Any]:
         yield database
 
 
-def _remove_leftovers(parent: Path) -> None:
+def remove_leftovers(parent: Path) -> None:
     """Delete the folders of masters that have exited. A master runs none of our code, so it cannot."""
     for folder in parent.glob(f"{PREFIX}*") if os.name == "posix" else ():
         try:

@@ -26,6 +26,7 @@ _OWN_DOING = {Reason.QUOTA: 429, Reason.EXPIRED: 408}
 PROBLEM = b"application/problem+json"
 _SECONDS, _MILLISECONDS, ATTEMPT_ID = b"retry-after", b"retry-after-ms", b"spillgate-attempt-id"
 _ID, _ORIGIN = ID.encode(), ORIGIN.encode()
+NOT_RELAYED = REFUSED, _ORIGIN  # headers of an answer from further down, which an app must not pass on
 _ID_LINE = _ID + b": %s\r\n"
 _HINT_AND_ID_LINES = _SECONDS + b": %d\r\n" + _MILLISECONDS + b": %d\r\n" + _ID_LINE
 

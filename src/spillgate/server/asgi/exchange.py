@@ -16,7 +16,7 @@ from spillgate.server.asgi.inbox import Inbox
 from spillgate.server.asgi.types import App, Message, Receive, Scope, Send
 from spillgate.terms import SERVED, Outcome
 from spillgate.wire.promise import REFUSED
-from spillgate.wire.refusals import DO_NOT_RETRY
+from spillgate.wire.refusals import DO_NOT_RETRY, NOT_RELAYED
 
 SWEEP = 0.025  # seconds between checks for requests that are waiting on their caller
 
@@ -65,8 +65,12 @@ def without_promise(message: Message) -> Message:
     """Remove `Spillgate-Refused`. It promises that no work began, which is false once the app has run."""
     if message.get(PROMISED):
         return message
-    headers = [pair for pair in message.get("headers", ()) if pair[0].lower() != REFUSED]
-    return {**message, "headers": headers}
+    # Only the proxy tells its upstreams whether the caller may know of a refusal's origin.
+    unwanted = (REFUSED,) if PROMISED in message else NOT_RELAYED
+    return {
+        **message,
+        "headers": [pair for pair in message.get("headers", ()) if pair[0].lower() not in unwanted],
+    }
 
 
 def _not_to_be_retried(message: Message) -> Message:
@@ -178,7 +182,7 @@ class Exchange:
                 elif name == b"content-type":
                     if value[:17].lower() == b"text/event-stream" and self._scope["method"] == "GET":
                         self._subscribe()
-                elif name == REFUSED:
+                elif name in NOT_RELAYED:
                     message = without_promise(message)
             if permit is not None and permit.request.lane == SUBSCRIPTIONS:
                 self._stays_open()

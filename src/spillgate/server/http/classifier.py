@@ -14,7 +14,7 @@ from spillgate.admission.request import DEFAULT_LANE, SUBSCRIPTIONS, Request
 from spillgate.config.checks import is_plain_function, require
 from spillgate.runtime.keeper import Keeper
 from spillgate.server.http.headers import Scope, has_body, header, without_root
-from spillgate.server.http.templates import UNMATCHED, Router, Shapes, Template, router_of
+from spillgate.server.http.templates import UNMATCHED, RouteNames, Router, Shapes, Template, router_of
 from spillgate.server.http.wrapping import layers_of
 from spillgate.server.rules import (
     HEALTH_PATHS,
@@ -31,7 +31,6 @@ from spillgate.system.log import Hook, logger
 CACHE = 4096  # entries in each cache, which is cleared when full
 LONGEST_CACHED = 256  # characters in the longest path that is cached
 
-MOST_NAMED = 256  # routes that `route_by` may add; callers can make names up
 _NAME = re.compile(r"[\w$./:-]{1,128}")
 
 WEBSOCKET = "WEBSOCKET"  # stands in for the method, which a WebSocket's scope lacks
@@ -52,7 +51,7 @@ class RequestKind:
     tier_is_ruled: bool  # the rule sets the tier, in place of the tenant's plan
     unguarded: bool  # it is the status page, or goes to an A2A agent that has a guard of its own
     is_unusual: bool  # it is that, may be exempt, or gets its route from its body
-    note_success: Callable[[], None] | None = None  # call on success, so that a new route earns its name
+    note_success: Callable[[], object] | None = None  # call on success, so that a new route earns its name
 
     @property
     def own_lane(self) -> str | None:
@@ -78,7 +77,7 @@ class Classifier:
             Hook("rules", lambda scope: as_rule(rules(scope)), NO_RULE) if callable(rules) else None
         )
         self._name_in = Hook("route_by", _name_in, None)
-        self._named: set[str] = set()
+        self._named = RouteNames(16)  # so that made-up names leave most labels of the metrics to others
         self._router: Router | None = None
         self._own_root = ""
         self._by_path: dict[tuple[str | None, str, str, Rule | None, str | None], RequestKind] = {}
@@ -101,10 +100,9 @@ class Classifier:
         name = self._name_in(kind.rule.route_by, scope.get("query_string", b""), body)
         if not (isinstance(name, str) and _NAME.fullmatch(name)):
             return kind
-        route = f"{kind.request.route} {name}"
-        if len(self._named) < MOST_NAMED:
-            self._named.add(route)
-        return replace(kind, request=replace(kind.request, route=route)) if route in self._named else kind
+        if self._named.knows(route := f"{kind.request.route} {name}"):
+            return replace(kind, request=replace(kind.request, route=route))
+        return replace(kind, note_success=partial(self._named.note_success, route))
 
     def _work_out(
         self, scope: Scope, key: tuple[str | None, str, str, Rule | None, str | None]

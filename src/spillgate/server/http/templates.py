@@ -199,7 +199,8 @@ def _prefix_length(path: str) -> int:
 class RouteNames:
     """A bounded set of route names taken from what callers send. Made-up names push out no real one."""
 
-    def __init__(self) -> None:
+    def __init__(self, at_first_sight: int = FIRST_SHAPES) -> None:
+        self._at_first_sight = at_first_sight
         self._known: set[str] = set()
         self._answered: Counter[str] = Counter()
 
@@ -208,7 +209,7 @@ class RouteNames:
         return len(self._known) < MAX_SHAPES
 
     def knows(self, name: str) -> bool:
-        if len(self._known) < FIRST_SHAPES:
+        if len(self._known) < self._at_first_sight:
             self._known.add(name)
         return name in self._known
 

@@ -28,8 +28,8 @@ from spillgate.server.wsgi.warnings import SetUpCheck
 from spillgate.system.spans import note_decision
 from spillgate.terms import Outcome, Reason, Refusal
 from spillgate.wire.claims import Claims, read_claims
-from spillgate.wire.promise import REFUSED
-from spillgate.wire.refusals import DO_NOT_RETRY, RefusalWriter
+from spillgate.wire.refusals import DO_NOT_RETRY, NOT_RELAYED, RefusalWriter
+from spillgate.wire.replies import ORIGIN
 
 # A server may put two functions here, to run requests and health checks on threads of its choice.
 RUNNERS = "spillgate.runners"
@@ -161,7 +161,12 @@ class ShedMiddleware:
             environ[SUBSCRIBED] = permit.route is not None and permit.route.lane.name == SUBSCRIPTIONS
             if environ[SUBSCRIBED]:
                 serving.lift_deadline()
-            return _promising_nothing(start_response)(status, headers, *error)
+            headers = _relayable(headers)
+            if code >= 500 and permit.origin and self._intake.confides_in(environ, claims):
+                headers.append(
+                    (ORIGIN, permit.origin)
+                )  # Flask and Django answer an escaped refusal themselves
+            return start_response(status, headers, *error)
 
         try:
             with serving:
@@ -211,13 +216,12 @@ def _has_left(environ: WSGIEnvironment) -> bool:
         return False
 
 
-def _promising_nothing(start_response: StartResponse) -> Any:
-    def start(status: str, headers: list[tuple[str, str]], *error: Any) -> Any:
-        return start_response(
-            status, [pair for pair in headers if pair[0].lower() != REFUSED.decode()], *error
-        )
+def _relayable(headers: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    return [pair for pair in headers if pair[0].lower().encode() not in NOT_RELAYED]
 
-    return start
+
+def _promising_nothing(start_response: StartResponse) -> Any:
+    return lambda status, headers, *error: start_response(status, _relayable(headers), *error)
 
 
 def _reporting_load(start_response: StartResponse, report: LoadReport) -> Any:
