@@ -376,3 +376,22 @@ async def test_a_listing_is_refused_and_not_given_in_part_while_an_upstream_is_b
     await net.proxy(9000, 9001)
 
     assert (await net.call(path="/v1/models")).status == 503
+
+
+@networked
+async def test_calls_that_come_together_are_spread_although_their_bodies_lag(net):
+    async def lagging():
+        yield b"{"
+        await asyncio.sleep(0.01)
+        yield b"}"
+
+    seen = [serve(net, port, answering(200, seconds=1)) for port in (9000, 9001)]
+    await net.proxy(9000, 9001)
+
+    first = net.start("POST")
+    await asyncio.sleep(0.5)
+    await asyncio.gather(
+        first, *(net.start("POST", data=lagging(), headers={"content-length": "2"}) for _ in range(9))
+    )
+
+    assert [len(each) for each in seen] == [5, 5]

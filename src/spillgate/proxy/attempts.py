@@ -239,10 +239,10 @@ class Attempts:
     async def _attempt(self, upstream: Upstream, is_renamed: bool, has_others: bool) -> Answer:
         if self.answer is not None and self.answer.upload is not None:
             self.answer.upload.cancel()
-        body, attempt = await self.body.for_attempt(), attempt_id()
         self.stop_counting()
         self._counted, self.sent_at = upstream, self.clock()
-        upstream.in_flight += 1
+        upstream.in_flight += 1  # before any await, or calls that come together would all choose it
+        body, attempt = await self.body.for_attempt(), attempt_id()
         link = upstream.idle_link() or await self._connect(upstream, has_others)
         if self.answer is not None:
             self.answer.close()
