@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from contextlib import contextmanager
 from math import ceil
+from tempfile import TemporaryDirectory
 
 from benchmarks.apps.database_service import CAPACITY, LOCKS, POOL, READY, SCHEMA
 from benchmarks.support.checks import check_row, run_check
@@ -22,12 +23,12 @@ START_TIMEOUT = 60  # seconds
 
 
 @contextmanager
-def serving(app, workers, cap=0):
+def serving(app, workers, cap=0, **env):
     """Yields the URL. Every run gets a fresh database too, as an earlier one may have left a backlog."""
     command = [sys.executable, "-m", "benchmarks.apps.database_service", app, str(workers), "{port}"]
     with (
         postgres(SCHEMA, max_connections=workers * POOL + 10, deadlock_timeout="1h") as database,
-        serve(command, env={"DATABASE": database, "CAP": str(cap)}, core=SERVER_CORE) as service,
+        serve(command, env={"DATABASE": database, "CAP": str(cap), **env}, core=SERVER_CORE) as service,
     ):
         deadline = time.monotonic() + START_TIMEOUT
         while service.output().count(READY) < workers:
@@ -113,9 +114,10 @@ def tiers(options):
 
 
 def check(options):
+    """The workers share their memory, as they do by default. It is empty at first."""
     rows = []
     for workers in options.workers:
-        with serving("guarded", workers) as url:
+        with TemporaryDirectory() as memory, serving("guarded", workers, SPILLGATE_MEMORY=memory) as url:
             rows.append(check_row(f"{workers} workers", run_check(f"{url}/query"), CAPACITY, "pass"))
     show("spillgate check", ["", "measured", "what failed"], rows)
 
