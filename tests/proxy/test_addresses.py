@@ -126,7 +126,7 @@ async def test_behind_another_proxy_a_card_has_the_public_address_and_no_stale_t
 
     card = await net.call(path="/.well-known/agent-card.json", headers=headers)
 
-    assert (card.json()["url"], "etag" in card.headers) == (expected or named, expected is None)
+    assert (card.json()["url"], card.headers["etag"] == '"1"') == (expected or named, expected is None)
 
 
 @pytest.mark.parametrize("path", ["/work", CHAT, "/mcp"])

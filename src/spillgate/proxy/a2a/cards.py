@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from urllib.parse import SplitResult, unquote
+from zlib import crc32
 
 from spillgate.proxy.attempts import Setup
 from spillgate.proxy.hop import Garbled, Hop, without
@@ -84,7 +85,8 @@ class CardHop(Hop):
         if (new := pointed_at_proxy(card, upstream.port, lambda url: self._on_proxy(url, upstream))) != card:
             body = json.dumps({**document, "result": new} if is_rpc else new).encode()
             kept = without(start["headers"], *_OF_THE_OLD_BODY)
-            start["headers"] = [*kept, (b"content-length", b"%d" % len(body))]
+            tag = [(b"etag", b'W/"%x"' % crc32(body))] * (b"etag" in answer.by_name)
+            start["headers"] = [*kept, *tag, (b"content-length", b"%d" % len(body))]
         self.answering = True
         await self.send(start)
         return await self.send({"type": "http.response.body", "body": body})
