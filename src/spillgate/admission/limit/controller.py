@@ -143,7 +143,7 @@ class Controller:
         if (dipped := reading.dipped) is not None:
             self._may_adopt &= not reading.young
             self._floor *= DEPTH if dipped.slowdown < LEAP else BELOW
-            self.proven |= dipped.slowdown < min(MARGIN, self.slowdown / LATE)
+            self.proven |= dipped.slowdown < min(MARGIN, self.slowdown / LATE) or not self._may_let_go
             self._may_let_go &= dipped.slowdown > max(LEAP, self.slowdown / LATE)
             unrelieved = self.slowdown if dipped.size > FEWEST and dipped.quickest < LEAP else None
         if unrelieved and self._may_let_go and reading.is_cut and not self.in_sight:
