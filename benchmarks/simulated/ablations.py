@@ -3,7 +3,6 @@
 from unittest.mock import patch
 
 from spillgate.admission.limit import watch
-from spillgate.admission.limit.baseline import Baseline
 from spillgate.admission.limit.controller import Controller
 from spillgate.admission.limit.reading import Reading
 from spillgate.admission.limit.route_stats import RouteStats
@@ -31,7 +30,6 @@ REMOVALS = {
     "newest first": (WaitPolicy, "newest_first", always(False)),
     "waiting out a burst that has come before": (Lesson, "grace", pinned(0.0)),
     "queueing a closed loop again": (WaitPolicy, "forgive", always(None)),
-    "trusting a baseline once throughput has risen": (Baseline, "trust", always(None)),
 }
 
 
