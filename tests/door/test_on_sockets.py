@@ -15,7 +15,8 @@ from typer.testing import CliRunner
 
 from spillgate import Shedder, ShedMiddleware
 from spillgate.lab.process import serve
-from spillgate.server.uvicorn import Door, listeners
+from spillgate.runtime import listeners
+from spillgate.server.uvicorn import Door
 from tests.support.asgi import Service
 from tests.support.commands import app as command
 from tests.support.programs import program
@@ -81,7 +82,8 @@ def test_run_names_an_option_that_it_cannot_pass_on(options, named):
     assert result.exit_code != 0 and named in result.output
 
 
-def test_copies_of_the_socket_come_with_a_crowd_go_after_it_and_keep_no_port_open(monkeypatch):
+@pytest.mark.parametrize("http", [Door, "httptools", "h11"])
+def test_copies_of_the_socket_come_with_a_crowd_go_after_it_and_keep_no_port_open(monkeypatch, http):
     monkeypatch.setattr(listeners, "REVIEW", 0.01)
     time = [0.0]
 
@@ -106,7 +108,7 @@ def test_copies_of_the_socket_come_with_a_crowd_go_after_it_and_keep_no_port_ope
 
     async def main():
         app = ShedMiddleware(slow, shedder=Shedder(clock=lambda: time[0]))
-        server = uvicorn.Server(uvicorn.Config(app, port=0, http=Door, lifespan="off", log_config=None))
+        server = uvicorn.Server(uvicorn.Config(app, port=0, http=http, lifespan="off", log_config=None))
         serving = asyncio.create_task(server.serve())
         await until(lambda: server.started)
         port = server.servers[0].sockets[0].getsockname()[1]

@@ -6,13 +6,13 @@ While the loop is behind, new requests are *parked*: held in a queue, and let go
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from math import inf
 from typing import Any
 
 from spillgate.admission.gate import Gate
 from spillgate.admission.lane import BRIEF, Ticket
-from spillgate.admission.loop.pacing import SEVERAL, Pacing
+from spillgate.admission.loop.pacing import Pacing
 from spillgate.admission.request import Request
+from spillgate.runtime.listeners import Listeners
 
 
 class Pacer:
@@ -24,8 +24,7 @@ class Pacer:
         loop: asyncio.AbstractEventLoop,
     ) -> None:
         """`call` is the driver's: it runs a step of the gate under the lock, and wakes the waiters."""
-        self.most_accepted = inf  # connections that the server can accept in a turn, if it tells
-        self._accepted = 0
+        self._listeners = Listeners(loop)
         self._gate = gate
         self._clock = clock
         self._call = call
@@ -56,17 +55,6 @@ class Pacer:
             self._next_turn.cancel()
             self._next_turn = self._loop.call_soon(self._turn)
 
-    def note_connection(self) -> bool:
-        """Count a connection that the server has accepted. True if more are likely to be waiting."""
-        if not self._pacing.watching:
-            return False
-        self._accepted += 1
-        return self._accepted > SEVERAL or self._pacing.is_behind(self._clock())
-
-    def found_backlog(self, within: float) -> bool:
-        """Whether connections have piled up in the last `within` seconds."""
-        return self._clock() - self._pacing.last_backlog < within
-
     def wake_soon(self, ticket: Ticket) -> None:
         """Wake the ticket's waiter if it is still queued after a brief wait. All share one timer."""
         if not self._to_wake:
@@ -86,7 +74,7 @@ class Pacer:
         if (recorder := gate.recorder) is not None:
             recorder.longest_turn = max(recorder.longest_turn, now - self._last_turn)
         self._last_turn, self._next_turn = now, None
-        more_to_accept, self._accepted = self._accepted >= self.most_accepted, 0
+        more_to_accept = self._listeners.turn(self._pausing)
         count = pacing.turn(now, self._lane.queue.size, gate.tally.refusing(now), more_to_accept)
         pausing = not count and self._lane.queue.size > 0 and pacing.trickling
         if pausing != self._pausing:

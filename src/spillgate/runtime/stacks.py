@@ -78,7 +78,7 @@ class Wait(NamedTuple):
 
 def wait_of_task(task: asyncio.Task[Any], future: asyncio.Future[Any]) -> Wait | None:
     """The known queue in which a task waits, or None. `future` is what the task is blocked on."""
-    frames = list(_frames_of_coroutine(task.get_coro()))
+    frames = list(frames_of_coroutine(task.get_coro()))
     if (wait := _match(frames)) is None:
         return None
     if frames[-1].f_code.co_qualname == "to_thread":
@@ -158,7 +158,7 @@ def _frames_up_to(innermost: FrameType | None) -> list[FrameType]:
     return frames[::-1]
 
 
-def _frames_of_coroutine(awaited: Any) -> Iterator[FrameType]:
+def frames_of_coroutine(awaited: Any) -> Iterator[FrameType]:
     """Outermost first."""
     while awaited is not None:
         if type(awaited) is CoroutineType:

@@ -25,6 +25,7 @@ from spillgate.terms import Outcome
 RAMP, RAMP_FLOOR = 2.2, 10  # the ramp over the slots that are busy, and the least that it is
 LEAST_DELAY, COLD_DELAY = 0.25, 1.0  # seconds that it may delay any request, and one of a new route
 MOST_DELAY, COLD_LESSER_DELAY = 8, 60.0  # for lesser work: in service times, and at most in seconds
+STEADY = 0.02  # the least seconds between reviews while shedding, when each takes CPU from the work
 QUICK = 0.001  # seconds: quicker routes get no looks, and pass the event loop's queue
 
 Kinds = deque[tuple[str | None, int]]  # the tenants and tiers of the last requests to begin, on any route
@@ -85,7 +86,8 @@ class RouteWatch:
         time = stats.baseline.value
         self.route.quick = 0 < time < QUICK
         # Reviewing quick work eight times in each service time would cost more than the work.
-        least = QUICK if self.route.lane.queue.size else FEW * QUICK / 2
+        lane = self.route.lane
+        least = STEADY if lane.waits.shed_below else QUICK if lane.queue.size else FEW * QUICK / 2
         self._next_review = now + max(time / REVIEWS, least, passes.review(self.group is None, now))
         if (pieces := stats.streams) is not None:
             self._next_review = min(self._next_review, now + pieces.usual / 2)
@@ -96,7 +98,8 @@ class RouteWatch:
         """Yes if the route is crowded or late, and the last look is not too recent."""
         stats, usual = self.stats, self.stats.mark.busy
         is_crowded = len(stats.running) + self.own_lane.queue.size > usual + 2 * by_chance(usual) + FEW / 2
-        is_due = now - last_look >= max(stats.service_time(now) / REVIEWS, QUICK)
+        in_vain = self.route.lane.waits.shed_below and not self.route.lane.limit.bottleneck
+        is_due = now - last_look >= max(stats.service_time(now) * (FEW if in_vain else 1 / REVIEWS), QUICK)
         return is_due and not self.route.quick and (is_crowded or self.group is not None)
 
     def set_ramp(self, now: float) -> None:

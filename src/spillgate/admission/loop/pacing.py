@@ -45,7 +45,7 @@ class Pacing:
         self._turn_began = self._last_at_quiet = 0.0
         self._trust = 1.0
         self._trickle = 0
-        self.last_backlog = -inf  # when connections were last found piling up
+        self._last_backlog = -inf  # when connections were last found piling up
         self._arrivals = 0  # in this turn
         self._drained = 0  # arrivals in this drain
         self._quiet_turns = 0
@@ -55,9 +55,6 @@ class Pacing:
     def trickling(self) -> bool:
         """Whether this drain has shown a backlog of connections, which only an idle loop can accept."""
         return self._trickle > 1
-
-    def is_behind(self, now: float) -> bool:
-        return self.watching and now - self._caught_up > CALM_SLICE
 
     def is_lone(self, now: float) -> bool:
         """Whether an arrival at a quiet loop comes so long after the last that quick work cannot pile up."""
@@ -82,13 +79,13 @@ class Pacing:
         self._quiet_turns = 0 if arrivals else self._quiet_turns + 1
         calm_slice = CALM_SLICE * (10 if self.cost < CHEAP else 1)
         # Work that begins cheaply is held by its own lane's limit. Parking it would only leave slots empty.
-        hidden = self.cost >= CHEAP or now - self.last_backlog < BACKLOG_MEMORY
+        hidden = self.cost >= CHEAP or now - self._last_backlog < BACKLOG_MEMORY
         self._slice = BATCH if shedding and hidden else calm_slice
         quiet = self._quiet_turns >= QUIET_TURNS
         took, self._turn_began = now - self._turn_began, now
         telling = (arrivals >= SEVERAL or (not arrivals and took > LONG_TURN)) and not more_to_accept
         if more_to_accept and now - self._caught_up > LEAST_TRUST:
-            self.last_backlog = now
+            self._last_backlog = now
         read_all = telling and now - self._fully_drained < self._trust
         trickles = 0 < arrivals < SEVERAL or more_to_accept
         self._trickle += trickles
@@ -100,7 +97,7 @@ class Pacing:
         if quiet or drained_for > (LONGEST_DRAIN if trickles else LONG_DRAIN):
             self._fully_drained = now
             self._trust = LEAST_TRUST if self._trickle > TRICKLE else min(MOST_TRUST, 4 * self._trust)
-            self.last_backlog = now if self._trickle > TRICKLE else self.last_backlog
+            self._last_backlog = now if self._trickle > TRICKLE else self._last_backlog
         elif not read_all:
             return 0
         self._caught_up = now

@@ -16,7 +16,6 @@ from uvicorn.server import ServerState
 
 from spillgate.server.http.headers import Scope, body_length
 from spillgate.server.uvicorn.doorkeeper import Doorkeeper
-from spillgate.server.uvicorn.listeners import Listeners
 from spillgate.terms import Reason, Refusal
 from spillgate.wire.claims import Claims
 from spillgate.wire.refusals import CLOSE, Headers, RefusalWriter, as_lines, own_lines
@@ -24,7 +23,7 @@ from spillgate.wire.refusals import CLOSE, Headers, RefusalWriter, as_lines, own
 MOST_DISCARDED = 1024 * 1024  # bytes of a refused body, past which the connection is closed
 LINGER = 0.5  # seconds: a close with unread data resets the connection, and the refusal could be lost
 
-_shared: "WeakKeyDictionary[ServerState, tuple[Doorkeeper, _Answers, Listeners]]" = WeakKeyDictionary()
+_shared: "WeakKeyDictionary[ServerState, tuple[Doorkeeper, _Answers]]" = WeakKeyDictionary()
 _on_headers_complete, _on_body = HttpToolsProtocol.on_headers_complete, HttpToolsProtocol.on_body
 
 
@@ -62,12 +61,10 @@ class Door(HttpToolsProtocol):
         super().__init__(config, *args, **options)
         if (shared := _shared.get(self.server_state)) is None:
             keeper = self.new_keeper(config.loaded_app, self.loop)
-            shared = _shared[self.server_state] = keeper, _Answers(), Listeners(config, self.loop)
+            shared = _shared[self.server_state] = keeper, _Answers()
             if config.limit_concurrency is not None:
                 keeper.step_aside("uvicorn's --limit-concurrency comes before it")
-        self._keeper, self._answers, listeners = shared
-        if (pacer := self._keeper.pacer) is not None and pacer.note_connection():
-            listeners.widen(pacer)
+        self._keeper, self._answers = shared
         self._refused: Scope | None = None  # the last request that was refused here,
         self._heard_at = 0.0  # when it was last heard from,
         self._discarded = 0  # and the bytes of its body so far

@@ -37,7 +37,7 @@ async def _rehearse(door: Any, more_headers: bytes) -> None:
     def offer(scope: Any) -> Any:
         return (Refusal(Reason.OVERLOAD, 1.0), None, None, None) if scope["path"] == "/503" else None
 
-    keeper = SimpleNamespace(offer=offer, writer=RefusalWriter(503), last_lines=bytes, pacer=None)
+    keeper = SimpleNamespace(offer=offer, writer=RefusalWriter(503), last_lines=bytes)
     keeper.tally = SimpleNamespace(spell_ends=0.0)
     config, (ours, theirs) = Config(_echo, log_config=None, ws="none"), socket.socketpair()
     stand_in = type("Rehearsing", (door,), {"new_keeper": staticmethod(lambda *_: keeper)})
