@@ -29,8 +29,8 @@ from benchmarks.proxy.replicas import CHAT
 from benchmarks.support import fronts
 from benchmarks.support.rig import LOAD_CORE, SERVER_CORE, capacity, mark, offer, server, show, stream
 from benchmarks.support.tck import add_tck_options
-from spillgate.backoff.recent import MOST_NAMES
 from spillgate.lab.process import free_port, pinned
+from spillgate.recent import MOST_NAMES
 
 BARE, AGENT = "benchmarks.proxy.upstreams:bare", "benchmarks.proxy.upstreams:agent"
 CALM, SETTLE, FLOOD = 3, 4, 16  # seconds

@@ -14,13 +14,15 @@ class Criticality(IntEnum):
     CRITICAL_PLUS = 3
 
     @classmethod
-    def parse(cls, name: str) -> "Criticality":
-        """Read a tier's name in any letter case, with `-` or `_`."""
+    def parse(cls, name: object) -> "Criticality":
+        """Read a tier's name in any letter case, with `-` or `_`. A tier stays as it is."""
+        if isinstance(name, cls):
+            return name
         try:
-            return cls[name.strip().upper().replace("-", "_")]
+            return cls[str(name).strip().upper().replace("-", "_")]
         except KeyError:
             allowed = ", ".join(tier.label for tier in reversed(cls))
-            raise ValueError(f"criticality must be one of {allowed}, got {name!r}") from None
+            raise ValueError(f"criticality must be one of {allowed}, got {str(name)!r}") from None
 
     @property
     def label(self) -> str:

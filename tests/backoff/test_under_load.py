@@ -49,4 +49,4 @@ def test_the_table_of_destinations_is_bounded_and_keeps_what_is_in_use():
         channels.find(busy._replace(destination=str(number)), 0)
         assert channels.find(busy, 0) is first
 
-    assert len(channels.table) == MAX_CHANNELS
+    assert len(list(channels)) == MAX_CHANNELS

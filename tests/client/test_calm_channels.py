@@ -42,7 +42,7 @@ def play(seed):
                         )
                 except (httpx.TransportError, KeyboardInterrupt) as error:
                     log.append(type(error))
-    assert not any(channel.in_flight for channel in backoff.caller.channels.table.values())
+    assert not any(channel.in_flight for channel in backoff.caller.channels)
     return log
 
 

@@ -110,7 +110,7 @@ def test_endless_paths_take_bounded_memory(connect, serve, clock):
         clock.now += 1
         client.get(f"{server.url}/{word}/{word}")
 
-    (channel,) = client.inner.backoff.caller.channels.table.values()
+    (channel,) = client.inner.backoff.caller.channels
     assert len(channel.scopes.narrower) == MOST_SCOPES
 
 

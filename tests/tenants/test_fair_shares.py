@@ -7,8 +7,7 @@ from spillgate import Criticality, Shedder, ShedMiddleware, Tenant, current
 from spillgate.admission.events import LimitChanged
 from spillgate.admission.gate import Gate
 from spillgate.admission.lane import Permit, Ticket
-from spillgate.admission.lru import MOST_IDLE
-from spillgate.admission.policy import Policy
+from spillgate.admission.policy import MOST_IDLE, Policy
 from spillgate.admission.request import Request
 from spillgate.terms import Refusal
 from tests.support.asgi import Call, reply

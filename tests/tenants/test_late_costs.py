@@ -9,7 +9,7 @@ from fastapi import Depends, FastAPI, Header
 
 import spillgate
 from spillgate import Quota, Refused, Shedder, ShedMiddleware, Tenant
-from spillgate.admission.lru import MOST_IDLE
+from spillgate.admission.policy import MOST_IDLE
 from spillgate.admission.tenancy.prices import Prices
 from tests.support.asgi import Call, load, reply
 from tests.support.virtual import now, virtual

@@ -18,7 +18,7 @@ from spillgate.admission.queue.wait_policy import SMOOTHING, Lesson, WaitPolicy
 from spillgate.admission.request import EVENT_LOOP, FEW, Request, Waiter
 from spillgate.admission.tenancy.prices import Reservation
 from spillgate.admission.tenancy.quotas import BucketSet
-from spillgate.terms import Criticality, Outcome, Refusal
+from spillgate.terms import Criticality, Outcome, Reason, Refusal
 
 BRIEF = 0.04  # seconds that a newcomer of a shed tier may wait, in a lane whose slots free up quickly
 LINE = 1 / 4  # of the limit: the line that a shed tier keeps; and of a deadline: what a ramp may take
@@ -57,6 +57,9 @@ class Permit:
     origin: str | None = None  # where the last such refusal began
     pushed_back: bool = False  # a shared upstream refused an attempt that it made
     outcome: Outcome = Outcome.SERVED  # the holder may change this before the release
+
+    def hang_up(self) -> None:
+        self.hung_up = True
 
 
 @dataclass(slots=True, eq=False)
@@ -210,9 +213,9 @@ class Lane:
             return False
         if request.follow_up or request.luck is not None or self.lotteries:
             return False
-        return self.line_is_full(request, now) and not self.owes(request, now)
+        return self._line_is_full(request, now) and not self.queue.owes(request, self.limit.value, now)
 
-    def line_is_full(self, request: Request, now: float) -> bool:
+    def _line_is_full(self, request: Request, now: float) -> bool:
         """For a newcomer of a shed tier. A tenant or route with no waiter yet may lengthen it a little."""
         ahead, queue = self.queue.ahead_of(request), self.queue
         if ahead < self.line or ahead >= self.line + FEW:
@@ -220,11 +223,39 @@ class Lane:
         route = queue.share_of(request, now)[1]
         return route.holds > route.running or not queue.mixed
 
+    def judge(
+        self, request: Request, route: Route, chance: Callable[[], float], max_queue: int, now: float
+    ) -> Ticket | Reason | None:
+        """The full decision on a newcomer: a ticket to wait with, a reason to refuse it, or None to run."""
+        tier, limit, ahead = request.criticality, self.limit, self.queue.ahead_of(request)
+        owed = self.queue.owes(request, limit.value, now)
+        self.headroom.note_arrival(tier, min(limit.value, self.running[tier] + ahead + 1), now)
+        free, shed = self.free_slots(tier, now), tier < self.waits.shed_below
+        won = None if owed else self._draw(request, chance, now)
+        if shed and won is False and not request.never_shed and free <= limit.value // 4:
+            return Reason.OVERLOAD
+        if (free > 0 and not ahead) or (owed and self._lends_to(request, now)):
+            return None
+        if (self.waits.max_wait == 0 or self.queue.size >= max_queue) and limit.gives_way(self.in_flight):
+            return None
+        return self.ticket_for(request, route, owed or request.follow_up or bool(shed and won), now)
+
+    def ticket_for(self, request: Request, route: Route, favoured: bool, now: float) -> Ticket | Reason:
+        """A `favoured` request is not held to the brief wait of a shed tier."""
+        if request.never_shed:
+            return Ticket(request, now)
+        brief = request.criticality < self.waits.shed_below and not favoured
+        if self.waits.max_wait == 0 or (brief and self._line_is_full(request, now)):
+            return Reason.OVERLOAD
+        if route.last_start(request) <= now and not self.limit.gives_way(self.in_flight):
+            return Reason.EXPIRED
+        return Ticket(request, now, favoured=favoured, brief=brief)
+
     def owes(self, request: Request, now: float) -> bool:
         """Whether the request's tenant or route is below its share, and may queue while its tier is shed."""
         return self.queue.owes(request, self.limit.value, now)
 
-    def draw(self, request: Request, chance: Callable[[], float], now: float) -> bool | None:
+    def _draw(self, request: Request, chance: Callable[[], float], now: float) -> bool | None:
         """Whether the request wins its tier's lottery; None when there is none."""
         tier, luck = request.criticality, request.luck
         lottery = self.lotteries.get(tier)
@@ -258,7 +289,7 @@ class Lane:
             )
         return free
 
-    def lends_to(self, request: Request, now: float) -> bool:
+    def _lends_to(self, request: Request, now: float) -> bool:
         """Whether a tenant that is below its share may pass a learned limit, as a higher tier may."""
         limit, tenant = self.limit, self.queue.share_of(request, now)[0]
         if limit.basis is not _PROVEN or limit.ceiling or request.criticality + 1 < self.waits.shed_below:

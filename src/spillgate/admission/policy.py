@@ -7,6 +7,8 @@ from spillgate.admission.tenancy.plans import Plan
 
 MAX_QUEUE = 20_000
 
+MOST_IDLE = 20_000  # tenants, and accounts, that are remembered while they have no work
+
 WallClock = Callable[[float], float]  # gives the time that all processes share, from the gate's own
 
 

@@ -14,8 +14,7 @@ from math import inf
 from spillgate.admission.events import Event, LookWanted, SheddingStarted
 from spillgate.admission.in_force import Basis, Limit
 from spillgate.admission.lane import Lane, Permit, Route, Ticket
-from spillgate.admission.lru import LruTable
-from spillgate.admission.policy import Policy
+from spillgate.admission.policy import MOST_IDLE, Policy
 from spillgate.admission.queue.hint import quota_hint, retry_hint
 from spillgate.admission.queue.ledger import Accounts
 from spillgate.admission.queue.order import Queue
@@ -26,6 +25,7 @@ from spillgate.admission.stats.tally import Tally
 from spillgate.admission.tenancy.accounting import Accounting
 from spillgate.admission.tenancy.plans import plan_of
 from spillgate.admission.tenancy.prices import QuotaLines
+from spillgate.recent import Recent
 from spillgate.terms import Reason, Refusal
 
 OVERLOAD, QUOTA, EXPIRED = Reason.OVERLOAD, Reason.QUOTA, Reason.EXPIRED
@@ -51,7 +51,7 @@ class Scheduler:
 
     def forget_waiters(self) -> None:
         self.queued_bytes = 0
-        self.accounts: Accounts = LruTable()
+        self.accounts: Accounts = Recent(MOST_IDLE)
         self.quota_room = Route("", self.new_lane(QUOTAS, Limit(1), None))
         self.lines: QuotaLines[Ticket] = QuotaLines()  # the waiters of `quota_room`, by tenant and route
         self.outbox.clear()
@@ -77,51 +77,28 @@ class Scheduler:
             return self.grant(request, route, now)
         if full and lane.shuts_out(request, now):
             return self.refuse(request, lane, OVERLOAD, now)
-        return self._contend(request, route, now)
-
-    def _contend(self, request: Request, route: Route, now: float) -> Permit | Ticket | Refusal:
-        """Decide on a newcomer to a lane that is full, has waiters or is shedding."""
-        lane = route.lane
-        tier = request.criticality
         if lane.limit.ceiling is not None:
             lane.limit.review_ceiling(lane.waits.service_time, now)
             self.dispatch(lane, now)
         self.review_backlog(lane, now)
-        wanted = min(lane.limit.value, lane.running[tier] + lane.queue.ahead_of(request) + 1)
-        lane.headroom.note_arrival(tier, wanted, now)
-        free, shed = lane.free_slots(tier, now), tier < lane.waits.shed_below
-        owed = lane.owes(request, now)
-        won = None if owed else lane.draw(request, self.chance, now)
-        if shed and won is False and not request.never_shed and free <= lane.limit.value // 4:
-            return self.refuse(request, lane, OVERLOAD, now)
-        if free > 0 and not lane.queue.ahead_of(request):
+        if (verdict := lane.judge(request, route, self.chance, self.max_queue, now)) is None:
             return self.grant(request, route, now)
-        if owed and lane.lends_to(request, now):
-            return self.grant(request, route, now)
-        no_room = lane.waits.max_wait == 0 or lane.queue.size >= self.max_queue
-        if no_room and lane.limit.gives_way(lane.in_flight):
-            return self.grant(request, route, now)
-        return self.enqueue(request, route, now, owed or request.follow_up or bool(shed and won))
+        return self.enqueue(request, verdict, route, now)
 
-    def enqueue(self, request: Request, route: Route, now: float, favoured: bool) -> Ticket | Refusal:
-        """Queue the request, or refuse it. A `favoured` one is not held to the brief wait of a shed tier."""
+    def enqueue(
+        self, request: Request, verdict: Ticket | Reason, route: Route, now: float
+    ) -> Ticket | Refusal:
+        """Carry out the lane's verdict. In a full queue, a waiter that is worth less makes way."""
         lane = route.lane
-        if request.never_shed:
-            self.add(waiter := Ticket(request, now), route)
-            return waiter
-        brief = request.criticality < lane.waits.shed_below and not favoured
-        if lane.waits.max_wait == 0 or (brief and lane.line_is_full(request, now)):
-            return self.refuse(request, lane, OVERLOAD, now)
-        if route.last_start(request) <= now and not lane.limit.gives_way(lane.in_flight):
-            return self.refuse(request, lane, Reason.EXPIRED, now)
-        ticket = Ticket(request, now, favoured=favoured, brief=brief)
-        if lane.queue.size >= self.max_queue:
+        if not isinstance(verdict, Ticket):
+            return self.refuse(request, lane, verdict, now)
+        if lane.queue.size >= self.max_queue and not request.never_shed:
             lane.waits.note_wasted(now)
-            if (victim := lane.victim_for(ticket, now)) is None:
+            if (victim := lane.victim_for(verdict, now)) is None:
                 return self.refuse(request, lane, OVERLOAD, now)
             self.answer(victim, self.refuse(victim.request, lane, OVERLOAD, now), now)
-        self.add(ticket, route)
-        return ticket
+        self.add(verdict, route)
+        return verdict
 
     def add(self, ticket: Ticket, route: Route) -> None:
         lane, ticket.route = route.lane, route
@@ -148,9 +125,8 @@ class Scheduler:
         if lane.queue.size and lane.limit.basis is not Basis.UNPROVEN:
             lane.observe(now)
             inside = max(0, lane.in_flight - lane.limit.value)
-            if (
-                tier := lane.waits.overloaded_tier(inside, lane.limit.value, lane.limit.rate, now)
-            ) is not None:
+            tier = lane.waits.overloaded_tier(inside, lane.limit.value, lane.limit.rate, now)
+            if tier is not None:
                 self._shed(lane, tier, now)
         if lane.waits.shed_below:
             # Slots that a busy event loop has kept empty say nothing of the demand.

@@ -122,13 +122,12 @@ def calm_channel(spec: CallSpec, rules: RetryRules, channels: Channels, now: flo
     """The spec's channel, if its first attempt would surely go straight there, and so needs no `Call`."""
     # A plain tuple finds the same channel, and is quicker to make than a Key.
     key: Any = spec.address.origin, spec.criticality, spec.tenant, spec.kind
-    if (channel := channels.table.get(key)) is None or not channel.calm or now >= spec.deadline:
+    if (channel := channels.find(key)) is None or not channel.calm or now >= spec.deadline:
         return None
     if spec.attempt > 1 or (spec.destinations or rules.destinations).groups:
         return None
-    if spec.credential is not None and _personal(Key(*key), spec) in channels.table:
+    if spec.credential is not None and channels.find(_personal(Key(*key), spec)):
         return None
-    channels.table.move_to_end(key)
     return channel
 
 
@@ -142,7 +141,6 @@ class Call:
         self, spec: CallSpec, rules: RetryRules, channels: Channels, chance: Callable[[], float], now: float
     ) -> None:
         self.spec = spec
-        # True once this layer has taken on the call's retries. Layers above must then not retry it.
         self.retried_here = False  # retrying was up to this call, so the layers above should not retry
         self._rules = rules
         self._channels = channels
@@ -217,7 +215,7 @@ class Call:
         if reply.personal and spec.credential is not None:
             channel.breaker.answered(sending.serial)
             channel.scopes.find(spec.trail).breaker.answered(sending.serial)
-            channel = self._channels.find(_personal(endpoint.key, spec), now)
+            channel = self._channels.open(_personal(endpoint.key, spec), now)
         channel.hear(reply, sending, now, self._chance())
         if not reply.retryable:
             return False
@@ -334,9 +332,9 @@ class Call:
 
     def _channel(self, endpoint: _Endpoint, now: float) -> Channel:
         key, spec = endpoint.key, self.spec
-        if spec.credential is not None and _personal(key, spec) in self._channels.table:
+        if spec.credential is not None and self._channels.find(_personal(key, spec)):
             key = _personal(key, spec)
-        return self._channels.find(key, now)
+        return self._channels.open(key, now)
 
     def _refuse(self, cause: Cause, channel: Channel, now: float) -> LocalRefusal:
         scope = channel.scopes.find(self.spec.trail)

@@ -3,7 +3,6 @@
 It holds the retry budget, the throttle and the breakers for those calls. The table of channels is bounded.
 """
 
-from collections import OrderedDict
 from collections.abc import Hashable
 from math import inf
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from spillgate.backoff.budget import RATIO, RESERVE, Earnings, Reserve
 from spillgate.backoff.scopes import Scope, Scopes, Trail
 from spillgate.backoff.throttle import Throttle
 from spillgate.backoff.turns import Turns
+from spillgate.recent import Recent
 from spillgate.terms import Criticality, Heard, Reply
 
 MAX_CHANNELS = 4096  # the one used longest ago is forgotten
@@ -46,7 +46,8 @@ class Sending(NamedTuple):
 
 
 class Channel:
-    def __init__(self, reserve: Reserve, now: float) -> None:
+    def __init__(self, destination: str, reserve: Reserve, now: float) -> None:
+        self.destination = destination
         self.scopes = Scopes()
         self.throttle = Throttle(now)  # for all scopes that are being refused, as they share one overload
         self.breaker = Breaker()  # for when the host cannot be reached at all
@@ -91,9 +92,7 @@ class Channel:
             self.throttle.sent(now)
         if self._failures and self._is_down(scope):
             if scope.is_leaf:
-                self._next_probe = (
-                    now + LONGEST_REST / 2
-                )  # shorter than a scope's longest rest, so that the scopes take turns
+                self._next_probe = now + LONGEST_REST / 2  # under a scope's rest, so that scopes take turns
             else:
                 self._next_trial = now + LONGEST_REST
         scope.breaker.sent(now)
@@ -212,19 +211,13 @@ class Channel:
         return began <= self._burst_ends and self._latecomers < LATECOMERS
 
 
-class Channels:
+class Channels(Recent[Channel]):
     def __init__(self) -> None:
-        self.table: OrderedDict[Key, Channel] = OrderedDict()
-        self._reserves: OrderedDict[tuple[str, Criticality], Reserve] = OrderedDict()
+        super().__init__(MAX_CHANNELS)
+        self._reserves = Recent[Reserve](MAX_CHANNELS)
 
-    def find(self, key: Key, now: float) -> Channel:
-        if (channel := self.table.get(key)) is not None:
-            self.table.move_to_end(key)
+    def open(self, key: Key, now: float) -> Channel:
+        if (channel := self.find(key)) is not None:
             return channel
-        reserve = self._reserves.setdefault(key[:2], Reserve(now))
-        self._reserves.move_to_end(key[:2])
-        channel = self.table[key] = Channel(reserve, now)
-        for table in (self.table, self._reserves):
-            if len(table) > MAX_CHANNELS:
-                table.popitem(last=False)
-        return channel
+        reserve = self._reserves.find(key[:2]) or self._reserves.note(key[:2], Reserve(now))
+        return self.note(key, Channel(key.destination, reserve, now))

@@ -94,11 +94,9 @@ class Scope:
         if is_leaf or self.throttled:  # or one deep path would count against each prefix again and again
             scope.accepting = max(self.accepting, STRAINED) if accepted else self.accepting
         if not accepted:
-            scope.throttled, scope.failing, scope.last_refusal = (
-                self.throttled,
-                self.failing,
-                self.last_refusal,
-            )
+            scope.throttled = self.throttled
+            scope.failing = self.failing
+            scope.last_refusal = self.last_refusal
             scope.breaker = copy(self.breaker)
             scope.breaker.failures = min(is_leaf or self.breaker.is_open, self.breaker.failures)
         return scope

@@ -1,6 +1,5 @@
 """`spillgate check`."""
 
-import json
 import time
 from functools import partial
 from math import inf
@@ -11,11 +10,22 @@ import typer
 from typer import Option
 
 from spillgate.cli.errors import fail
-from spillgate.cli.load_options import Data, Headers, Insecure, Json, Method, Url, read_body, read_headers
-from spillgate.cli.output import INTERRUPTED, check_writable, live_progress, out, save, show_table, warn
+from spillgate.cli.load_options import (
+    Data,
+    Headers,
+    Insecure,
+    Json,
+    Method,
+    Report,
+    Url,
+    read_body,
+    read_headers,
+)
+from spillgate.cli.output import INTERRUPTED, check_writable, live_progress, out, save, show, warn
 from spillgate.files.reading import InputError, read_bytes
 from spillgate.lab.check.mix import read_mix
 from spillgate.lab.check.record import record_of
+from spillgate.lab.check.report import check_report
 from spillgate.lab.check.trial import try_service
 from spillgate.lab.check.verdicts import CheckResult
 from spillgate.lab.load.target import Target
@@ -57,7 +67,7 @@ def check(
     ] = None,
     insecure: Insecure = False,
     as_json: Json = False,
-    report: Annotated[Path, Option(metavar="FILE", help="The HTML report.")] = Path("spillgate-check.html"),
+    report: Report = Path("spillgate-check.html"),
     memory_file: Annotated[
         Path | None,
         Option(metavar="FILE", help="Add what is measured to this file, for the setting of that name."),
@@ -90,12 +100,9 @@ def check(
         raise typer.Exit(INTERRUPTED) from None
 
     outcome = CheckResult.of(trial, objective)
-    if as_json:
-        typer.echo(json.dumps(outcome.as_json(), indent=2))
-    else:
-        steps, *checks = outcome.tables()
-        for table in (steps, Table("The service", ("", ""), outcome.figures()), *checks):
-            show_table(table)
+    steps, *checks = outcome.tables()
+    show((steps, Table("The service", ("", ""), outcome.figures()), *checks), outcome.as_json(), as_json)
+    if not as_json:
         out.print(": ".join(filter(None, (outcome.result, trial.survey.obstacle))), style="bold")
 
     if memory_file is not None:
@@ -103,8 +110,6 @@ def check(
             save("Memory", memory_file, (earlier | record).since(-inf).encode().decode())
         else:
             warn([f"{memory_file} was not written, as the check could not overload the service"])
-
-    from spillgate.lab.check.report import check_report  # matplotlib is slow to import
 
     save("Report", report, check_report(outcome, str(Target.parse(url))))
     raise typer.Exit(STATUSES[outcome.result])

@@ -15,8 +15,10 @@ from rich.text import Text
 from typer import Option
 
 from spillgate.cli.errors import fail
+from spillgate.cli.load_options import Report
 from spillgate.cli.output import INTERRUPTED, check_writable, err, live_progress, out, save, warn
 from spillgate.lab.demo import LOADS, SERVICE, DemoRun, run_demo, step_names, verdict
+from spillgate.lab.demo_report import demo_report, goodput_chart
 from spillgate.lab.plan import LoadError
 from spillgate.lab.process import ServerError
 from spillgate.lab.report.tables import milliseconds, number, percent
@@ -27,7 +29,7 @@ MIN_STEP, MAX_STEP = 0.1, 30
 
 def demo(
     duration: Annotated[float, Option(metavar="SECONDS", help="The length of each step.")] = 4,
-    report: Annotated[Path, Option(metavar="FILE", help="The HTML report.")] = Path("spillgate-demo.html"),
+    report: Report = Path("spillgate-demo.html"),
     svg: Annotated[Path | None, Option(metavar="FILE", help="Also save the main chart.")] = None,
 ) -> None:
     """Overload a real service on this machine, bare and then guarded, in about a minute."""
@@ -49,8 +51,6 @@ def demo(
     if trials[-1].run.interrupted:
         raise typer.Exit(INTERRUPTED)
     out.print(verdict(*trials))
-
-    from spillgate.lab.demo_report import demo_report, goodput_chart  # matplotlib is slow to import
 
     save("Report", report, demo_report(*trials))
     if svg:

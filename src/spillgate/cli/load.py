@@ -1,6 +1,5 @@
 """`spillgate load`."""
 
-import json
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,17 +14,19 @@ from spillgate.cli.load_options import (
     Insecure,
     Json,
     Method,
+    Report,
     Url,
     read_body,
     read_headers,
     read_steps,
     read_tiers,
 )
-from spillgate.cli.output import INTERRUPTED, check_writable, live_progress, save, show_table, warn
+from spillgate.cli.output import INTERRUPTED, check_writable, live_progress, save, show, warn
 from spillgate.lab.agents import agent_stream
 from spillgate.lab.behaviour import Behaviour
 from spillgate.lab.load import run_load
 from spillgate.lab.load.findings import Findings
+from spillgate.lab.load.report import load_report
 from spillgate.lab.plan import LoadError, Stream
 
 
@@ -62,7 +63,7 @@ def load(
     insecure: Insecure = False,
     seed: Annotated[int, Option(metavar="N", help="Fixes the arrival times and tiers.")] = 0,
     as_json: Json = False,
-    report: Annotated[Path, Option(metavar="FILE", help="The HTML report.")] = Path("spillgate-load.html"),
+    report: Report = Path("spillgate-load.html"),
 ) -> None:
     """Offer a URL load at set rates, however slowly it answers, and report its goodput."""
     check_writable(report)
@@ -83,20 +84,16 @@ def load(
         else:
             stream = agent_stream(url, body.decode(errors="replace"), verify=not insecure, **options)
         with live_progress(stream.seconds) as update:
-            show = partial(update, "load")
-            run = run_load(url, [stream], timeout=timeout, seed=seed, verify=not insecure, on_progress=show)
+            progress = partial(update, "load")
+            run = run_load(
+                url, [stream], timeout=timeout, seed=seed, verify=not insecure, on_progress=progress
+            )
     except LoadError as error:
         fail(error)
 
     findings = Findings.of(run, url, stream, timeout=timeout, seed=seed)
-    if as_json:
-        typer.echo(json.dumps(findings.as_json(), indent=2))
-    else:
-        for table in findings.tables():
-            show_table(table)
+    show(findings.tables(), findings.as_json(), as_json)
     warn(run.warnings)
-
-    from spillgate.lab.load.report import load_report  # matplotlib is slow to import
 
     save("Report", report, load_report(findings))
     if run.interrupted:

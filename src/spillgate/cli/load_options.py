@@ -23,6 +23,8 @@ Data = Annotated[
 Insecure = Annotated[bool, Option("--insecure", "-k", help="Accept any TLS certificate.")]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
 
+Report = Annotated[Path, Option(metavar="FILE", help="The HTML report.")]
+
 
 def read_steps(rates: str, duration: float) -> list[Step]:
     """`100,200:5` is 100/s for `duration`, and then 200/s for 5 s."""

@@ -1,11 +1,13 @@
 """What the commands share: results go to stdout, and everything else to stderr."""
 
+import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import typer
 from rich import box, progress, table
 from rich.cells import cell_len
 from rich.console import Console
@@ -45,6 +47,14 @@ def show_table(source: Table) -> None:
     for row in rows:
         shown.add_row(*row)
     out.print(shown, crop=False)
+
+
+def show(tables: Iterable[Table], data: object, as_json: bool) -> None:
+    if as_json:
+        typer.echo(json.dumps(data, indent=2))
+    else:
+        for each in tables:
+            show_table(each)
 
 
 def check_writable(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""`spillgate simulate`. The simulator is imported late, so that the other commands start quickly."""
+"""`spillgate simulate`."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,12 @@ import typer
 from typer import Argument, Option
 
 from spillgate.cli.errors import fail
-from spillgate.cli.output import check_writable, err, out, printable, save, show_table, warn
+from spillgate.cli.load_options import Json, Report
+from spillgate.cli.output import check_writable, err, out, printable, save, show, warn
+from spillgate.files.reading import InputError
+from spillgate.lab.sim.comparison import Comparison
+from spillgate.lab.sim.files import find_scenario, read_scenario, shipped
+from spillgate.lab.sim.report import simulation_report
 
 
 def simulate(
@@ -17,16 +22,10 @@ def simulate(
     ] = None,
     list_them: Annotated[bool, Option("--list", help="List the shipped scenarios.")] = False,
     seed: Annotated[int, Option(metavar="N", min=0, help="Fixes the arrivals and their work.")] = 0,
-    as_json: Annotated[bool, Option("--json", help="Print JSON in place of tables.")] = False,
-    report: Annotated[Path, Option(metavar="FILE", help="The HTML report.")] = Path(
-        "spillgate-simulate.html"
-    ),
+    as_json: Json = False,
+    report: Report = Path("spillgate-simulate.html"),
 ) -> None:
     """Compare no shedder, the best fixed cap and Spillgate on a model of a service."""
-    from spillgate.files.reading import InputError
-    from spillgate.lab.sim.comparison import Comparison
-    from spillgate.lab.sim.files import find_scenario, read_scenario
-
     if list_them or scenario is None:
         _list_scenarios(as_json)
         return
@@ -38,23 +37,15 @@ def simulate(
     except InputError as error:
         fail(printable(str(error)))
 
-    if as_json:
-        typer.echo(json.dumps(comparison.as_json(), indent=2))
-    else:
-        if model.title:
-            out.print(printable(model.title), end="\n\n")
-        for table in comparison.tables():
-            show_table(table)
+    if model.title and not as_json:
+        out.print(printable(model.title), end="\n\n")
+    show(comparison.tables(), comparison.as_json(), as_json)
     warn(comparison.warnings())
-
-    from spillgate.lab.sim.report import simulation_report
 
     save("Report", report, simulation_report(comparison, printable(scenario)))
 
 
 def _list_scenarios(as_json: bool) -> None:
-    from spillgate.lab.sim.files import read_scenario, shipped
-
     paths = shipped()
     titles = {name: read_scenario(path).title for name, path in paths.items()}
     if as_json:

@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import time
-from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from contextvars import Context, ContextVar
@@ -16,6 +15,7 @@ from spillgate.backoff.call import Attempt
 from spillgate.backoff.destinations import Address, Destinations
 from spillgate.config.checks import require
 from spillgate.extras import needs
+from spillgate.recent import Recent
 from spillgate.runtime.context import current
 from spillgate.runtime.refused_calls import note_refused_call
 from spillgate.system.log import logger
@@ -177,11 +177,8 @@ class _Sender(AsyncHttpxSender):
         self._steering = steering = steering if steering is not None and steering.http is client else None
         if steering is not None:
             self.note_agent_call()
-            self.spec.destinations, self.spec.pinned, self.spec.home = (
-                steering.destinations,
-                steering.pinned,
-                steering.home,
-            )
+            self.spec.destinations = steering.destinations
+            self.spec.pinned, self.spec.home = steering.pinned, steering.home
             self.spec.vital |= steering.vital
 
     async def send(self, attempt: Attempt, time_left: float) -> Any:
@@ -210,7 +207,7 @@ class _Router:
     def __init__(self, http: object, group: _Group) -> None:
         self._http = http
         self._group = group
-        self._homes: OrderedDict[str, str] = OrderedDict()
+        self._homes = Recent[str](REMEMBERED)
         self._get_task = group.clients[0].get_task
 
     def steer(self, client: Client) -> None:
@@ -242,14 +239,14 @@ class _Router:
             question = a2a_sdk.question_about(task_id, request)
             home = await self._home_of(question, options.get("context"), name == "cancel_task")
         else:
-            home = self._homes.get(context_id)
+            home = self._homes.find(context_id)
         message = a2a_sdk.message_in(request)
         roams = message is not None and not message.task_id and home is None
         return _Steering(self._http, self._group.destinations, not roams, home)
 
     async def _home_of(self, question: Any, context: Any, vital: bool) -> str | None:
-        if question.id in self._homes or self._group.is_single:
-            return self._homes.get(question.id)
+        if (home := self._homes.find(question.id)) is not None or self._group.is_single:
+            return home
         group, asked = self._group, set[Address]()
         home, doubt = await self._ask_around(question, asked, context, vital)
         if home is None and (look := group.look_for_missing(urgently=True)) is not None:
@@ -285,10 +282,7 @@ class _Router:
         if steering.answered_by is not None and not self._group.is_single:
             task_id = event.id if isinstance(event, Task) else getattr(event, "task_id", "")
             for name in filter(None, (task_id, getattr(event, "context_id", ""))):
-                self._homes[name] = steering.answered_by
-                self._homes.move_to_end(name)
-            while len(self._homes) > REMEMBERED:
-                self._homes.popitem(last=False)
+                self._homes.note(name, steering.answered_by)
         return result
 
 

@@ -1,6 +1,5 @@
 """`Backoff`: how calls retry. Its `guard()` does that for any function, going by what the function raises."""
 
-import asyncio
 import inspect
 import time
 from collections.abc import Callable, Sequence
@@ -11,7 +10,7 @@ from typing import Any, NoReturn, TypeVar, cast
 
 from spillgate.backoff.call import Attempt, CallSpec, LocalRefusal, RetryRules
 from spillgate.backoff.destinations import Address, Destinations
-from spillgate.client.caller import NOTHING, Caller, finish
+from spillgate.client.caller import NOTHING, Caller, Sender, finish
 from spillgate.config.checks import is_count, is_number, require
 from spillgate.runtime.context import current
 from spillgate.runtime.refused_calls import reply_in
@@ -38,7 +37,7 @@ def _was_retried(error: Exception) -> bool:
     return _SETTLED in vars(error) or headers.get("x-stainless-retry-count", "0") != "0"
 
 
-class _Sender:
+class _Sender(Sender[list[Any]]):
     """Sends a call by calling a guarded function. `sleep` is None if that function is async.
 
     Each result is wrapped in a list, since a function may return an exception as its value.
@@ -48,12 +47,12 @@ class _Sender:
         self, function: Callable[[], Any], sleep: Callable[[float], object] | None, fallback: Fallback
     ) -> None:
         self._function = function
-        self._sleep = sleep
+        self.blocking_sleep = sleep
         self._fallback = fallback
 
     async def _result_of(self, function: Callable[[], Any]) -> list[Any]:
         result = function()
-        if self._sleep is None:
+        if self.blocking_sleep is None:
             return [await result if inspect.isawaitable(result) else result]
         if inspect.iscoroutine(result):
             result.close()
@@ -80,15 +79,6 @@ class _Sender:
         else:
             reply = reply_in(error) or NOTHING
         return replace(reply, retryable=False) if reply.retryable and _was_retried(error) else reply
-
-    async def discard(self, answer: list[Any]) -> None:
-        pass
-
-    async def sleep(self, seconds: float) -> None:
-        if self._sleep is None:
-            await asyncio.sleep(seconds)
-        else:
-            self._sleep(seconds)
 
     def refuse(self, local: LocalRefusal) -> NoReturn:
         raise Refused(local.refusal.reason, local.refusal.retry_after, local=True)

@@ -4,10 +4,12 @@ The loop is written once, as a coroutine. A blocking sender never suspends it, s
 in any thread, with no event loop.
 """
 
+import asyncio
 import sys
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Hashable
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 from weakref import WeakSet
 
 from spillgate.backoff.breaker import next_serial
@@ -30,27 +32,39 @@ MOST_DESTINATIONS = 50  # counted by name in metrics; any more are counted toget
 OTHERS = "(other)"
 
 
-class Sender(Protocol[R]):
+class Sender(ABC, Generic[R]):
     """What an HTTP or RPC library's adapter supplies to make one call. R is the type of its answers."""
 
+    blocking_sleep: Callable[[float], object] | None = None  # None for a sender that awaits
+
+    @abstractmethod
     async def send(self, attempt: Attempt, time_left: float) -> R: ...
 
+    @abstractmethod
     def read(self, answer: R) -> Reply: ...
 
-    def read_error(self, error: Exception) -> Reply: ...
-
-    async def discard(self, answer: R) -> None: ...
-
-    async def sleep(self, seconds: float) -> None: ...
-
+    @abstractmethod
     def refuse(self, local: LocalRefusal) -> R:
         """Return or raise what the destination's own refusal would look like."""
+
+    def read_error(self, error: Exception) -> Reply:
+        return NOTHING
+
+    async def discard(self, answer: R) -> None:
+        """Free an answer that the caller will not get."""
+
+    async def sleep(self, seconds: float) -> None:
+        if self.blocking_sleep is None:
+            await asyncio.sleep(seconds)
+        else:
+            self.blocking_sleep(seconds)
 
     def forbid_retries(self, ending: R | Exception) -> None:
         """Tell the layers above not to retry."""
 
     async def fall_back(self, refused: Refused) -> tuple[R] | None:
         """The user's answer in place of a refusal, if there is one."""
+        return None
 
 
 class Caller:
@@ -101,11 +115,7 @@ class Caller:
                 with lock:
                     (call or self._take_over(spec, calm, serial, now)).cancelled(clock())
                 raise
-            if (
-                (refused_calls := REFUSED_CALLS.get()) is not None
-                and refused_calls.refusals
-                and reply is ACCEPTED
-            ):
+            if reply is ACCEPTED and (refused_calls := REFUSED_CALLS.get()) and refused_calls.refusals:
                 note_last_refusal(spec.subject(), None)
             with lock:
                 if call is None and calm is not None and calm.calm and reply is ACCEPTED and failure is None:
@@ -147,7 +157,7 @@ class Caller:
 
     def _hear(self, spec: CallSpec, endpoint: str, reply: Reply) -> None:
         with self.lock:
-            channel = self.channels.find(spec.key(endpoint), now := self.clock())
+            channel = self.channels.open(spec.key(endpoint), now := self.clock())
             channel.hear(reply, Sending(next_serial(), True, now, spec.trail), now, chance())
 
     async def _end(

@@ -15,12 +15,13 @@ from typing import Any, NoReturn
 from spillgate.backoff.call import Attempt, CallSpec, LocalRefusal
 from spillgate.backoff.destinations import Address
 from spillgate.client.backoff import Backoff
-from spillgate.client.caller import NOTHING, finish
+from spillgate.client.caller import NOTHING, Sender, finish
 from spillgate.config.checks import require
 from spillgate.extras import needs
 from spillgate.runtime.context import current
 from spillgate.system.chance import attempt_id
-from spillgate.terms import Refused, Reply
+from spillgate.system.tasks import in_background
+from spillgate.terms import Reply
 from spillgate.wire.claims import write_claims
 from spillgate.wire.grpc import read_metadata, read_status, refusal_trailers, status_name
 from spillgate.wire.jobs import luck_of
@@ -43,12 +44,13 @@ def aio_interceptors(name: str, *, backoff: Backoff | None = None) -> list[Any]:
     return [kind(name, backoff) for kind in (_UnaryUnary, _UnaryStream, _StreamUnary, _StreamStream)]
 
 
-class _Sender:
+class _Sender(Sender[Any]):
     """Its answers are grpcio's call objects. A call that is still under way is reported when it ends."""
 
     def __init__(self, owner: "_Interceptor", send: Callable[[Any], Any], details: Any, waits: bool) -> None:
         self.context = context = current()
         self._backoff = owner.backoff
+        self.blocking_sleep = owner.backoff.sleep if isinstance(owner, _Blocking) else None
         self._send = send
         self._details = details
         self._waits = waits
@@ -109,23 +111,8 @@ class _Sender:
     def read(self, answer: Any) -> Reply:
         return self._reply
 
-    def read_error(self, error: Exception) -> Reply:
-        return NOTHING
-
-    async def discard(self, answer: Any) -> None:
-        pass
-
-    async def sleep(self, seconds: float) -> None:
-        self._backoff.sleep(seconds)
-
     def refuse(self, local: LocalRefusal) -> Any:
         return _LocalError(*_status_of(local))
-
-    def forbid_retries(self, ending: Any) -> None:
-        pass
-
-    async def fall_back(self, refused: Refused) -> None:
-        return None
 
 
 class _AioSender(_Sender):
@@ -134,9 +121,7 @@ class _AioSender(_Sender):
         changes["metadata"] = grpc.aio.Metadata(*changes["metadata"])
         call = await self._send(self._details._replace(**changes))
         if not self._waits:
-            task = asyncio.ensure_future(self._hear_when_done(call))
-            _listeners.add(task)
-            task.add_done_callback(_listeners.discard)
+            in_background(self._hear_when_done(call))
             return call
         try:
             with suppress(grpc.RpcError):
@@ -150,15 +135,9 @@ class _AioSender(_Sender):
     async def _hear_when_done(self, call: Any) -> None:
         self._hear_late(await call.code(), await call.trailing_metadata())
 
-    async def sleep(self, seconds: float) -> None:
-        await asyncio.sleep(seconds)
-
     def refuse(self, local: LocalRefusal) -> NoReturn:
         code, details, trailers = _status_of(local)
         raise grpc.aio.AioRpcError(code, grpc.aio.Metadata(), grpc.aio.Metadata(*trailers), details)
-
-
-_listeners: set[asyncio.Future[None]] = set()
 
 
 def _status_of(local: LocalRefusal) -> tuple[Any, str, tuple[Any, ...]]:

@@ -3,16 +3,16 @@
 import inspect
 import ssl
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from spillgate.backoff.call import Attempt, CallSpec, LocalRefusal
 from spillgate.backoff.destinations import Address, is_under
 from spillgate.client.backoff import Backoff
 from spillgate.client.bodies import BodyWatch
-from spillgate.client.caller import NOTHING
+from spillgate.client.caller import NOTHING, Sender
 from spillgate.config.checks import require
 from spillgate.runtime.context import OUTSIDE, current
 from spillgate.system.chance import attempt_id
@@ -72,7 +72,7 @@ def for_the_whole_call(request: Any, answer: R) -> R:
     return answer
 
 
-class HttpSender(ABC, Generic[R]):
+class HttpSender(Sender[R]):
     """R is the library's response, which has `status_code` and `headers`."""
 
     _endpoint = ""  # of the last attempt
@@ -90,7 +90,7 @@ class HttpSender(ABC, Generic[R]):
         """`body` is None if it cannot be sent again. The request's own headers overrule the context."""
         self.request = request
         self.context = context = current()
-        self._backoff = backoff
+        self._backoff, self.blocking_sleep = backoff, backoff.sleep
         self._fallback = fallback
         self._attempt_id: str | None = None
         self._job: str | None = None
@@ -176,9 +176,6 @@ class HttpSender(ABC, Generic[R]):
             self._backoff.caller.hear_body_end(self.spec, self._endpoint, is_broken)
 
     @abstractmethod
-    def read_error(self, error: Exception) -> Reply: ...
-
-    @abstractmethod
     def show_body(self, answer: R, watch: BodyWatch) -> None:
         """Have the watch see the decoded body, as the app reads it."""
 
@@ -200,9 +197,6 @@ class HttpSender(ABC, Generic[R]):
     def forbid_retries(self, ending: Any) -> None:
         if not isinstance(ending, Exception):
             ending.headers["x-should-retry"] = "false"
-
-    async def sleep(self, seconds: float) -> None:
-        self._backoff.sleep(seconds)
 
     async def fall_back(self, refused: Refused) -> tuple[R] | None:
         substitute = None if self._fallback is None else self._fallback(self.request, refused)

@@ -4,8 +4,6 @@ import inspect
 from math import inf
 from typing import Any
 
-from spillgate.terms import Criticality
-
 
 def require(holds: bool, name: str, allowed: str, value: object) -> None:
     if not holds:
@@ -22,7 +20,3 @@ def is_number(value: Any, least: float = -inf) -> bool:
 
 def is_plain_function(value: object) -> bool:
     return callable(value) and not inspect.iscoroutinefunction(value)
-
-
-def tier(value: Criticality | str) -> Criticality:
-    return value if isinstance(value, Criticality) else Criticality.parse(str(value))

@@ -9,7 +9,7 @@ from hashlib import sha256
 from math import inf
 
 from spillgate.admission.tenancy.plans import CPU_SECONDS, EVERYONE, PLAIN, SLOT_SECONDS, Plan, RateLimit
-from spillgate.config.checks import is_number, require, tier
+from spillgate.config.checks import is_number, require
 from spillgate.terms import Criticality
 
 LONGEST_NAME = 128  # characters
@@ -78,9 +78,9 @@ def _rate_limit(resource: str, quota: Quota | float) -> RateLimit:
 
 
 def _plan(tenant: Tenant, default: Plan) -> Plan:
-    usual = default.criticality if tenant.criticality is None else tier(tenant.criticality)
+    usual = default.criticality if tenant.criticality is None else Criticality.parse(tenant.criticality)
     if tenant.max_criticality is not None:
-        highest = tier(tenant.max_criticality)
+        highest = Criticality.parse(tenant.max_criticality)
     else:
         highest = (
             default.max_criticality if tenant.criticality is None else max(usual, default.max_criticality)

@@ -15,11 +15,7 @@ def as_word(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _as_tier(value: Any) -> Any:
-    return value if isinstance(value, Criticality) else Criticality.parse(str(value))
-
-
-Tier = Annotated[Criticality, BeforeValidator(_as_tier)]
+Tier = Annotated[Criticality, BeforeValidator(Criticality.parse)]
 
 
 class Model(BaseModel):

@@ -38,10 +38,8 @@ class LocalStore:
         balance, demand, at = row or (burst, 0.0, now)
         elapsed = max(0.0, now - at)
         earned = min(balance + rate * elapsed, burst + rate * min(elapsed, 1))
-        balance, demand = (
-            min(burst, earned - report.used),
-            demand * exp(-elapsed / DEMAND_MEMORY) + report.asked,
-        )
+        balance = min(burst, earned - report.used)
+        demand = demand * exp(-elapsed / DEMAND_MEMORY) + report.asked
         row = key, float(balance), demand, now, float(now + (burst - balance) / rate + 60)
         database.execute("REPLACE INTO buckets VALUES (?, ?, ?, ?, ?)", row)
         return FleetBalance(balance, demand)

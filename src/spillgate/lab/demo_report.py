@@ -1,4 +1,4 @@
-"""The demo's HTML report and its main chart, kept out of `demo.py` because matplotlib is slow to import."""
+"""The demo's HTML report and its main chart."""
 
 from spillgate.lab.demo import METHOD, SERVICE, DemoRun, step_names, verdict
 from spillgate.lab.load.report import OFFERED, all_served, timeline_chart

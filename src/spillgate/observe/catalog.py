@@ -24,95 +24,59 @@ Labels = tuple[str, ...]
 class Metric:
     name: str  # OpenTelemetry's, after "spillgate."
     kind: Literal["counter", "histogram", "sum", "max", "min"]  # a gauge's kind is how its values combine
-    unit: str
     labels: Labels
     help: str
+    unit: str = "{request}"
 
 
 _BY_TIER = "mode", "lane", "criticality"
 _BY_LANE = "mode", "lane"
 _BY_ROUTE = "mode", "route"
-_REQUEST = "{request}"
 _ALERTED = GOOD, LATE, Outcome.ABANDONED, Outcome.FAILED, Outcome.UPSTREAM_OVERLOADED
 
 METRICS = (
-    Metric("requests.offered", "counter", _REQUEST, _BY_TIER, "Requests that asked for a slot."),
-    Metric("requests.admitted", "counter", _REQUEST, _BY_TIER, "Requests that got one."),
+    Metric("requests.offered", "counter", _BY_TIER, "Requests that asked for a slot."),
+    Metric("requests.admitted", "counter", _BY_TIER, "Requests that got one."),
+    Metric("requests.refused", "counter", (*_BY_TIER, "reason"), "Refusals; in shadow mode, would-be ones."),
+    Metric("requests.refused_by_route", "counter", (*_BY_ROUTE, "reason"), "The same refusals, by route."),
+    Metric("route.offered", "counter", _BY_ROUTE, "Calls; a retry is not counted again."),
+    Metric("route.good", "counter", _BY_ROUTE, "Goodput."),
+    Metric("route.served", "counter", _BY_ROUTE, "Answers, in time or not."),
+    Metric("route.latency", "counter", _BY_ROUTE, "The time that those took in all, with their wait.", "s"),
+    Metric("route.baseline", "max", _BY_ROUTE, "The mean latency with no queue.", "s"),
+    Metric("route.demand", "max", _BY_ROUTE, "Offered load over capacity, at the route's bottleneck.", ""),
+    Metric("requests.abandoned", "counter", _BY_TIER, "Requests whose caller left while they waited."),
     Metric(
-        "requests.refused",
-        "counter",
-        _REQUEST,
-        (*_BY_TIER, "reason"),
-        "Refusals; in shadow mode, would-be ones.",
+        "requests.finished", "counter", (*_BY_TIER, "outcome"), "Admitted work that ended; good is goodput."
     ),
+    Metric("requests.retries", "counter", _BY_LANE, "Requests that said that they were retries."),
+    Metric("requests.early_retries", "counter", _BY_LANE, "Retries that came before their hint, at least."),
+    Metric("refusals.false", "counter", (*_BY_LANE, "evidence"), "Refusals known to have been needless."),
+    Metric("queue.wait", "histogram", _BY_LANE, "Time that admitted requests waited.", "s"),
     Metric(
-        "requests.refused_by_route",
-        "counter",
-        _REQUEST,
-        (*_BY_ROUTE, "reason"),
-        "The same refusals, by route.",
+        "served.duration", "histogram", _BY_LANE, "Latency of served requests alone, with their wait.", "s"
     ),
-    Metric("route.offered", "counter", _REQUEST, _BY_ROUTE, "Calls; a retry is not counted again."),
-    Metric("route.good", "counter", _REQUEST, _BY_ROUTE, "Goodput."),
-    Metric("route.served", "counter", _REQUEST, _BY_ROUTE, "Answers, in time or not."),
-    Metric("route.latency", "counter", "s", _BY_ROUTE, "The time that those took in all, with their wait."),
-    Metric("route.baseline", "max", "s", _BY_ROUTE, "The mean latency with no queue."),
-    Metric("route.demand", "max", "", _BY_ROUTE, "Offered load over capacity, at the route's bottleneck."),
+    Metric("caller.timeout", "histogram", _BY_LANE, "The time left that callers stated.", "s"),
+    Metric("limit", "sum", _BY_LANE, "The limit, where one can refuse."),
+    Metric("ramp", "sum", _BY_LANE, "The ramps, which only delay, of routes that have waiters."),
+    Metric("in_flight", "sum", _BY_LANE, "Work that holds a slot."),
+    Metric("queued", "sum", _BY_LANE, "Requests that wait for one."),
+    Metric("loop.lag", "max", ("mode",), "The event loop's longest turn in the last second of traffic.", "s"),
+    Metric("demand", "sum", ("mode",), "Offered load over capacity; 0 while capacity is unknown.", ""),
+    Metric("capacity_known", "sum", ("mode",), "Processes that know their capacity.", ""),
+    Metric("processes", "sum", ("mode",), "Processes in this mode.", ""),
+    Metric("draining", "sum", ("mode",), "Processes that are draining.", ""),
+    Metric("client.attempts", "counter", ("destination", "attempt"), "Attempts sent: first, or retry."),
+    Metric("client.local_refusals", "counter", ("destination", "cause"), "Calls that were not sent."),
+    Metric("client.budget", "min", ("destination",), "Retries that can be paid for, at the least."),
     Metric(
-        "requests.abandoned", "counter", _REQUEST, _BY_TIER, "Requests whose caller left while they waited."
+        "client.throttle", "max", ("destination",), "The share of calls refused locally, at the most.", ""
     ),
-    Metric(
-        "requests.finished",
-        "counter",
-        _REQUEST,
-        (*_BY_TIER, "outcome"),
-        "Admitted work that ended; good is goodput.",
-    ),
-    Metric("requests.retries", "counter", _REQUEST, _BY_LANE, "Requests that said that they were retries."),
-    Metric(
-        "requests.early_retries",
-        "counter",
-        _REQUEST,
-        _BY_LANE,
-        "Retries that came before their hint, at least.",
-    ),
-    Metric(
-        "refusals.false",
-        "counter",
-        _REQUEST,
-        (*_BY_LANE, "evidence"),
-        "Refusals known to have been needless.",
-    ),
-    Metric("queue.wait", "histogram", "s", _BY_LANE, "Time that admitted requests waited."),
-    Metric(
-        "served.duration", "histogram", "s", _BY_LANE, "Latency of served requests alone, with their wait."
-    ),
-    Metric("caller.timeout", "histogram", "s", _BY_LANE, "The time left that callers stated."),
-    Metric("limit", "sum", _REQUEST, _BY_LANE, "The limit, where one can refuse."),
-    Metric("ramp", "sum", _REQUEST, _BY_LANE, "The ramps, which only delay, of routes that have waiters."),
-    Metric("in_flight", "sum", _REQUEST, _BY_LANE, "Work that holds a slot."),
-    Metric("queued", "sum", _REQUEST, _BY_LANE, "Requests that wait for one."),
-    Metric("loop.lag", "max", "s", ("mode",), "The event loop's longest turn in the last second of traffic."),
-    Metric("demand", "sum", "", ("mode",), "Offered load over capacity; 0 while capacity is unknown."),
-    Metric("capacity_known", "sum", "", ("mode",), "Processes that know their capacity."),
-    Metric("processes", "sum", "", ("mode",), "Processes in this mode."),
-    Metric("draining", "sum", "", ("mode",), "Processes that are draining."),
-    Metric(
-        "client.attempts", "counter", _REQUEST, ("destination", "attempt"), "Attempts sent: first, or retry."
-    ),
-    Metric(
-        "client.local_refusals", "counter", _REQUEST, ("destination", "cause"), "Calls that were not sent."
-    ),
-    Metric("client.budget", "min", _REQUEST, ("destination",), "Retries that can be paid for, at the least."),
-    Metric(
-        "client.throttle", "max", "", ("destination",), "The share of calls refused locally, at the most."
-    ),
-    Metric("client.breaker_open", "max", "", ("destination",), "1 while a breaker is open."),
-    Metric("upstream.calls", "counter", _REQUEST, ("upstream", "result"), "What the proxy's callers got."),
-    Metric("upstream.in_flight", "sum", _REQUEST, ("upstream",), "Calls and tasks that an upstream has."),
-    Metric("upstream.up", "max", "", ("upstream",), "1 while it can be reached, and is not out for failing."),
+    Metric("client.breaker_open", "max", ("destination",), "1 while a breaker is open.", ""),
+    Metric("upstream.calls", "counter", ("upstream", "result"), "What the proxy's callers got."),
+    Metric("upstream.in_flight", "sum", ("upstream",), "Calls and tasks that an upstream has."),
+    Metric("upstream.up", "max", ("upstream",), "1 while it can be reached, and is not out for failing.", ""),
 )
-
 Readings = dict[str, dict[Labels, Any]]  # by name: a number, or a Histogram
 
 
@@ -214,15 +178,10 @@ def _read_callers(readings: Readings) -> None:
     for caller in live_callers():
         with caller.lock:
             now = caller.clock()
-            for key, channel in caller.channels.table.items():
-                label = (CALLS.label(key.destination),)
-                budget = channel.budget(now)
+            for channel in caller.channels:
+                label, budget = (CALLS.label(channel.destination),), channel.budget(now)
+                throttle = 1 - min(channel.share(scope, now) for scope in channel.scopes)
+                is_open = any(channel.open_until(scope) > -inf for scope in channel.scopes)
                 readings["client.budget"][label] = min(readings["client.budget"].get(label, budget), budget)
-                for name, value in (
-                    ("throttle", 1 - min(channel.share(scope, now) for scope in channel.scopes)),
-                    (
-                        "breaker_open",
-                        any(channel.open_until(scope) > -inf for scope in channel.scopes),
-                    ),
-                ):
-                    readings[f"client.{name}"][label] = float(max(readings[f"client.{name}"][label], value))
+                for name, value in (("client.throttle", throttle), ("client.breaker_open", is_open)):
+                    readings[name][label] = float(max(readings[name][label], value))

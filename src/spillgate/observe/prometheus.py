@@ -20,7 +20,9 @@ from spillgate.extras import needs
 from spillgate.observe.catalog import METRICS, Labels, Metric, Readings, Source
 from spillgate.observe.prometheus_internals import BulkObserver
 from spillgate.runtime.shedder import Shedder
+from spillgate.system.chance import at_fork
 from spillgate.system.threads import PeriodicTask, fork_safe_lock
+from spillgate.system.workers import has_exited
 
 with needs("prometheus"):
     import prometheus_client as library
@@ -105,8 +107,7 @@ class _Writer:
         self._has_forked = False
         self.add(shedders)
         atexit.register(self.write)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_parent=self._in_parent)
+        at_fork(after_in_parent=self._in_parent)
 
     def add(self, shedders: Sequence[Shedder]) -> None:
         known = self._source.shedders
@@ -166,12 +167,7 @@ def _write(
 
 def _forget_dead_workers() -> None:
     """Remove the gauges of dead workers. A killed worker cannot, and uvicorn has no hook for its death."""
-    for file in Path(os.environ[FOLDER]).glob("gauge_live*_*.db") if os.name == "posix" else ():
-        pid = file.stem.rpartition("_")[2]
-        try:
-            os.kill(int(pid), 0)
-        except ProcessLookupError:
+    for file in Path(os.environ[FOLDER]).glob("gauge_live*_*.db"):
+        if has_exited(pid := file.stem.rpartition("_")[2]):
             with suppress(FileNotFoundError):  # another worker was first
                 multiprocess.mark_process_dead(pid)  # type: ignore[no-untyped-call]
-        except (PermissionError, ValueError):
-            continue

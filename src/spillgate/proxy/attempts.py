@@ -173,10 +173,8 @@ class Attempts:
                 if not (may_resend and self.body.is_replayable) or self.body.is_cut:
                     raise
                 self.judge(True)
-                untried, may_resend = (
-                    [upstream] if upstream is self.need.home or not untried else untried,
-                    False,
-                )
+                untried = [upstream] if upstream is self.need.home or not untried else untried
+                may_resend = False
                 continue
             if not untried or not self.body.is_replayable:
                 break

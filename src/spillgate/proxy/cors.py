@@ -1,6 +1,6 @@
 """Gives the proxy's own answers the CORS headers that the upstream gives, or a page could not read them."""
 
-from spillgate.backoff.recent import Recent
+from spillgate.recent import Recent
 from spillgate.server.asgi.types import Message, Send
 from spillgate.wire.refusals import Headers
 

@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from math import inf
-from typing import Any
 
 from multidict import CIMultiDict
 from pydantic_core import from_json
@@ -31,6 +31,7 @@ from spillgate.wire.listings import plain_name
 from spillgate.wire.models import error_body, model_in_path, says_finished
 from spillgate.wire.prompts import prefix_keys
 from spillgate.wire.refusals import Headers, with_body
+from spillgate.wire.streams import object_in
 from spillgate.wire.topics import topic_of
 from spillgate.wire.usage import UsageReader, tokens_in_prompt
 
@@ -87,13 +88,6 @@ class ModelMiddleware(ShedMiddleware):
         return _ModelHop(self._setup, scope, receive, send, self._routes).run()
 
 
-def _fields_in(body: bytes) -> dict[str, Any]:
-    with suppress(ValueError):
-        if isinstance(call := from_json(body, allow_partial="trailing-strings"), dict):
-            return call
-    return {}
-
-
 def _model_in_start(start: bytes) -> str:
     """Of a body that is cut short, whose only "model" so far may be in a tool's arguments."""
     with suppress(ValueError, LookupError, TypeError):
@@ -124,7 +118,9 @@ class _ModelHop(Hop):
     async def find_need(self) -> Need[Upstream]:
         upstreams = self.setup.upstreams
         if self._prompt is None:
-            call = _fields_in(body := self.scope.pop(BODY))
+            call = object_in(
+                body := self.scope.pop(BODY), partial(from_json, allow_partial="trailing-strings")
+            )
             self._names = list(names.in_model_call(call, body))
             self._prompt = prefix_keys(self.model, call, self.hands_out_names)
         need = await super().find_need()

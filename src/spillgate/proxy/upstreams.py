@@ -11,8 +11,9 @@ from urllib.parse import SplitResult, quote
 from multidict import CIMultiDict
 
 from spillgate.backoff.balance import Backend, Balancer, Need
-from spillgate.backoff.recent import Prefixes, Recent
+from spillgate.backoff.prefixes import Prefixes
 from spillgate.proxy.links import Answer, Content, Link, as_fields
+from spillgate.recent import Recent
 from spillgate.system import descriptors
 from spillgate.system.log import logger
 from spillgate.wire.names import Name

@@ -6,7 +6,7 @@ import threading
 import time
 from dataclasses import dataclass, replace
 from math import inf
-from types import FrameType, TracebackType
+from types import FrameType
 
 from spillgate.admission.lane import Permit, Ticket
 from spillgate.admission.request import DEFAULT_LANE, Request
@@ -16,6 +16,7 @@ from spillgate.runtime.context import RequestContext, current, refused_midway
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.refused_calls import outcome_of
 from spillgate.runtime.serving import Serving
+from spillgate.runtime.stacks import running_loop
 from spillgate.runtime.waiting import wait_for_turn
 from spillgate.system import spans
 from spillgate.terms import Criticality, Refusal
@@ -56,7 +57,7 @@ class Guard:
         return self._enter(frame, owner, request, offered, answer)
 
     def __enter__(self) -> RequestContext:
-        if _on_a_loop():
+        if running_loop():
             raise RuntimeError(
                 "`with shedder.admit()` would freeze the event loop while it waits; use `async with`, "
                 "or run this code in a thread"
@@ -67,14 +68,10 @@ class Guard:
             answer = self._driver.wait_on_thread(answer)
         return self._enter(frame, owner, request, offered, answer)
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self._exit(sys._getframe(1), asyncio.current_task() if _on_a_loop() else None, error)
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._exit(sys._getframe(1), asyncio.current_task() if running_loop() else None, error)
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._exit(sys._getframe(1), threading.get_ident(), error)
 
     def _request(self) -> Request:
@@ -150,11 +147,3 @@ class Guard:
         name = getattr(function, "__qualname__", type(function).__qualname__)
         work = self._options if self._options.route else replace(self._options, route=name)
         return decorate(function, "admit()", lambda: Guard(self._driver, work))
-
-
-def _on_a_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True

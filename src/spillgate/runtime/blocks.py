@@ -9,7 +9,7 @@ from functools import wraps
 from math import inf
 from typing import Any, TypeVar, cast
 
-from spillgate.config.checks import is_number, require, tier
+from spillgate.config.checks import is_number, require
 from spillgate.config.tenants import bounded
 from spillgate.runtime.context import CURRENT, RequestContext, current
 from spillgate.terms import Criticality
@@ -143,7 +143,7 @@ def context(
     require(job is None or (isinstance(job, str) and is_job(job)), "job", allowed, job)
     require(time_left is None or is_number(time_left), "time_left", "a number of seconds", time_left)
     require(deadline is None or is_number(deadline), "deadline", "a Unix time in seconds", deadline)
-    terms = None if criticality is None else tier(criticality), tenant and bounded(tenant), job
+    terms = None if criticality is None else Criticality.parse(criticality), tenant and bounded(tenant), job
 
     def new_block() -> _Block:
         seconds = inf if time_left is None else time_left

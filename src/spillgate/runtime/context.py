@@ -189,15 +189,10 @@ CURRENT: ContextVar[RequestContext] = ContextVar("spillgate")
 ON_THREADS: dict[int, RequestContext] = {}  # by thread id, as one thread cannot read another's `CURRENT`
 
 
-class PermitHolders:
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-
-    def in_context(self, context: Context) -> Permit | None:
-        return context.get(CURRENT, OUTSIDE).permit_from(self._driver)
-
-    def on_thread(self, ident: int) -> Permit | None:
-        return ON_THREADS.get(ident, OUTSIDE).permit_from(self._driver)
+def permit_under(driver: Driver, context: Context | None, thread: int | None) -> Permit | None:
+    """The permit of the work that runs on another thread, or else in this context."""
+    found = None if thread is None else ON_THREADS.get(thread, OUTSIDE).permit_from(driver)
+    return found or (None if context is None else context.get(CURRENT, OUTSIDE).permit_from(driver))
 
 
 def current() -> RequestContext:

@@ -13,6 +13,7 @@ from spillgate.runtime.driver import Driver
 from spillgate.runtime.stacks import running_loop
 from spillgate.system import uvicorn_server
 from spillgate.system.log import logger
+from spillgate.system.tasks import in_background
 from spillgate.system.workers import port_stays_open
 
 POLL = 0.05  # seconds
@@ -55,7 +56,6 @@ def drain_on_sigterm(driver: Driver, delay: float, timeout: float | None) -> Non
         logger.warning("SIGTERM will not drain this app, as only the main thread can handle signals")
         return
     servers_handler = signal.getsignal(signal.SIGTERM)
-    tasks: list[asyncio.Task[None]] = []
     first_signal = inf
 
     def pass_on() -> None:
@@ -80,7 +80,7 @@ def drain_on_sigterm(driver: Driver, delay: float, timeout: float | None) -> Non
         nonlocal first_signal
         if first_signal == inf:
             first_signal, driver.leaving = time.monotonic(), True
-            loop.call_soon_threadsafe(lambda: tasks.append(loop.create_task(finish())))
+            loop.call_soon_threadsafe(in_background, finish())
         elif time.monotonic() - first_signal > ECHO:
             pass_on()
 

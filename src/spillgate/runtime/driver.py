@@ -10,9 +10,10 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import Context
 from functools import partial
 from math import inf
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar, TypeVarTuple
 from weakref import WeakSet
 
 from spillgate.admission.events import Event, LimitChanged, LookWanted, SheddingStarted
@@ -31,15 +32,16 @@ from spillgate.runtime.explanations import Explanations
 from spillgate.runtime.fleet_sync import Fleet, FleetSync
 from spillgate.runtime.keeper import Keeper
 from spillgate.runtime.load_report import LoadReport
-from spillgate.runtime.lookout import Holders, Lookout
+from spillgate.runtime.lookout import Lookout
 from spillgate.runtime.pacer import Pacer
-from spillgate.system.chance import chance
+from spillgate.system.chance import at_fork, chance
 from spillgate.system.log import Hook
-from spillgate.system.threads import after_fork, fork_safe_lock, held_here
+from spillgate.system.threads import fork_safe_lock, held_here
 from spillgate.system.workers import find_siblings
 from spillgate.terms import Refusal
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 PRESSURE_INTERVAL = 0.1  # seconds between calls of the pressure function
 MOST_CHANGES = 200  # limit changes kept for snapshots
@@ -64,7 +66,7 @@ class Driver:
         sink: Callable[[Event], None],
         store: Fleet | None,
         meter: Meter,
-        holders: Callable[["Driver"], Holders],
+        permit_under: Callable[["Driver", Context | None, int | None], Permit | None],
         number: int | None,
     ) -> None:
         self.gate = Gate(policy := options.policy(), chance, _unix_time if clock is time.monotonic else float)
@@ -78,13 +80,14 @@ class Driver:
         self._pacers: dict[asyncio.AbstractEventLoop, Pacer] = {}
         self.limit_changes: deque[tuple[float, LimitChanged]] = deque(maxlen=MOST_CHANGES)
         self._meter = meter
-        self.lookout = Lookout(clock, holders(self), partial(self.call, self.gate.see))
+        self.lookout = Lookout(clock, partial(permit_under, self), partial(self.call, self.gate.see))
         self.fleet_sync = (
             None if store is None else FleetSync(store, self.gate.open_accounting().quotas, self.lock, clock)
         )
         self.keeper = Keeper(Memory(self.gate), self.lock, clock, options, store, number)
         self.explanations = Explanations(self.tally.explained, self.lock, clock)
         self._note(options, policy)
+        self._wrap_gate()
         self.leaving = False  # readiness fails, although work is still taken
         self.runs_tasks = False  # work outlives its request, and callers come back to ask after it
         self.balancer: Balancer[Any] | None = None  # of a proxy, for its metrics and status page
@@ -111,6 +114,30 @@ class Driver:
             quotas = self.gate.open_accounting().quotas
             quotas.most_room = min(1.0, ALL_ROOMS / (siblings.workers or 1))
             self.fleet_sync = FleetSync(store_for(siblings), quotas, self.lock, self.clock)
+
+    def _wrap_gate(self) -> None:
+        """The gate's steps that need only the lock and the time. The gate's own methods document them."""
+        gate, locked = self.gate, self._locked
+        self.busy, self.tick = locked(gate.busy), locked(gate.tick)
+        # For a ticket.
+        self.moves_quickly = gate.waiting.moves_quickly
+        self.weigh = locked(gate.waiting.weigh)
+        self.caller_left = locked(gate.waiting.caller_left)
+        # For a permit.
+        self.left_before_start = locked(gate.waiting.left_before_start)
+        self.first_piece = locked(gate.running.first_piece)
+        self.move = locked(gate.running.move)
+        self.resume = locked(gate.running.resume)
+        self.reenter = locked(gate.running.reenter)
+        self.back_off = locked(gate.running.back_off)
+        self.push_back = locked(gate.running.push_back)
+        self.under_pressure = locked(gate.under_pressure)
+        self.quota_left = locked(gate.metering.quota_left)
+        self.reserve = locked(gate.metering.reserve)
+        self.identify = locked(gate.metering.identify)
+
+    def _locked(self, step: Callable[[*Arguments, float], T]) -> Callable[[*Arguments], T]:
+        return lambda *arguments: self.call(step, *arguments)
 
     def follow(self, options: Options) -> None:
         policy = options.policy()
@@ -146,20 +173,12 @@ class Driver:
     def unready(self) -> bool:
         return self.leaving or self.gate.draining
 
-    def busy(self) -> bool:
-        """Whether any work is running or waiting, subscriptions aside."""
-        return self.call(self.gate.busy)
-
     def idle_for(self) -> float:
         return 0.0 if self.busy() else self.clock() - self._worked_at
 
     def has_subscriptions(self) -> bool:
         with self.lock:
             return any(lane.in_flight for lane in self.gate.lanes() if lane.name == SUBSCRIPTIONS)
-
-    def tick(self) -> None:
-        """Do what falls due with time, without waiting for another request."""
-        self.call(self.gate.tick)
 
     def pacer(self, loop: asyncio.AbstractEventLoop) -> Pacer:
         """All adapters of one shedder share a loop's pacer."""
@@ -204,16 +223,6 @@ class Driver:
             return forced
         return self.call(self.gate.offer_inner, request, parent)
 
-    # A request that waits holds a ticket.
-
-    def weigh(self, ticket: Ticket, size: int) -> None:
-        """The waiter's body will keep `size` bytes in memory for as long as it waits."""
-        self.call(self.gate.waiting.weigh, ticket, size)
-
-    def moves_quickly(self, ticket: Ticket) -> bool:
-        """Whether the wait is likely to be so short that a timer and a listener would cost more."""
-        return self.gate.waiting.moves_quickly(ticket)
-
     def time_to_sleep(self, ticket: Ticket) -> float | None:
         """Seconds that a waiter should sleep before it asks again; None once its ticket has left the queue.
 
@@ -222,13 +231,9 @@ class Driver:
         with self.lock:
             now = self.clock()
             self.gate.waiting.expire(ticket, now)
-            time_to_sleep = (
-                None
-                if ticket.route is None
-                else max(self.gate.waiting.next_check(ticket, now) - now, SHORTEST_SLEEP)
-            )
+            due = None if ticket.route is None else self.gate.waiting.next_check(ticket, now)
         self._deliver()
-        return time_to_sleep
+        return None if due is None else max(due - now, SHORTEST_SLEEP)
 
     def wait_on_thread(self, ticket: Ticket) -> Permit | Refusal:
         """Wait on this thread for the ticket's answer. Tasks use `waiting.wait_for_turn`."""
@@ -250,43 +255,9 @@ class Driver:
         if ticket.wake is not None:
             ticket.wake()
 
-    def caller_left(self, ticket: Ticket) -> None:
-        """The caller of a waiting request has hung up. The gate decides whether the ticket stays."""
-        self.call(self.gate.waiting.caller_left, ticket)
-
-    # A request that was admitted holds a permit.
-
-    def left_before_start(self, permit: Permit) -> bool:
-        """The caller left during the wait. True if the work is to be dropped; its slot is then given back."""
-        return self.call(self.gate.waiting.left_before_start, permit)
-
-    def answering(self, permit: Permit) -> None:
-        """Record when the answer began, for a request that has a deadline."""
-        permit.answered = permit.answered or self.clock()
-
-    def first_piece(self, permit: Permit) -> None:
-        """A streamed answer has sent its first content."""
-        self.call(self.gate.running.first_piece, permit)
-
-    def hung_up(self, permit: Permit) -> None:
-        """The caller of running work has gone. The work goes on, and keeps its slot."""
-        permit.hung_up = True
-
-    def move(self, permit: Permit, lane: str) -> bool:
-        """Carry running work over to another lane. False if that has no room."""
-        return self.call(self.gate.running.move, permit, lane)
-
-    def resume(self, permit: Permit) -> Permit | Ticket:
-        """Bring moved work back to its own lane. It may have to wait, but is never refused."""
-        return self.call(self.gate.running.resume, permit)
-
     def vacate(self, permit: Permit) -> None:
         """Give back a slot that no work has used."""
         self._tell(partial(self.gate.release, is_used=False), permit)
-
-    def reenter(self, permit: Permit) -> Permit | Ticket:
-        """Like `resume`, for admitted work that gave its slot back."""
-        return self.call(self.gate.running.reenter, permit)
 
     def usual_time(self, permit: Permit) -> float:
         """Seconds that work like this takes; the queue's bound if none has ended yet."""
@@ -294,17 +265,6 @@ class Driver:
             return 0.0
         baseline = route.watch.stats.baseline.value if isinstance(route.watch, RouteWatch) else 0.0
         return BOUND if route.least == inf else max(route.least, baseline or route.lane.waits.service_time)
-
-    def back_off(self, permit: Permit) -> None:
-        """The work is about to sleep before it retries a call."""
-        self.call(self.gate.running.back_off, permit)
-
-    def push_back(self, permit: Permit) -> None:
-        """A shared upstream refused a call that this work made."""
-        self.call(self.gate.running.push_back, permit)
-
-    def under_pressure(self, permit: Permit) -> bool:
-        return self.call(self.gate.under_pressure, permit)
 
     def charge(self, permit: Permit, resource: str, amount: float) -> None:
         if not permit.excused:
@@ -314,16 +274,6 @@ class Driver:
         """A model has reported these input and output tokens for a call of this work."""
         if not permit.excused:
             self._tell(self.gate.metering.count_tokens, permit, used, made)
-
-    def quota_left(self, permit: Permit, resource: str) -> float | None:
-        return self.call(self.gate.metering.quota_left, permit, resource)
-
-    def reserve(self, permit: Permit, resource: str, amount: float) -> Refusal | None:
-        return self.call(self.gate.metering.reserve, permit, resource, amount)
-
-    def identify(self, permit: Permit, tenant: str | None, waited: float) -> Refusal | bool:
-        """Assign running work to a tenant. Returns True if done, a refusal, or False to ask again soon."""
-        return self.call(self.gate.metering.identify, permit, tenant, waited)
 
     def share(self, permit: Permit) -> bool:
         """Give the permit one more holder. False if it has been released."""
@@ -406,10 +356,11 @@ def _in_child() -> None:
     for driver in list(_drivers):
         if driver.gate.busy(0.0):
             driver.gate.start_over()
+            driver._wrap_gate()
             driver._pacers = {}
 
 
-after_fork(_in_child)
+at_fork(after_in_child=_in_child)
 
 
 def _unix_time(now: float) -> float:

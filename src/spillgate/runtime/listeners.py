@@ -64,10 +64,8 @@ class Listeners:
                 copy.close()
 
     async def _copy(self, server: Any, listener: int) -> asyncio.Server:
-        config, state = (
-            server.config,
-            {"server_state": server.server_state, "app_state": server.lifespan.state},
-        )
+        config = server.config
+        state = {"server_state": server.server_state, "app_state": server.lifespan.state}
         new_protocol = partial(config.http_protocol_class, config=config, **state)
         new_protocol()  # should uvicorn want other arguments, it must fail here and not on a caller
 

@@ -49,10 +49,8 @@ class LoadReport:
         ]
         fullness = max(((lane.in_flight + lane.queue.size) / lane.limit.value for lane in limited), default=0)
         refused = sum(counts[reason] for counts in self._gate.tally.refused for reason in _FOR_LOAD)
-        totals, weight = (
-            (sum(self._gate.tally.admitted) + refused, refused, time.process_time()),
-            -expm1(-elapsed / SMOOTHING),
-        )
+        totals = (sum(self._gate.tally.admitted) + refused, refused, time.process_time())
+        weight = -expm1(-elapsed / SMOOTHING)
         requests, errors, cpu = (
             rate + (max(0.0, total - before) / elapsed - rate) * weight
             for rate, total, before in zip(self._rates, totals, self._totals, strict=True)

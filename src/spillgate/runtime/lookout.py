@@ -12,7 +12,7 @@ from contextlib import suppress
 from contextvars import Context
 from itertools import chain
 from math import inf
-from typing import Any, Protocol
+from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from spillgate.admission.lane import Permit
@@ -34,22 +34,19 @@ Sightings = dict[Hashable, Sighting]
 _UNREAD = object()
 
 
-class Holders(Protocol):
-    """Tells which permit some work runs under."""
-
-    def in_context(self, context: Context) -> Permit | None: ...
-
-    def on_thread(self, ident: int) -> Permit | None: ...
+PermitUnder = Callable[
+    [Context | None, int | None], Permit | None
+]  # of the work in a context, or on a thread
 
 
 class Lookout:
     def __init__(
-        self, clock: Callable[[], float], holders: Holders, report: Callable[[list[Sighting]], None]
+        self, clock: Callable[[], float], permit_under: PermitUnder, report: Callable[[list[Sighting]], None]
     ) -> None:
         self.looks = 0
         self.seconds = 0.0  # spent on all looks
         self._clock = clock
-        self._holders = holders
+        self._permit_under = permit_under
         self._report = report
         self._read = Hook("look", self._gather, None)
         self._looking: asyncio.AbstractEventLoop | None = None  # the loop of a look that is under way
@@ -126,7 +123,7 @@ class Lookout:
         self, task: asyncio.Task[Any], future: asyncio.Future[Any], read: Counter[object]
     ) -> Found | None:
         context = stacks.context_of_task(task, future)
-        if context is None or (permit := self._holders.in_context(context)) is None:
+        if (permit := self._permit_under(context, None)) is None:
             self._known[future] = None
             return None
         read[permit.route] += 1
@@ -141,10 +138,6 @@ class Lookout:
         frames = sys._current_frames()
         del frames[threading.get_ident()]  # or this frame would refer to itself
         for ident, frame in frames.items():
-            if (wait := stacks.wait_of_thread(frame)) is not None:
-                context = stacks.context_of_thread(frame)
-                permit = self._holders.on_thread(ident) or (
-                    None if context is None else self._holders.in_context(context)
-                )
-                if permit is not None:
-                    yield permit, wait
+            wait = stacks.wait_of_thread(frame)
+            if wait and (permit := self._permit_under(stacks.context_of_thread(frame), ident)):
+                yield permit, wait

@@ -8,7 +8,7 @@ import time
 from collections.abc import Hashable
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any
 
 from spillgate.admission.queue.hint import LONGEST
 from spillgate.system import spans
@@ -72,16 +72,6 @@ def outcome_of(error: BaseException) -> Outcome:
     return Outcome.FAILED if isinstance(error, Exception) else Outcome.ABANDONED
 
 
-class Work(Protocol):
-    @property
-    def time_left(self) -> float | None: ...
-
-    @property
-    def origin(self) -> str | None: ...
-
-    def count_as(self, outcome: Outcome) -> None: ...
-
-
 class RefusedCalls:
     """Records the refused calls made inside a `with` block, also by tasks and threads that inherit it."""
 
@@ -95,18 +85,6 @@ class RefusedCalls:
     def __exit__(self, *error: object) -> None:
         with suppress(ValueError):  # the garbage collector is closing the block, in another context
             REFUSED_CALLS.reset(self._token)
-
-    def cause_of_failure(self, error: BaseException | None, work: Work) -> Refusal | None:
-        """What to tell the caller of a task that has failed. None if load had no part in that.
-
-        `error` is the one being handled, if any. The work is counted as overloaded, if it was.
-        """
-        late = work.time_left == 0
-        met = escaped_refusal(error, met_refusal=True) or next(reversed([*self.refusals.values()]), None)
-        if met is None:
-            return Refusal(Reason.EXPIRED) if late else None
-        work.count_as(Outcome.UPSTREAM_OVERLOADED)
-        return relayed(met, late, work.origin)
 
 
 REFUSED_CALLS: ContextVar[RefusedCalls | None] = ContextVar("spillgate.refused_calls", default=None)

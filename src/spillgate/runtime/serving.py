@@ -15,8 +15,8 @@ from spillgate.admission.passes import Passes
 from spillgate.admission.request import Request
 from spillgate.runtime.context import CURRENT, NO_REQUEST, ON_THREADS, RequestContext, current, owner
 from spillgate.runtime.driver import Driver
-from spillgate.runtime.refused_calls import escaped_refusal, outcome_of, relayed
-from spillgate.terms import Outcome, Refusal
+from spillgate.runtime.refused_calls import RefusedCalls, escaped_refusal, outcome_of, relayed
+from spillgate.terms import Outcome, Reason, Refusal
 from spillgate.wire.streams import has_content
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ class Serving(RequestContext):
     def note_answer(self) -> None:
         """Record when the answer began, for a request that has a deadline."""
         if self.permit is not None:
-            self._driver.answering(self.permit)
+            self.permit.answered = self.permit.answered or self._driver.clock()
 
     def note_piece(self, piece: object) -> None:
         """Call for each piece of an answer. Only the first with content counts."""
@@ -92,6 +92,12 @@ class Serving(RequestContext):
         if self.permit is not None:
             self.permit.outcome = outcome
 
+    def note_error_status(self, status: int) -> bool:
+        """Count an HTTP status from 400 up. True if the caller should not retry, as our client has."""
+        self.count_as(Outcome.FAILED if status >= 500 else Outcome.DECLINED)
+        self.awaits_piece = False
+        return self.permit is not None and self.permit.met_refusal and (status >= 500 or status == 429)
+
     def note_error(self, error: BaseException) -> None:
         """Count an error that has escaped the work. It may carry a refusal of a call that the work made."""
         self.escaped = escaped_refusal(error, self.permit is not None and self.permit.met_refusal)
@@ -99,19 +105,29 @@ class Serving(RequestContext):
         late = self.permit is not None and self.permit.request.deadline <= self._driver.clock()
         self.refusal = self.escaped and relayed(self.escaped, late, self.origin)
 
+    def cause_of_failure(self, error: BaseException | None, calls: RefusedCalls) -> Refusal | None:
+        """What to tell the caller of a task that has failed. None if load had no part in that.
+
+        `error` is the one being handled, if any. The work is counted as overloaded, if it was.
+        """
+        late = self.time_left == 0
+        met = escaped_refusal(error, met_refusal=True) or next(reversed([*calls.refusals.values()]), None)
+        if met is None:
+            return Refusal(Reason.EXPIRED) if late else None
+        self.count_as(Outcome.UPSTREAM_OVERLOADED)
+        return relayed(met, late, self.origin)
+
     def finish(self) -> None:
         """End the request, and release its permit. A second call does nothing."""
         self._request = NO_REQUEST
         self._leave()
+        self.leave_slot()
+
+    def leave_slot(self) -> None:
+        """Give up the slot, which any detached work keeps. The request may go on without one."""
         if (permit := self.permit) is not None:
             self.permit = None
             (self._driver.unshare if permit.sharers else self._driver.release)(permit)
-
-    def leave_slot(self) -> None:
-        """The request goes on without its slot, which detached work keeps."""
-        if (permit := self.permit) is not None:
-            self.permit = None
-            self._driver.unshare(permit)
 
     def _leave(self) -> None:
         if self._thread is not None:

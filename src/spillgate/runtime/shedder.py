@@ -8,12 +8,12 @@ from typing import Any
 
 from spillgate.admission.events import Event, Explanation, SheddingStopped
 from spillgate.admission.policy import Policy
-from spillgate.config.checks import is_count, is_number, is_plain_function, require, tier
+from spillgate.config.checks import is_count, is_number, is_plain_function, require
 from spillgate.config.live import LiveConfig
 from spillgate.config.options import Mode
 from spillgate.config.tenants import Tenant, bounded
 from spillgate.runtime.admit import AdmitOptions, Guard
-from spillgate.runtime.context import METER, PermitHolders
+from spillgate.runtime.context import METER, permit_under
 from spillgate.runtime.draining import drain_on_sigterm, until_idle
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.fleet_sync import Fleet
@@ -87,7 +87,7 @@ class Shedder:
         store = None if options.fleet is None else _store_at(options.fleet)
         # The settings name one folder for all of a process's shedders, where the code names one for each.
         number = next(_numbers) if memory in (None, True) else None
-        self.driver = Driver(options, clock, pressure, self._report, store, METER, PermitHolders, number)
+        self.driver = Driver(options, clock, pressure, self._report, store, METER, permit_under, number)
         self.config.start(self.driver.follow)
 
     @property
@@ -154,7 +154,7 @@ class Shedder:
         require(time_left is None or is_number(time_left), "time_left", "a number of seconds", time_left)
         require(is_count(attempt), "attempt", "a whole number from 1 up", attempt)
         require(isinstance(wait, bool), "wait", "True or False", wait)
-        criticality = None if criticality is None else tier(criticality)
+        criticality = None if criticality is None else Criticality.parse(criticality)
         work = AdmitOptions(
             route, criticality, lane, tenant and bounded(tenant), job, time_left, attempt, wait
         )

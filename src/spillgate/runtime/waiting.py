@@ -54,8 +54,8 @@ async def wait_for_turn(
     listening = False
     try:
         while True:
-            is_brief = ticket.brief or driver.moves_quickly(ticket)
-            if connection is not None and not is_brief and descriptors.are_running_out():
+            is_quick = driver.moves_quickly(ticket)
+            if connection is not None and not (ticket.brief or is_quick) and descriptors.are_running_out():
                 driver.weigh(ticket, MOST_QUEUED_BYTES + 1)  # there is no room for its connection
             elif size:
                 driver.weigh(ticket, size)
@@ -64,7 +64,7 @@ async def wait_for_turn(
             listening = listening or (size > 0 and not ticket.brief)
             if connection is not None and listening:
                 connection.listen(partial(driver.caller_left, ticket))
-            if driver.moves_quickly(ticket):  # most such waits end before they need a timer or a listener
+            if is_quick:  # most such waits end before they need a timer or a listener
                 driver.pacer(loop).wake_soon(ticket)
                 await _news_of(ticket, loop)
             while (time_to_sleep := driver.time_to_sleep(ticket)) is not None:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from contextvars import Context
 
 from spillgate.runtime.detached import Detached
+from spillgate.system.tasks import in_background
 
 LONGEST_ELSEWHERE = 3600.0  # seconds that a slot is held for work that no worker of this process takes
 
@@ -13,7 +14,6 @@ LONGEST_ELSEWHERE = 3600.0  # seconds that a slot is held for work that no worke
 class Handover:
     def __init__(self) -> None:
         self._waiting: dict[str, Detached] = {}
-        self._watchers: set[asyncio.Task[None]] = set()
 
     async def submit(
         self,
@@ -33,9 +33,7 @@ class Handover:
             self._drop(key)
             raise
         if has_ended is not None:
-            watcher = asyncio.create_task(self._watch(key, has_ended), context=Context())
-            self._watchers.add(watcher)
-            watcher.add_done_callback(self._watchers.discard)
+            in_background(self._watch(key, has_ended), Context())
         return result
 
     def take(self, key: str) -> Detached | None:

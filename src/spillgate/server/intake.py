@@ -59,26 +59,18 @@ class Intake(Generic[S]):
             return vouched, vouched
         self._driver.malformed_headers += claims.malformed
         tier = own if claims.criticality is None else min(claims.criticality, plan.max_criticality)
-        if not self._trust(source):
-            vouched.criticality = min(tier, own)
-            return Request(
-                route,
-                vouched.criticality,
-                lane,
-                now + claims.time_left,
-                claims.attempt,
-                tenant=tenant,
-                skips_quota=self._named_later,
-                trusted=False,
-            ), vouched
-        unix_time = time.time()
-        age = 0.0 if claims.received is None else self._proxy_clock.age(claims.received, unix_time)
-        luck = None if claims.job is None else luck_of(claims.job, unix_time)
-        request = Request(
-            route, tier, lane, now + claims.time_left - age, claims.attempt, age, tenant, claims.job, luck
-        )
+        request = Request(route, tier, lane, now + claims.time_left, claims.attempt, tenant=tenant)
         request.skips_quota = self._named_later
+        if not self._trust(source):
+            request.trusted = False
+            request.criticality = vouched.criticality = min(tier, own)
+            return request, vouched
+        if claims.received is not None:
+            request.age = self._proxy_clock.age(claims.received, time.time())
+            request.deadline -= request.age
+        if claims.job is not None:
+            request.job, request.luck = claims.job, luck_of(claims.job, time.time())
         for_work = claims.result_time_left if claims.task_time_left == inf else claims.task_time_left
         if for_work != claims.time_left:
-            request.work_deadline = now + for_work - age
+            request.work_deadline = now + for_work - request.age
         return request, request

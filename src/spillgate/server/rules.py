@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from spillgate.admission.request import Request
-from spillgate.config.checks import is_plain_function, require, tier
+from spillgate.config.checks import is_plain_function, require
 from spillgate.terms import Criticality
 
 METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "QUERY", "TRACE", "CONNECT"})
@@ -67,7 +67,7 @@ class Rule:
 
     def __post_init__(self) -> None:
         if self.criticality is not None:
-            tier(self.criticality)
+            Criticality.parse(self.criticality)
         require(isinstance(self.lane, str | None), "lane", "a string", self.lane)
         require(isinstance(self.route, str | None), "route", "a string", self.route)
         is_fit = isinstance(self.route_by, str | None) or is_plain_function(self.route_by)
@@ -76,7 +76,9 @@ class Rule:
 
     def request(self, route: str, lane: str) -> Request:
         """A request with this rule's tier. `route` is used only if the rule names no route."""
-        criticality = Criticality.CRITICAL if self.criticality is None else tier(self.criticality)
+        criticality = (
+            Criticality.CRITICAL if self.criticality is None else Criticality.parse(self.criticality)
+        )
         return Request(self.route or route, criticality, lane)
 
 

@@ -6,8 +6,8 @@ from random import Random
 _generator = Random()
 chance = _generator.random
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_generator.seed)
+at_fork = getattr(os, "register_at_fork", lambda **hooks: None)  # Windows has no fork
+at_fork(after_in_child=_generator.seed)
 
 
 def attempt_id() -> str:

@@ -3,14 +3,13 @@
 A fork waits until other threads have let go of the locks, so a child never inherits one held.
 """
 
-import os
 import threading
 import time
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from spillgate.system.chance import chance
+from spillgate.system.chance import at_fork, chance
 from spillgate.system.log import Hook
 
 _locks: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
@@ -32,11 +31,6 @@ def fork_safe_lock() -> threading.RLock:
 def held_here(lock: threading.RLock) -> Callable[[], bool]:
     """A function that tells whether its thread holds the lock. `threading.Condition` relies on the same."""
     return lock._is_owned  # type: ignore[attr-defined, no-any-return]
-
-
-def after_fork(in_child: Callable[[], object]) -> None:
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=in_child)
 
 
 def _take_all() -> None:
@@ -61,8 +55,7 @@ def _let_go() -> None:
     _held.pop_all().close()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_take_all, after_in_parent=_let_go, after_in_child=_let_go)
+at_fork(before=_take_all, after_in_parent=_let_go, after_in_child=_let_go)
 
 
 class PeriodicTask:
@@ -103,4 +96,4 @@ def _in_child() -> None:
         periodic.in_child()
 
 
-after_fork(_in_child)
+at_fork(after_in_child=_in_child)

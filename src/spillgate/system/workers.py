@@ -106,10 +106,15 @@ def database_in(folder: Path, name: str, *schema: str) -> Iterator[Any]:
 
 def remove_leftovers(parent: Path) -> None:
     """Delete the folders of masters that have exited. A master runs none of our code, so it cannot."""
-    for folder in parent.glob(f"{PREFIX}*") if os.name == "posix" else ():
-        try:
-            os.kill(int(folder.name.removeprefix(PREFIX)), 0)
-        except ProcessLookupError:
+    for folder in parent.glob(f"{PREFIX}*"):
+        if has_exited(folder.name.removeprefix(PREFIX)):
             shutil.rmtree(folder, ignore_errors=True)
-        except (PermissionError, ValueError):
-            continue
+
+
+def has_exited(pid: str) -> bool:
+    try:
+        if os.name == "posix":  # elsewhere, this would end the process
+            os.kill(int(pid), 0)
+    except (OSError, ValueError) as error:
+        return isinstance(error, ProcessLookupError)
+    return False

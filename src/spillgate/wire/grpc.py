@@ -34,10 +34,8 @@ def refusal_trailers(
     """
     trailers: list[tuple[str, str | bytes]] = [("spillgate-refused", refusal.reason.value)]
     if refusal.retry_after is not None:
-        hint, in_time = (
-            str(refusal.retry_after_ms),
-            time_remaining is None or refusal.retry_after < time_remaining,
-        )
+        hint = str(refusal.retry_after_ms)
+        in_time = time_remaining is None or refusal.retry_after < time_remaining
         trailers += [(PUSHBACK, hint)] if in_time else [DO_NOT_RETRY, (HINT, hint)]
     if refusal.id is not None:
         trailers.append((ID, refusal.id))

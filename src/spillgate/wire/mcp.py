@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from spillgate.terms import Refusal
 from spillgate.wire.failures import failure_fields, failure_text
 from spillgate.wire.refusals import DETAILS
+from spillgate.wire.streams import object_in
 
 LARGEST_BODY = 4 * 2**20  # bytes, as the SDK allows by default
 CANCELLED = -32800  # the Language Server Protocol's code for a cancelled request, as MCP has none
@@ -32,12 +33,7 @@ class Envelope:
 
 
 def read_envelope(body: bytes, load: Callable[[bytes], object] = json.loads) -> Envelope:
-    try:
-        message = load(body)
-    except (ValueError, RecursionError):
-        return Envelope()
-    if not isinstance(message, dict):
-        return Envelope()
+    message = object_in(body, load)
     method, params = _name(message.get("method")), message.get("params")
     params = params if isinstance(params, dict) else {}
     is_answer = "method" not in message and ("result" in message or "error" in message)

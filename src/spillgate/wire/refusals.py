@@ -95,9 +95,7 @@ class RefusalWriter:
         if confides and refusal.origin is not None:
             headers.append((_ORIGIN, refusal.origin.encode()))
         if status == HTTPStatus.REQUEST_TIMEOUT:
-            status, body = (
-                HTTPStatus.GATEWAY_TIMEOUT.value,
-                _problem(HTTPStatus.GATEWAY_TIMEOUT, refusal.reason),
-            )
+            status = HTTPStatus.GATEWAY_TIMEOUT.value
+            body = _problem(HTTPStatus(status), refusal.reason)
             headers = with_body(headers, PROBLEM, body)
         return status, [*(pair for pair in headers if pair[0] != REFUSED), DO_NOT_RETRY], body

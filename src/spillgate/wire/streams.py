@@ -36,10 +36,10 @@ _DATA = re.compile(rb"(?:^|[\r\n])data: ?([^\r\n]*)")
 _STRING = re.compile(rb'"(?:[^"\\\r\n]++|\\.)*+("|\\?)')  # the group lacks the quote if it has not ended yet
 
 
-def object_in(document: bytes) -> dict[str, Any]:
+def object_in(document: bytes, load: Callable[[bytes], object] = json.loads) -> dict[str, Any]:
     """Its JSON object, or an empty one if it is anything else."""
     with suppress(ValueError, RecursionError):
-        if isinstance(found := json.loads(document), dict):
+        if isinstance(found := load(document), dict):
             return found
     return {}
 

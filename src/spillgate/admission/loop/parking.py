@@ -32,7 +32,8 @@ class Parking:
         if bound_for.in_flight >= bound_for.limit.value and bound_for.shuts_out(request, now):
             return scheduler.refuse(request, bound_for, OVERLOAD, now)
         scheduler.review_backlog(lane, now)
-        return scheduler.enqueue(request, self._route, now, request.follow_up or lane.owes(request, now))
+        verdict = lane.ticket_for(request, self._route, request.follow_up or lane.owes(request, now), now)
+        return scheduler.enqueue(request, verdict, self._route, now)
 
     def clear(self, count: int, cost: float, drain: float, roomy: bool, now: float) -> int:
         """Clear up to `count` parked requests to be offered again, and return how many that was.

@@ -7,7 +7,7 @@ little. A new account starts at that bound, so an idle one that has reached it c
 
 from __future__ import annotations
 
-from spillgate.admission.lru import LruTable
+from spillgate.recent import Recent
 
 CREDIT = 16.0  # the credit, in multiples of the longest recent hold of a slot; each slot in use adds one
 FADING = 0.995  # each release multiplies the remembered longest hold by this
@@ -40,12 +40,12 @@ class Account:
     def hold(self, change: int) -> None:
         self.holds += change
         if not self.holds:
-            self.ledger.accounts.rest(self.key, self)
+            self.ledger.accounts.note(self.key, self)
         elif self.holds == change:
             self.ledger.accounts.pin(self.key, self)
 
 
-Accounts = LruTable[tuple["Ledger", str | None], Account]
+Accounts = Recent[Account]  # by ledger and name
 Share = tuple[Account, Account]  # a tenant's account, and that of one of its routes
 
 
@@ -59,9 +59,9 @@ class Ledger:
         self._running = 0
 
     def find(self, name: str | None, weight: float, now: float) -> Account:
-        if (account := self.accounts.get((self, name))) is None:
-            account = Account(self, name, now)
-            self.accounts.rest(account.key, account)
+        account = self.accounts.find((self, name)) or self.accounts.note(
+            (self, name), Account(self, name, now)
+        )
         self._update(account, now)
         account.weight = weight
         if self.top is None or account.standing(now) > self.top.standing(now):

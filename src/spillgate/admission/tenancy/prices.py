@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Generic, TypeVar
 
-from spillgate.admission.lru import LruTable
+from spillgate.admission.policy import MOST_IDLE
 from spillgate.admission.request import Request, Waiter
+from spillgate.recent import Recent
 
 SMOOTHING = 1 / 8
 GUESS = 1 / 4  # of the burst: the assumed cost of a request whose route has no usual cost yet
@@ -52,19 +53,19 @@ class Reservation:
 
 class Prices:
     def __init__(self) -> None:
-        self._usual = LruTable[tuple[str, str], tuple[float, int]]()  # with how many requests it rests on
+        self._usual = Recent[tuple[float, int]](MOST_IDLE)  # with how many requests it rests on
 
     def usual(self, route: str, resource: str) -> float | None:
-        usual, count = self._usual.get((route, resource)) or (0.0, 0)
+        usual, count = self._usual.find((route, resource)) or (0.0, 0)
         return usual if usual or count >= FREE else None
 
     def learn(self, route: str, resource: str, amount: float, *, late: bool = False) -> float:
         """Returns the new usual cost. A `late` amount belongs to work that was counted already."""
-        usual, count = self._usual.get((route, resource)) or (0.0, 0)
+        usual, count = self._usual.find((route, resource)) or (0.0, 0)
         first_bill = amount > 0 and not usual  # which shows more than any free answer
         count = 1 if first_bill else max(1, count + (not late))
         usual += (amount if late else amount - usual) * max(SMOOTHING, 1 / count)
-        self._usual.rest((route, resource), (usual, count))
+        self._usual.note((route, resource), (usual, count))
         return usual
 
 

@@ -3,10 +3,11 @@
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
-from spillgate.admission.lru import MOST_IDLE, LruTable
+from spillgate.admission.policy import MOST_IDLE
 from spillgate.admission.tenancy.bucket import FleetBalance, TokenBucket, UsageReport
 from spillgate.admission.tenancy.plans import ANONYMOUS, CPU_SECONDS, REQUESTS, SLOT_SECONDS, Plan, plan_of
 from spillgate.admission.tenancy.prices import Prices, Reservation
+from spillgate.recent import Recent
 
 
 class BucketSet:
@@ -33,7 +34,7 @@ class Quotas:
         self.most_room = 1.0  # of a burst: what this process may spend before the others hear of it
         self._prices = Prices()
         self.news: OrderedDict[str, BucketSet] = OrderedDict()  # tenants that may have use to report
-        self._bucket_sets: LruTable[str, BucketSet] = LruTable()
+        self._bucket_sets = Recent[BucketSet](MOST_IDLE)
         self._last = _NOBODY  # the last lookup, cached because one decision repeats it several times
 
     def bucket_set_of(self, tenant: str | None, now: float) -> BucketSet | None:
@@ -47,9 +48,7 @@ class Quotas:
         plan, name = plan_of(self.plans, tenant), tenant or ANONYMOUS
         if not plan.quotas:
             return None
-        if (bucket_set := self._bucket_sets.get(name)) is None:
-            bucket_set = BucketSet(name)
-            self._bucket_sets.rest(name, bucket_set)
+        bucket_set = self._bucket_sets.find(name) or self._bucket_sets.note(name, BucketSet(name))
         if bucket_set.plan is not plan:
             self._follow(bucket_set, plan, now)
         if self.in_fleet and name not in self.news:
@@ -140,7 +139,7 @@ class Quotas:
             bucket.drain -= 1
         bucket_set.running -= 1
         if not bucket_set.running:
-            self._bucket_sets.rest(bucket_set.tenant, bucket_set)
+            self._bucket_sets.note(bucket_set.tenant, bucket_set)
 
     def open_reservation(self, bucket_set: BucketSet, reservation: Reservation, now: float) -> None:
         reservation.closed = False
@@ -176,7 +175,7 @@ class Quotas:
                 bucket.learn_cost(billed, self._prices.learn(reservation.route, resource, billed))
 
     def forget_running(self) -> None:
-        self._bucket_sets, self.news = LruTable(), OrderedDict()
+        self._bucket_sets, self.news = Recent(MOST_IDLE), OrderedDict()
         self._last = _NOBODY
 
     def collect(self, count: int, now: float) -> list[tuple[TokenBucket, UsageReport]]:

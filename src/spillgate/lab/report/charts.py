@@ -5,11 +5,7 @@ from dataclasses import dataclass
 from io import StringIO
 from itertools import cycle
 from math import nan
-
-from matplotlib import style
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import StrMethodFormatter
+from typing import Any
 
 GREEN, RED, BLUE, AMBER, PURPLE, GREY = "#1a9e77", "#e5533d", "#3b82f6", "#d08c00", "#a371f7", "#8b949e"
 _INK = "#78828c"
@@ -50,6 +46,9 @@ def line_chart(
     series: Sequence[Series], *, x_label: str, y_label: str, markers: bool = False, wide: bool = True
 ) -> str:
     """Draw the series from a zero origin. The result can be saved as a file or placed in a page."""
+    from matplotlib import style  # it is slow to import, and a command's work should not wait for that
+    from matplotlib.figure import Figure
+
     narrow_columns = 3 if all(len(line.name) < 10 for line in series) else 2
     with style.context(["default", _STYLE]):
         figure = Figure(figsize=(9.6, 3.9) if wide else (4.7, 3.5), layout="constrained")
@@ -69,7 +68,7 @@ def line_chart(
     return "<svg" + svg.getvalue().partition("<svg")[2]
 
 
-def _draw(axes: Axes, series: Sequence[Series], markers: bool) -> None:
+def _draw(axes: Any, series: Sequence[Series], markers: bool) -> None:
     colors = cycle((BLUE, AMBER, PURPLE, GREEN, RED))
     for line in series:
         axes.plot(
@@ -88,4 +87,4 @@ def _draw(axes: Axes, series: Sequence[Series], markers: bool) -> None:
     axes.set_ylim(0, 1.15 * max(heights, default=0) or 1)
     axes.set_xlim(0, 1.03 * max(widths, default=0) or 1)
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+        axis.set_major_formatter("{x:,g}")

@@ -21,7 +21,7 @@ from spillgate.proxy.listings import relay_listing
 from spillgate.proxy.readers import Reader
 from spillgate.proxy.upstreams import Unreachable, Upstream
 from spillgate.runtime.serving import Serving
-from spillgate.server.a2a.guard import Admitted, AgentCall, AgentGuard, ServerRequest, Terms
+from spillgate.server.a2a.guard import Admitted, AgentCall, AgentGuard, Terms
 from spillgate.server.a2a.http import HttpBinding
 from spillgate.server.asgi.answers import reporting_load
 from spillgate.server.asgi.exchange import Exchange, promising_nothing
@@ -36,7 +36,7 @@ from spillgate.wire.claims import CLAIM_HEADERS
 from spillgate.wire.forwarding import asking_for_readable
 from spillgate.wire.refusals import Headers
 from spillgate.wire.replies import GATEWAY_FAILURES, REFUSALS
-from spillgate.wire.streams import DocumentReader
+from spillgate.wire.streams import DocumentReader, object_in
 
 SEARCH = 5.0  # seconds for the upstreams to say which of them holds a task
 
@@ -61,7 +61,7 @@ class Agents:
         self.tasks = Tasks(setup.clock, setup.upstreams)
         self._setup = setup
 
-        def rule_for(call: ServerRequest) -> Rule:
+        def rule_for(call: AgentCall) -> Rule:
             scope = call.context.scope
             return middleware.classify(scope, scope).rule_for(scope)
 
@@ -140,7 +140,7 @@ async def _read(request: AgentRequest, early: EarlyRead, receive: Receive) -> Re
     This reads as much as the bounds allow, since some SDKs write a message's task id after its parts.
     """
     body, whole, receive = await early.peek(receive, lambda start: False)
-    request.read_body(_parsed(body, whole), whole)
+    request.read_body(object_in(body, partial(from_json, allow_partial=not whole)), whole)
     return receive
 
 
@@ -223,7 +223,7 @@ class _AgentHop(Hop):
         if self.task_id is not None and b'"state"' not in document:  # most of a stream is artifacts
             return
         self._saw_document = True
-        if (report := report_in(_parsed(document))) is None or self.upstream is None:
+        if (report := report_in(object_in(document, from_json))) is None or self.upstream is None:
             return
         self._tasks.note(report, self.upstream)
         if slot is None:
@@ -272,10 +272,8 @@ async def _poll(
     except (*BROKEN, Unreachable):
         return Polled(None)
     reader.end()
-    return Polled(report_in(_parsed(documents[0])), hash(documents[0])) if documents else Polled(None)
-
-
-def _parsed(text: bytes, whole: bool = True) -> object:
-    with suppress(ValueError):
-        return from_json(text, allow_partial=not whole)
-    return None
+    return (
+        Polled(report_in(object_in(documents[0], from_json)), hash(documents[0]))
+        if documents
+        else Polled(None)
+    )

@@ -11,9 +11,9 @@ from math import inf
 from typing import NamedTuple
 
 from spillgate.admission.lane import Permit, Ticket
-from spillgate.backoff.recent import Recent
 from spillgate.proxy.attempts import ANY
 from spillgate.proxy.upstreams import Upstream, Upstreams
+from spillgate.recent import Recent
 from spillgate.runtime.driver import Driver
 from spillgate.server.handover import LONGEST_ELSEWHERE
 from spillgate.terms import Outcome
@@ -46,7 +46,7 @@ class Slot:
     def __init__(self, driver: Driver, permit: Permit, timeout: float, earlier_stamp: str | None) -> None:
         """For a follow-up, `earlier_stamp` is the timestamp of the task's state before the message."""
         self._driver, self._permit, self._timeout = driver, permit, timeout
-        self._earlier_stamp = earlier_stamp
+        self._earlier_stamp, self.hung_up = earlier_stamp, permit.hang_up
         self._ticket: Ticket | None = None
         self._timer: asyncio.TimerHandle | None = None
         self.is_lost = False
@@ -76,9 +76,6 @@ class Slot:
             if isinstance(answer := self._driver.reenter(self._permit), Ticket):
                 self._ticket = answer  # the work has resumed already, so it only takes the next free slot
             self._check_progress()
-
-    def hung_up(self) -> None:
-        self._driver.hung_up(self._permit)
 
     def release(self, outcome: Outcome | None = None) -> None:
         ticket, self._ticket = self._ticket, None

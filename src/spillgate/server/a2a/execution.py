@@ -65,18 +65,12 @@ class Execution:
         """Line up for the task. A message that must wait behind another gives up its slot meanwhile."""
         self._line = line = self._lines.setdefault(task_id, Line())
         if line.executing or line.waiting:
-            self._give_up_slot()
+            self._driver.vacate(self._permit)
         line.waiting.add(self)
 
     def call_ended(self) -> None:
         if not self.begun:
-            self._give_up_slot()
-
-    def hung_up(self) -> None:
-        self._driver.hung_up(self._permit)
-
-    def _give_up_slot(self) -> None:
-        self._driver.vacate(self._permit)
+            self._driver.vacate(self._permit)
 
     async def _take_slot(self) -> None:
         async with self._turn:
@@ -110,7 +104,7 @@ class Execution:
             elif not isinstance(error, Exception):
                 serving.count_as(Outcome.DECLINED)  # a task that its caller cancels is no sign of load
                 raise
-            elif (cause := self._refused_calls.cause_of_failure(error, serving)) is None:
+            elif (cause := serving.cause_of_failure(error, self._refused_calls)) is None:
                 raise
             else:
                 if serving.escaped is None:  # it may be a fault of its own, which the SDK would have logged
@@ -142,7 +136,7 @@ class Execution:
             self._driver.release(self._permit)
         # Frameworks report a failure while they are handling its exception.
         if state == "failed" and (
-            cause := self._refused_calls.cause_of_failure(sys.exception(), self._serving)
+            cause := self._serving.cause_of_failure(sys.exception(), self._refused_calls)
         ):
             return self._explained(event, cause)
         return event

@@ -101,7 +101,7 @@ class _Tasks:
         if method in MESSAGES:
             self._admitted[key] = serving
         if method == "send_message_streaming" and admitted.permit.watched:
-            binding.on_hang_up(lambda: guard.driver.hung_up(admitted.permit))
+            binding.on_hang_up(admitted.permit.hang_up)
         try:
             yield
         except BaseException as error:
@@ -157,7 +157,7 @@ class _Tasks:
         if task is not None and state in TERMINAL and task.note is None:
             task.work.count_as(TERMINAL[state])
             if state == "failed" and (
-                cause := task.refused_calls.cause_of_failure(sys.exception(), task.work)
+                cause := task.work.cause_of_failure(sys.exception(), task.refused_calls)
             ):
                 task.note = _note(cause, task.work.request.confides)
                 await self._update_task(task_id, state, new_messages=[task.note])

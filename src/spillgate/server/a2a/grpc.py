@@ -10,7 +10,7 @@ from google.rpc import error_details_pb2, status_pb2  # noqa: F401 (it registers
 from spillgate.admission.lane import Permit
 from spillgate.admission.request import Request
 from spillgate.runtime.driver import Driver
-from spillgate.server.a2a.bindings import Direct
+from spillgate.server.a2a.bindings import Binding
 from spillgate.server.grpc.calls import load_trailers
 from spillgate.terms import Refusal
 from spillgate.wire.a2a import error_details
@@ -19,7 +19,7 @@ from spillgate.wire.grpc import read_metadata, refusal_trailers, status_name
 from spillgate.wire.refusals import DETAILS
 
 
-class GrpcBinding(Direct):
+class GrpcBinding(Binding):
     """The server cancels the call's task when its caller leaves, which also ends a wait in the queue."""
 
     def __init__(self, context: Any) -> None:

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from secrets import token_hex
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from spillgate.admission.lane import Permit, Ticket
 from spillgate.admission.request import DEFAULT_LANE, READS, SUBSCRIPTIONS, Request
 from spillgate.runtime.context import current
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.waiting import wait_for_turn
-from spillgate.server.a2a.bindings import Binding, Direct
+from spillgate.server.a2a.bindings import Binding
 from spillgate.server.a2a.http import HTTP_BINDING
 from spillgate.server.rules import Rule
 from spillgate.terms import Reason, Refusal
@@ -20,21 +20,13 @@ MESSAGES = ("send_message", "send_message_streaming")
 NEVER_REFUSED = ("cancel_task", "get_extended_agent_card")
 
 
-class ServerRequest(Protocol):
-    """A call, as a2a-sdk's plugins see it from version 1.4."""
+@dataclass
+class AgentCall:
+    """A call, with the fields that a2a-sdk's plugins see from version 1.4."""
 
     method: str
     payload: Any
     context: Any  # the SDK's ServerCallContext, or one with the same `state` and `user`
-
-
-@dataclass
-class AgentCall:
-    """A `ServerRequest` where the framework has none."""
-
-    method: str
-    payload: Any
-    context: Any
 
 
 def binding_of(context: Any) -> Binding:
@@ -44,7 +36,7 @@ def binding_of(context: Any) -> Binding:
 
         return GrpcBinding(context.state["grpc_context"])
     exchange = HTTP_BINDING.get(None)
-    return exchange if exchange is not None and exchange.claim(context) else Direct()
+    return exchange if exchange is not None and exchange.claim(context) else Binding()
 
 
 @dataclass(frozen=True)
@@ -52,7 +44,7 @@ class Terms:
     """What the operator has said, to `protect()` or to a middleware that found the agent."""
 
     driver: Driver
-    rule_for: Callable[[ServerRequest], Rule]
+    rule_for: Callable[[AgentCall], Rule]
     # `Intake.requests`, with the call's context for its source.
     requests: Callable[[Any, Request, bool, Claims | None, float], tuple[Request, Request]]
     cancel: bool
@@ -77,7 +69,7 @@ class AgentGuard:
 
     async def admit(
         self,
-        call: ServerRequest,
+        call: AgentCall,
         binding: Binding,
         *,
         task_time: Callable[[Claims], float],
@@ -118,7 +110,7 @@ class AgentGuard:
         return Admitted(answer, vouched)
 
     def _requests(
-        self, call: ServerRequest, rule: Rule, claims: Claims, task_time: Callable[[Claims], float]
+        self, call: AgentCall, rule: Rule, claims: Claims, task_time: Callable[[Claims], float]
     ) -> tuple[Request, Request]:
         """Returns the request to admit, and the one that the task sees.
 

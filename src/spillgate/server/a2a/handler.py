@@ -12,7 +12,7 @@ from a2a.server.context import ServerCallContext
 from spillgate import a2a_sdk
 from spillgate.runtime.refused_calls import outcome_of
 from spillgate.server.a2a.execution import EXECUTION, Execution, Line, guard_executor
-from spillgate.server.a2a.guard import MESSAGES, AgentCall, AgentGuard, ServerRequest, binding_of
+from spillgate.server.a2a.guard import MESSAGES, AgentCall, AgentGuard, binding_of
 from spillgate.server.a2a.http import HTTP_BINDING, hush_refusals
 from spillgate.system.log import logger
 from spillgate.terms import Outcome
@@ -49,7 +49,7 @@ class _Hooks:
         self._in_turn = a2a_sdk.executes_in_turn(handler)
         self._lines: WeakValueDictionary[str, Line] = WeakValueDictionary()
 
-    async def before(self, call: ServerRequest) -> None:
+    async def before(self, call: AgentCall) -> None:
         if self._driver.off:
             return
         guard, state, binding = self._guard, call.context.state, binding_of(call.context)
@@ -76,7 +76,7 @@ class _Hooks:
         if task_id and self._in_turn:
             execution.join_line(task_id)
         if admitted.permit.watched and not at_once:
-            binding.on_hang_up(execution.hung_up)
+            binding.on_hang_up(admitted.permit.hang_up)
 
     async def _is_open(self, task_id: Any, context: ServerCallContext) -> bool:
         """Whether the store has this task, unfinished. A made-up id must not earn a follow-up's priority."""
@@ -101,7 +101,7 @@ def _add_plugin(handler: Any, hooks: _Hooks) -> None:
     class AdmissionPlugin(ServerPlugin):
         name = "spillgate"
 
-        async def before_handler_run(self, request: ServerRequest) -> None:
+        async def before_handler_run(self, request: Any) -> None:
             await hooks.before(request)
 
         async def after_handler_run(self, response: ServerResponse) -> None:

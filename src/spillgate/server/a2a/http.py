@@ -3,10 +3,8 @@
 A framework would turn a refusal into a 200 or a 500, so an ASGI layer sends the refusal instead.
 """
 
-import json
 import logging
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
@@ -14,6 +12,7 @@ from spillgate.admission.lane import Permit
 from spillgate.admission.request import Request
 from spillgate.runtime.driver import Driver
 from spillgate.runtime.waiting import admit
+from spillgate.server.a2a.bindings import Binding
 from spillgate.server.agents import agent_behind, is_guarded
 from spillgate.server.asgi.answers import reporting_load, send_answer
 from spillgate.server.asgi.exchange import without_promise
@@ -24,6 +23,7 @@ from spillgate.terms import Refusal
 from spillgate.wire.a2a import rest_error, rpc_error
 from spillgate.wire.claims import Claims, read_claims
 from spillgate.wire.refusals import RefusalWriter, with_body
+from spillgate.wire.streams import object_in
 
 _WRITER = RefusalWriter(429)
 _CALL = "spillgate.a2a"  # the key of a request's `HttpBinding` in its scope
@@ -33,7 +33,7 @@ class _Answered(Exception):
     """Unwinds the framework's handler. The caller has had its refusal."""
 
 
-class HttpBinding:
+class HttpBinding(Binding):
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.inbox = Inbox(receive)
         self.refused = False
@@ -50,11 +50,9 @@ class HttpBinding:
             self._body.append(message.get("body", b""))
         return message
 
-    def parsed_body(self) -> Any:
-        """The body as JSON, or None. It has fields that a framework does not pass on to its handler."""
-        with suppress(ValueError, RecursionError):
-            return json.loads(b"".join(self._body))
-        return None
+    def parsed_body(self) -> dict[str, Any]:
+        """It has fields that a framework does not pass on to its handler."""
+        return object_in(b"".join(self._body))
 
     def claim(self, context: Any) -> bool:
         """Whether this is the call that the HTTP request carries, rather than one made by the app's code."""
@@ -98,7 +96,7 @@ class HttpBinding:
             status, headers, _ = _WRITER.write_unfinished(refusal)
         if "request_id" in context.state:
             body = rpc_error(refusal, context.state["request_id"])
-        elif isinstance(request := self.parsed_body(), dict) and "jsonrpc" in request:  # a2a-sdk 0.3
+        elif "jsonrpc" in (request := self.parsed_body()):  # a2a-sdk 0.3
             body = rpc_error(refusal, request.get("id"))
         else:
             body = rest_error(refusal, status)

@@ -7,7 +7,7 @@ from spillgate.admission.request import Request
 from spillgate.config.checks import is_plain_function, require
 from spillgate.runtime.shedder import Shedder
 from spillgate.server.a2a.finding import Protection, agents_under, guard_agent
-from spillgate.server.a2a.guard import ServerRequest, Terms
+from spillgate.server.a2a.guard import AgentCall, Terms
 from spillgate.server.a2a.http import HTTP_BINDING
 from spillgate.server.agents import is_guarded
 from spillgate.server.asgi.types import Scope
@@ -109,7 +109,7 @@ def adopt_agents(
         exchange = HTTP_BINDING.get(None)
         return exchange.scope if exchange is not None and KIND in exchange.scope else None
 
-    def rule_for(call: ServerRequest) -> Rule:
+    def rule_for(call: AgentCall) -> Rule:
         if (scope := scope_of_call()) is None:
             return NO_RULE
         kind: RequestKind = scope[KIND]

@@ -228,17 +228,16 @@ class Exchange:
             await self.send(message)
 
     def _note_error(self, start: Message) -> Message:
-        status, permit = start["status"], self._permit
-        self._outcome = permit.outcome = Outcome.FAILED if status >= 500 else Outcome.DECLINED
-        self._serving.awaits_piece = False
-        return _not_to_be_retried(start) if permit.met_refusal and (status >= 500 or status == 429) else start
+        was_retried = self._serving.note_error_status(start["status"])
+        self._outcome = self._permit.outcome
+        return _not_to_be_retried(start) if was_retried else start
 
     def abandon(self) -> None:
         self._permit.outcome = Outcome.ABANDONED
 
     def hung_up(self) -> None:
         if not self.answered:  # servers also report a disconnect once the answer is complete
-            self._driver.hung_up(self._permit)
+            self._permit.hang_up()
 
     def found_waiting(self) -> None:
         if self._lane is None:

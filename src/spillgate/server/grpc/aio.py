@@ -11,47 +11,31 @@ import grpc
 
 from spillgate.admission.lane import Permit
 from spillgate.runtime.serving import Serving
-from spillgate.runtime.shedder import Shedder
 from spillgate.runtime.waiting import admit
 from spillgate.server.grpc.calls import (
     Admissions,
     Behaviour,
     Details,
-    Rules,
     ServerCall,
     behaviour_of,
     conclude,
     unfinished,
     with_behaviour,
 )
-from spillgate.server.identity import Identity
+from spillgate.system.tasks import in_background
 
 
-class AioShedInterceptor(grpc.aio.ServerInterceptor):
-    """`grpc.aio.server(interceptors=[AioShedInterceptor()])`.
-
-    The options are those of `ShedMiddleware`, with functions of the call's `HandlerCallDetails`.
-    """
-
-    def __init__(
-        self,
-        *,
-        shedder: Shedder | None = None,
-        rules: Rules | None = None,
-        trust: bool | Callable[[Details], bool] = False,
-        tenant: Identity[Details] | None = None,
-    ) -> None:
-        self._admissions = Admissions(shedder, rules, trust, tenant)
-        self.shedder = self._admissions.shedder
+class AioShedInterceptor(Admissions, grpc.aio.ServerInterceptor):
+    """`grpc.aio.server(interceptors=[AioShedInterceptor()])`."""
 
     async def intercept_service(self, continuation: Any, handler_call_details: Details) -> Any:
         details, handler = handler_call_details, await continuation(handler_call_details)
-        if (rule := self._admissions.rule_for(details, handler)) is None:
+        if (rule := self.rule_for(details, handler)) is None:
             return handler
         behaviour = behaviour_of(handler)
 
         def call_in(context: Any) -> ServerCall:
-            return self._admissions.call(details, rule, context.time_remaining())
+            return self.call(details, rule, context.time_remaining())
 
         async def awaited(argument: Any, context: Any) -> Any:
             async with _Admitted(call_in(context), context):
@@ -72,7 +56,7 @@ class AioShedInterceptor(grpc.aio.ServerInterceptor):
             return with_behaviour(handler, _closed_with_the_call(generated))
 
         # A plain function runs on a pool whose queue we cannot see, so admit the call before it gets there.
-        call, claim = self._admissions.early_call(details, rule), threading.Lock()
+        call, claim = self.early_call(details, rule), threading.Lock()
         permit = call.answer = await admit(call.driver, call.request, call.driver.paced)
 
         async def refuse(argument: Any, context: Any) -> None:
@@ -106,17 +90,13 @@ def _closed_with_the_call(behaviour: Behaviour) -> Behaviour:
 
         def close() -> None:
             if responses.ag_frame is not None:
-                _closing.add(task := asyncio.ensure_future(responses.aclose()))
-                task.add_done_callback(_closing.discard)
+                in_background(responses.aclose())
 
         _when_the_call_ends(close)
         async for response in responses:
             yield response
 
     return stream
-
-
-_closing: set[asyncio.Future[None]] = set()
 
 
 def _on_a_thread(behaviour: Behaviour) -> Behaviour:

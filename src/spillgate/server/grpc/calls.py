@@ -41,12 +41,15 @@ Rules = Mapping[str, Ruling] | Callable[[Details], Ruling | None]
 
 
 class Admissions:
+    """The options are those of `ShedMiddleware`, with functions of the call's `HandlerCallDetails`."""
+
     def __init__(
         self,
-        shedder: Shedder | None,
-        rules: Rules | None,
-        trust: bool | Callable[[Details], bool],
-        tenant: Identity[Details] | None,
+        *,
+        shedder: Shedder | None = None,
+        rules: Rules | None = None,
+        trust: bool | Callable[[Details], bool] = False,
+        tenant: Identity[Details] | None = None,
     ) -> None:
         require(isinstance(shedder, Shedder | None), "shedder", "a Shedder", shedder)
         allowed = (

@@ -20,41 +20,26 @@ from spillgate.admission.lane import Permit, Ticket
 from spillgate.admission.request import SUBSCRIPTIONS
 from spillgate.config.checks import require
 from spillgate.runtime.driver import Driver
-from spillgate.runtime.shedder import Shedder
 from spillgate.server.grpc.calls import (
     HEALTH,
     Admissions,
     Details,
-    Rules,
     ServerCall,
     behaviour_of,
     with_behaviour,
 )
-from spillgate.server.identity import Identity
 from spillgate.terms import Outcome
 
 SIDE_THREADS = 16  # for refusals and health checks, which must not wait for the app's threads
 SUBSCRIPTION_THREADS = 1000  # they hold no slot, so they must hold none of the app's threads
 
 
-class ShedInterceptor(grpc.ServerInterceptor):
-    """`grpc.server(pool, interceptors=[ShedInterceptor(pool), ...])`. Put it first.
+class ShedInterceptor(Admissions, grpc.ServerInterceptor):
+    """`grpc.server(pool, interceptors=[ShedInterceptor(pool), ...])`. Put it first."""
 
-    The options are those of `ShedMiddleware`, with functions of the call's `HandlerCallDetails`.
-    """
-
-    def __init__(
-        self,
-        pool: Executor,
-        *,
-        shedder: Shedder | None = None,
-        rules: Rules | None = None,
-        trust: bool | Callable[[Details], bool] = False,
-        tenant: Identity[Details] | None = None,
-    ) -> None:
+    def __init__(self, pool: Executor, **options: Any) -> None:
         require(isinstance(pool, Executor), "pool", "the server's own thread pool", pool)
-        self._admissions = Admissions(shedder, rules, trust, tenant)
-        self.shedder = self._admissions.shedder
+        super().__init__(**options)
         self._pool = pool
         self._side = ThreadPoolExecutor(SIDE_THREADS, "spillgate-side")
         self._listeners = ThreadPoolExecutor(SUBSCRIPTION_THREADS, "spillgate-subscription")
@@ -64,7 +49,7 @@ class ShedInterceptor(grpc.ServerInterceptor):
         details, handler = handler_call_details, continuation(handler_call_details)
         if handler is None:
             return None
-        rule, behaviour = self._admissions.rule_for(details, handler), behaviour_of(handler)
+        rule, behaviour = self.rule_for(details, handler), behaviour_of(handler)
         calls_back = getattr(behaviour, "experimental_non_blocking", False)  # so it holds no thread
         if (
             details.method.startswith(HEALTH)
@@ -78,12 +63,10 @@ class ShedInterceptor(grpc.ServerInterceptor):
             return handler
         usual = self._listeners if rule.lane == SUBSCRIPTIONS else self._pool
         pool = getattr(behaviour, "experimental_thread_pool", None) or usual
-        door = _AdmittingPool(
-            partial(self._admissions.call, details, rule), pool, self._side, self._ticket_timer
-        )
+        door = _AdmittingPool(partial(self.call, details, rule), pool, self._side, self._ticket_timer)
 
         def guarded(argument: Any, context: Any) -> Any:
-            call = door.call or self._admissions.call(details, rule, context.time_remaining())
+            call = door.call or self.call(details, rule, context.time_remaining())
             return call.run(behaviour, handler.response_streaming, argument, context)
 
         vars(guarded)["experimental_thread_pool"] = door

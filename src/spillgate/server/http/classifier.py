@@ -1,10 +1,8 @@
 """Sorts a request by its method and path and the operator's rules."""
 
-import json
 import re
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -27,6 +25,7 @@ from spillgate.server.rules import (
     as_rule,
 )
 from spillgate.system.log import Hook, logger
+from spillgate.wire.streams import object_in
 
 CACHE = 4096  # entries in each cache, which is cleared when full
 LONGEST_CACHED = 256  # characters in the longest path that is cached
@@ -184,9 +183,7 @@ def _remember(cache: dict[K, RequestKind], key: K, kind: RequestKind) -> Request
 def _name_in(route_by: Any, query: bytes, body: bytes) -> object:
     if callable(route_by):
         return route_by(body)
-    with suppress(ValueError, RecursionError, AttributeError):
-        return (json.loads(body) if body else dict(parse_qsl(query.decode()))).get(route_by)
-    return None
+    return (object_in(body) if body else dict(parse_qsl(query.decode("latin-1")))).get(route_by)
 
 
 def _is_probe(path: str, template: Template) -> bool:

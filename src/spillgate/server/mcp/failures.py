@@ -29,7 +29,7 @@ class ExplainingFailures:
 
         def explain(text: bytes) -> bytes:
             nonlocal explained
-            amended = with_cause(text, lambda: refused_calls.cause_of_failure(None, work))
+            amended = with_cause(text, lambda: work.cause_of_failure(None, refused_calls))
             explained |= amended is not text
             return amended
 

@@ -145,15 +145,13 @@ class ShedMiddleware:
 
         def start(status: str, headers: list[tuple[str, str]], *error: Any) -> Any:
             if permit.request.deadline != inf:
-                driver.answering(permit)
+                serving.note_answer()
             if permit.watched and _has_left(environ):
-                driver.hung_up(permit)
+                permit.hang_up()
             code, named = int(status[:3]), {name.lower(): value for name, value in headers}
             environ[SIZED] = "content-length" in named
-            serving.awaits_piece = code < 400 and not environ[SIZED]
-            if code >= 400:
-                permit.outcome = Outcome.FAILED if code >= 500 else Outcome.DECLINED
-            if permit.met_refusal and (code >= 500 or code == 429) and DO_NOT_RETRY[0].decode() not in named:
+            serving.awaits_piece = not environ[SIZED]
+            if code >= 400 and serving.note_error_status(code) and DO_NOT_RETRY[0].decode() not in named:
                 headers = [*headers, *as_text([DO_NOT_RETRY])]
             events = named.get("content-type", "").lower().startswith("text/event-stream")
             if events and environ["REQUEST_METHOD"] == "GET":
@@ -162,10 +160,9 @@ class ShedMiddleware:
             if environ[SUBSCRIBED]:
                 serving.lift_deadline()
             headers = _relayable(headers)
+            # Flask and Django answer an escaped refusal themselves.
             if code >= 500 and permit.origin and self._intake.confides_in(environ, claims):
-                headers.append(
-                    (ORIGIN, permit.origin)
-                )  # Flask and Django answer an escaped refusal themselves
+                headers.append((ORIGIN, permit.origin))
             return start_response(status, headers, *error)
 
         try:

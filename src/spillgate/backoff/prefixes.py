@@ -1,38 +1,15 @@
-"""What a proxy remembers of the names that pass through it, such as which server holds each."""
+"""Which servers have been sent which prefixes of prompts, and so may have them in their caches."""
 
-from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Generic, TypeVar
 
-MOST_NAMES = 100_000  # past which the one used longest ago is forgotten
+from spillgate.recent import Recent
 
 V = TypeVar("V")
 
 
-class Recent(Generic[V]):
-    """A bounded map of recently used names. It keeps only their hashes, as callers choose some names."""
-
-    def __init__(self) -> None:
-        self._table: OrderedDict[int, V] = OrderedDict()
-
-    def find(self, name: Hashable) -> V | None:
-        if (value := self._table.get(key := hash(name))) is not None:
-            self._table.move_to_end(key)
-        return value
-
-    def note(self, name: Hashable, value: V) -> None:
-        if name is not None:
-            self._table[key := hash(name)] = value
-            self._table.move_to_end(key)
-            if len(self._table) > MOST_NAMES:
-                self._table.popitem(last=False)
-
-    def forget(self, name: Hashable) -> None:
-        self._table.pop(hash(name), None)
-
-
 class Prefixes(Generic[V]):
-    """Which servers have been sent which prefixes. A prompt is the keys of its prefixes, shortest first."""
+    """A prompt is the keys of its prefixes, shortest first."""
 
     def __init__(self) -> None:
         self._holders = Recent[tuple[V, ...]]()
