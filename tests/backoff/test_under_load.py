@@ -43,10 +43,10 @@ def test_hammering_callers_send_more_than_patient_ones_who_send_more_than_they_a
 
 def test_the_table_of_destinations_is_bounded_and_keeps_what_is_in_use():
     channels, busy = Channels(), Key("busy", Criticality.CRITICAL, None, "")
-    first = channels.find(busy, 0)
+    first = channels.open(busy, 0)
 
     for number in range(3 * MAX_CHANNELS):
-        channels.find(busy._replace(destination=str(number)), 0)
-        assert channels.find(busy, 0) is first
+        channels.open(busy._replace(destination=str(number)), 0)
+        assert channels.open(busy, 0) is first
 
     assert len(list(channels)) == MAX_CHANNELS

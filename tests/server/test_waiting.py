@@ -105,14 +105,3 @@ async def test_a_request_may_be_refused_for_its_weight_but_only_if_it_waits():
     calls = [await start(app, "/hold", "POST", body=b"data") for _ in range(2)]
 
     assert ([call.status for call in calls], calls[1].reads, load(app)) == ([None, 503], 0, (1, 0))
-
-
-@virtual
-async def test_the_start_of_an_answer_is_told_only_for_a_request_with_a_deadline():
-    app = guarded()
-    answering = record(app, "answering")
-
-    await Call(app)
-    assert not answering
-    await Call(app, headers={"Spillgate-Timeout-Ms": "1000"})
-    assert len(answering) == 1

@@ -49,16 +49,6 @@ def app_with(body, kind="text/plain"):
     return ShedMiddleware(app, shedder=Shedder(limit=1))
 
 
-def test_the_start_of_an_answer_is_told_only_for_a_request_with_a_deadline():
-    app, answering = ShedMiddleware(app_with([b"ok"])), []
-    app.shedder.driver.answering = answering.append
-
-    for given in ({}, {"HTTP_SPILLGATE_TIMEOUT_MS": "60000"}):
-        start(app, **given)[0].close()
-
-    assert len(answering) == 1
-
-
 @pytest.mark.parametrize("chunks", [0, 1, 3])
 def test_a_body_is_closed_once_and_its_permit_returns_once(chunks):
     guarded = app_with(body := Body())

@@ -4,7 +4,8 @@ What must stay true:
 
 - A lane's `in_flight` is the number of unreleased permits whose route is in that lane.
 - A ticket leaves its queue exactly once, with one answer or none if it was withdrawn.
-- No waiter is left in a queue while there is room for it. A freed slot is handed over at once.
+- No waiter is left in a queue while there is room for it. A freed slot is handed over at once,
+  unless the event loop must first catch up.
 """
 
 from collections.abc import Callable
@@ -44,6 +45,8 @@ class Scheduler:
         self.route_of: Callable[[str, str], Route]
         self.outbox: list[Ticket | Route | Event | LookWanted] = []  # answered tickets, and new routes
         self.held_back_until = -inf  # until then, empty slots are due to a busy event loop, not to low demand
+        self.paused_until = -inf  # until then backlogs do not start, so that the event loop can catch up
+        self.paused: dict[Lane, None] = {}  # the lanes whose backlogs wait for that pause to end
         self.accounting: Accounting | None = None  # None until there are tenants
         self.enforcing = not (policy.shadow or policy.off)
         self.chance = chance
@@ -234,6 +237,9 @@ class Scheduler:
                 if lane.in_flight >= lane.limit.value:
                     return
             elif lane.free_slots(ticket.request.criticality, now) <= 0:
+                return
+            elif now < self.paused_until and not ticket.brief:
+                self.paused[lane] = None
                 return
             if not self.expire(ticket, now):
                 self.start(ticket, now)

@@ -33,6 +33,7 @@ class Pacer:
         self._pacing = Pacing()
         self._to_wake: deque[Ticket] = deque()
         self._batch_began = self._last_turn = 0.0
+        self._pausing = False
         self._next_turn: asyncio.Handle | None = None
 
     def must_park(self, request: Request, now: float) -> bool:
@@ -73,8 +74,12 @@ class Pacer:
         if (recorder := gate.recorder) is not None:
             recorder.longest_turn = max(recorder.longest_turn, now - self._last_turn)
         self._last_turn, self._next_turn = now, None
-        more_to_accept = self._listeners.turn(self._lane.queue.size > 0 and pacing.trickling)
+        more_to_accept = self._listeners.turn(self._pausing)
         count = pacing.turn(now, self._lane.queue.size, gate.tally.refusing(now), more_to_accept)
+        pausing = not count and self._lane.queue.size > 0 and pacing.trickling
+        if pausing != self._pausing:
+            self._pausing = pausing
+            self._call(gate.parking.pause_backlogs if pausing else gate.parking.resume_backlogs)
         if count:
             # The loop runs callbacks in order, so only the requests woken here run between these two.
             self._loop.call_soon(self._before_batch)

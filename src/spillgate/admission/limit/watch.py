@@ -25,7 +25,6 @@ from spillgate.terms import Outcome
 RAMP, RAMP_FLOOR = 2.2, 10  # the ramp over the slots that are busy, and the least that it is
 LEAST_DELAY, COLD_DELAY = 0.25, 1.0  # seconds that it may delay any request, and one of a new route
 MOST_DELAY, COLD_LESSER_DELAY = 8, 60.0  # for lesser work: in service times, and at most in seconds
-STEADY = 0.02  # the least seconds between reviews while shedding, when each takes CPU from the work
 QUICK = 0.001  # seconds: quicker routes get no looks, and pass the event loop's queue
 
 Kinds = deque[tuple[str | None, int]]  # the tenants and tiers of the last requests to begin, on any route
@@ -80,14 +79,12 @@ class RouteWatch:
             return
         stats, passes = self.stats, self.passes
         passes.count_finished()
-        is_held = self.own_lane.queue.size > 0
-        stats.learning = self.group is None and not (is_held and stats.baseline.count >= SURE)
+        stats.learning = self.group is None and (stats.baseline.count < SURE or not self.own_lane.queue.size)
         stats.review(now)
         time = stats.baseline.value
         self.route.quick = 0 < time < QUICK
         # Reviewing quick work eight times in each service time would cost more than the work.
-        lane = self.route.lane
-        least = STEADY if lane.waits.shed_below else QUICK if lane.queue.size else FEW * QUICK / 2
+        least = QUICK if self.route.lane.queue.size else FEW * QUICK / 2
         self._next_review = now + max(time / REVIEWS, least, passes.review(self.group is None, now))
         if (pieces := stats.streams) is not None:
             self._next_review = min(self._next_review, now + pieces.usual / 2)
@@ -95,11 +92,11 @@ class RouteWatch:
         self._follow_up(self, now)
 
     def wants_a_look(self, last_look: float, now: float) -> bool:
-        """Yes if the route is crowded or late, and the last look is not too recent."""
-        stats, usual = self.stats, self.stats.mark.busy
+        """Yes if the route is crowded or late; but seldom once it is shed with no queue in sight."""
+        stats, usual, lane = self.stats, self.stats.mark.busy, self.route.lane
         is_crowded = len(stats.running) + self.own_lane.queue.size > usual + 2 * by_chance(usual) + FEW / 2
-        in_vain = self.route.lane.waits.shed_below and not self.route.lane.limit.bottleneck
-        is_due = now - last_look >= max(stats.service_time(now) * (FEW if in_vain else 1 / REVIEWS), QUICK)
+        gap = FEW if lane.waits.shed_below and not lane.limit.bottleneck else 1 / REVIEWS
+        is_due = now - last_look >= max(gap * stats.service_time(now), QUICK)
         return is_due and not self.route.quick and (is_crowded or self.group is not None)
 
     def set_ramp(self, now: float) -> None:

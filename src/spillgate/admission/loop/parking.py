@@ -7,6 +7,7 @@ from math import inf
 
 from spillgate.admission.in_force import Basis, Limit
 from spillgate.admission.lane import BRIEF, Lane, Route, Ticket
+from spillgate.admission.loop.pacing import LONGEST_DRAIN
 from spillgate.admission.request import EVENT_LOOP, Request
 from spillgate.admission.scheduler import OVERLOAD, Scheduler
 from spillgate.terms import Refusal
@@ -34,6 +35,16 @@ class Parking:
         scheduler.review_backlog(lane, now)
         verdict = lane.ticket_for(request, self._route, request.follow_up or lane.owes(request, now), now)
         return scheduler.enqueue(request, verdict, self._route, now)
+
+    def pause_backlogs(self, now: float) -> None:
+        """Stop starting the lanes' waiters, which would keep the loop too busy to accept new connections."""
+        self._scheduler.paused_until = self._scheduler.held_back_until = now + LONGEST_DRAIN
+
+    def resume_backlogs(self, now: float) -> None:
+        scheduler = self._scheduler
+        lanes, scheduler.paused, scheduler.paused_until = scheduler.paused, {}, -inf
+        for lane in lanes:
+            scheduler.dispatch(lane, now)
 
     def clear(self, count: int, cost: float, drain: float, roomy: bool, now: float) -> int:
         """Clear up to `count` parked requests to be offered again, and return how many that was.
