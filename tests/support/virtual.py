@@ -11,7 +11,8 @@ class JumpingSelector(selectors.DefaultSelector):
     now = 0.0
 
     def select(self, timeout=None):
-        events = super().select(0)
+        # The loop's own socket only wakes it for other threads, which is needless while it has work.
+        events = [] if timeout == 0 and len(self._fd_to_key) == 1 else super().select(0)
         if not events:
             assert timeout is not None and self.now < TIME_LIMIT, "the test waits for ever"
             self.now += timeout
