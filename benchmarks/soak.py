@@ -1,8 +1,8 @@
-"""Waves of load and faults on the example mesh, for 20 minutes: python -m benchmarks.soak
+"""Waves of load and faults on the example mesh, for 30 minutes: python -m benchmarks.soak
 
 The proxy stands before two replicas of the planner, which also serve a plain route behind the door. Callers
-hang up, upload slowly and meet handler errors throughout. In the middle, one planner is killed and started
-again, and so is Redis, empty. Every wave has the same arrivals.
+hang up, upload slowly and meet handler errors throughout. In every fifth wave, one planner is killed and
+started again, and so is Redis, empty. Every wave has the same arrivals.
 """
 
 import argparse
@@ -38,6 +38,7 @@ TENANTS = {"paying": 0.2, "plain": 0.3, "free": 0.5}  # shares of the load
 TIERS = {Criticality.CRITICAL: 1, Criticality.SHEDDABLE: 3}
 PLANNERS, ORDERS = 2, 20  # the second is how many a second one planner's plain route can serve
 PROCESSES = WORKERS + PLANNERS + 1
+USED = "megabytes", "descriptors", "threads"
 PATIENCE = 90  # seconds, for the mesh to start or to come to rest
 
 
@@ -95,7 +96,7 @@ def strike(planner, start_planner, redis, delay):
     redis.kill()
     time.sleep(delay / 4)
     redis.start()
-    start_planner(planner.port)
+    return start_planner(planner.port)
 
 
 def streams_for(url, seconds):
@@ -144,14 +145,14 @@ def soak(waves, seconds, redis_program="redis-server"):
             done = threading.Event()
             with ThreadPoolExecutor() as threads:
                 faults = [threads.submit(misbehave, proxy.port, streams[0].body, done)]
-                if number == (waves - 1) // 2:
+                if number % 5 == min(2, (waves - 1) // 2):
                     faults.append(threads.submit(strike, planner, start_planner, redis, seconds / 2))
                 try:
                     run = run_load(proxy.url, streams, timeout=10)
                 finally:
                     done.set()
                 for fault in faults:
-                    fault.result()
+                    planner = fault.result() or planner
             goodput = sum(run.summary(stream=tenant).goodput for tenant in TENANTS)
             yield Wave(
                 goodput, run.summary(stream="orders").goodput, run.summary().no_answer, at_rest(folder)
@@ -160,7 +161,7 @@ def soak(waves, seconds, redis_program="redis-server"):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--waves", type=int, default=10)
+    parser.add_argument("--waves", type=int, default=15)
     parser.add_argument("--seconds", type=float, default=120, help="of each wave")
     options = parser.parse_args()
     rows, first = [], None
@@ -168,17 +169,17 @@ def main():
         first = first or wave
         states = sorted(wave.states.items(), key=lambda item: (item[1]["role"], item[0]))
         left = [sum(state[key] for _, state in states) for key in ("in_flight", "open_tasks")]
-        memory = ", ".join(f"{state['megabytes']:.1f}" for _, state in states)
+        used = [", ".join(f"{state[key]:.0f}" for _, state in states) for key in USED]
         shares = wave.goodput / first.goodput, wave.orders / first.orders
         holds = number < options.waves or min(shares) >= 0.95
         goodput = [
             mark(f"{now:.2f} ({share:.1%})", holds)
             for now, share in zip((wave.goodput, wave.orders), shares, strict=True)
         ]
-        rows.append((number, *goodput, f"{wave.unanswered:.2%}", *(mark(n, not n) for n in left), memory))
+        rows.append((number, *goodput, f"{wave.unanswered:.2%}", *(mark(n, not n) for n in left), *used))
         print(*rows[-1], sep=" | ", flush=True)
     columns = ["wave", "whole jobs/s", "orders/s", "unanswered", "in flight", "open tasks"]
-    columns += ["MB: planners, proxy, workers"]
+    columns += [f"{key}: planners, proxy, workers" for key in USED]
     show("soak", columns, rows)
 
 

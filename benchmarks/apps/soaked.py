@@ -64,6 +64,8 @@ def report(role, shedder, open_tasks):
             "megabytes": int(Path("/proc/self/statm").read_text().split()[1])
             * os.sysconf("SC_PAGESIZE")
             / 1e6,
+            "descriptors": len(list(Path("/proc/self/fd").iterdir())),
+            "threads": len(list(Path("/proc/self/task").iterdir())),
         }
         path.with_suffix(".new").write_text(json.dumps(state))
         path.with_suffix(".new").replace(path)

@@ -1,9 +1,12 @@
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
 
+from spillgate import Criticality
 from spillgate.files.reading import InputError
+from spillgate.lab.sim.engine import run
 from spillgate.lab.sim.files import read_scenario, shipped
 from spillgate.lab.sim.workload import draw
 
@@ -90,3 +93,90 @@ def test_the_manuals_example_is_valid(read):
     manual = (Path(__file__).parents[2] / "docs/simulator.md").read_text(encoding="utf-8")
 
     assert read(re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1]).routes
+
+
+FORMAT_1 = """
+format = 1
+title = "Every key of the first release"
+duration = 20
+measure_from = 2
+
+[bottlenecks]
+db = { kind = "pool", size = 4 }
+cores = { kind = "cpu", size = 2, thrash = 0.1 }
+gpu = { kind = "batch", size = 8, slowdown = 3 }
+
+[[routes]]
+name = "query"
+bottleneck = "db"
+service_time = 0.1
+spread = 0.2
+criticality = "sheddable"
+tenant = "acme"
+timeout = 2
+send_deadline = true
+on_timeout = "cancel"
+behaviour = "patient"
+rate = 10
+burst = 2
+start = 1
+
+[[routes]]
+name = "loop"
+bottleneck = "cores"
+service_time = 0.1
+timeout = 2
+callers = 3
+think = 0.5
+
+[[routes]]
+name = "crowd"
+service_time = 0.1
+timeout = 2
+at_once = 5
+start = 3
+
+[[routes]]
+name = "generate"
+bottleneck = "gpu"
+service_time = 0.1
+timeout = 9
+
+[routes.trace]
+file = "calls.csv"
+time = "ms"
+time_scale = 0.001
+work = "tokens"
+work_scale = 0.01
+decimal_comma = true
+day_first = true
+
+[[changes]]
+at = 5
+over = 2
+route = "query"
+rate = 20
+service_time = 0.05
+
+[[changes]]
+at = 8
+bottleneck = "db"
+size = 6
+
+[[changes]]
+at = 12
+pause = 0.5
+"""
+
+
+def test_a_scenario_of_format_1_is_read_whole_and_runs(read, tmp_path):
+    (tmp_path / "calls.csv").write_text("ms;tokens\n0;1,5\n4000;20\n6000;30\n")
+    stored = tomllib.loads(FORMAT_1)
+    stored["routes"][0]["criticality"] = Criticality.SHEDDABLE
+    stored["routes"][3]["trace"]["file"] = tmp_path / "calls.csv"
+
+    scenario = read(FORMAT_1)
+    result = run(draw(scenario, seed=0))
+
+    assert scenario.model_dump(exclude_unset=True) == stored
+    assert [result.summary(0, route=each.name).served for each in scenario.routes] == [1, 1, 1, 1]
