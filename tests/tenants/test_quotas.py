@@ -1,6 +1,8 @@
 import asyncio
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 from fastapi import FastAPI
@@ -160,3 +162,22 @@ def test_cpu_is_charged_to_the_tenant_that_spends_it_wherever_it_runs(monkeypatc
 def test_a_mistake_is_named(make, named):
     with pytest.raises(ValueError, match=named):
         make()
+
+
+@virtual
+async def test_a_tenant_that_stays_over_its_quota_does_not_hide_overloads_from_the_log(caplog):
+    plans = {"free": Tenant(quotas={"requests": Quota(rate=1e-6, burst=1)})}
+    shedder = Shedder(limit=1, max_wait=0, tenants=plans, clock=now)
+
+    async def call(tenant):
+        with suppress(Refused):
+            async with shedder.admit(tenant=tenant):
+                await asyncio.sleep(0.01)
+
+    for second in range(30):
+        await call("free")
+        if second in (5, 6, 20):
+            await asyncio.gather(call("paying"), call("paying"))
+        await asyncio.sleep(1)
+
+    assert re.findall(r"shedding started \((\w+)\)", caplog.text) == ["quota", "overload", "overload"]

@@ -9,6 +9,8 @@ MOST_NAMED = 3  # routes that a message names; the rest are only counted
 
 @dataclass(frozen=True, slots=True)
 class SheddingStarted:
+    """Sent for each cause, so that a tenant over its quota cannot hide the start of an overload."""
+
     reason: Reason
     lane: str
     route: str

@@ -321,9 +321,8 @@ class Scheduler:
 
     def refuse(self, request: Request, lane: Lane, reason: Reason, now: float) -> Refusal:
         tier, waits, luck, hint = request.criticality, lane.waits, self.chance(), None
-        was_calm = self.tally.spell_ends == inf
-        why = self.tally.refuse(request, lane, reason, luck, now)
-        if was_calm and reason is not EXPIRED:
+        why, is_news = self.tally.refuse(request, lane, reason, luck, now)
+        if is_news:
             load = why.limit, lane.in_flight, lane.queue.size
             self.outbox.append(SheddingStarted(reason, lane.name, request.route, *load))
             self.outbox += [replace(why.bottleneck, limit=why.limit)] if why.bottleneck else []

@@ -96,7 +96,7 @@ class Driver:
         _drivers.add(self)
         self._sink = sink
         self._pressure = pressure and Hook("pressure", lambda: float(pressure()), 0.0)
-        self._pressure_due = self._worked_at = -inf
+        self._pressure_due = self._worked_at = self._watched = -inf
 
     def _note(self, options: Options, policy: Policy) -> None:
         """Work out from the options the attributes that adapters read for every request."""
@@ -335,7 +335,8 @@ class Driver:
                 if isinstance(item, LimitChanged):
                     self.limit_changes.append((self.clock(), item))
                 self._sink(item)
-                if isinstance(item, SheddingStarted):
+                if isinstance(item, SheddingStarted) and self._watched != self.tally.spell_began:
+                    self._watched = self.tally.spell_began
                     self._watch_spell()
             elif item.wake is not None:
                 item.wake()

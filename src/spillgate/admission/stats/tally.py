@@ -8,7 +8,7 @@ from spillgate.admission.lane import Lane
 from spillgate.admission.request import Request
 from spillgate.terms import Criticality, Reason
 
-_EXPIRED, _DRAINING = Reason.EXPIRED, Reason.DRAINING
+_EXPIRED, _DRAINING, _STALE, _OVERLOAD = Reason.EXPIRED, Reason.DRAINING, Reason.STALE, Reason.OVERLOAD
 JUST_NOW = 0.25  # seconds
 QUIET = 5.0  # seconds without a refusal that end a spell (30 service times, if longer)
 QUIET_SERVICE_TIMES = 30
@@ -31,6 +31,7 @@ class Tally:
         self._last_refusal = -inf
         self.spell_ends = self.summary_due = inf  # finite during a spell
         self._spell_refused = self._summarised = 0
+        self._causes: dict[Reason, float] = {}  # of this spell, each with when it is taken to have ended
         self.explained: deque[Explanation] = deque(maxlen=MOST_EXPLAINED)
         self._alike: dict[object, Explanation] = {}  # those that further refusals may share
         self._alike_until = -inf
@@ -42,8 +43,10 @@ class Tally:
             self._rate, self._counted, self._counted_at = (admitted - self._counted) / elapsed, admitted, now
         return self._rate
 
-    def refuse(self, request: Request, lane: Lane, reason: Reason, luck: float, now: float) -> Explanation:
-        """Count a refusal. `luck` is a random number from 0 to 1, for a new id."""
+    def refuse(
+        self, request: Request, lane: Lane, reason: Reason, luck: float, now: float
+    ) -> tuple[Explanation, bool]:
+        """Count a refusal, and say whether its cause is news. `luck`, from 0 to 1, makes a new id."""
         pretends, tier = self.shadow and reason is not _DRAINING, request.criticality
         (self.would_refuse if pretends else self.refused)[tier][reason] += 1
         if now >= self._alike_until:
@@ -53,14 +56,16 @@ class Tally:
             found = self._alike[key] = Explanation(f"{int(luck * 16**12):012x}", now, *key, lane.name, *load)
             self.explained.append(found)
         found.count += 1
-        if reason is not _EXPIRED:  # which is the caller's doing, and no sign of load
-            if self.spell_ends == inf:
-                self.summary_due, self._spell_refused, self._summarised = now + SUMMARY, 0, 0
-                self.spell_began = now
-            self._spell_refused += 1
-            self._last_refusal, quiet = now, QUIET_SERVICE_TIMES * lane.waits.service_time
-            self.spell_ends = now + (quiet if quiet > QUIET else QUIET)
-        return found
+        if reason is _EXPIRED:  # which is the caller's doing, and no sign of load
+            return found, False
+        if self.spell_ends == inf:
+            self.summary_due, self._spell_refused, self._summarised = now + SUMMARY, 0, 0
+            self.spell_began, self._causes = now, {}
+        self._spell_refused += 1
+        self._last_refusal, quiet = now, QUIET_SERVICE_TIMES * lane.waits.service_time
+        is_news = now >= self._causes.get(cause := _OVERLOAD if reason is _STALE else reason, now)
+        self.spell_ends = self._causes[cause] = now + (quiet if quiet > QUIET else QUIET)
+        return found, is_news
 
     def refusing(self, now: float) -> bool:
         """Whether something was refused for load just now."""
