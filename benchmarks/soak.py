@@ -39,6 +39,7 @@ TIERS = {Criticality.CRITICAL: 1, Criticality.SHEDDABLE: 3}
 PLANNERS, ORDERS = 2, 20  # the second is how many a second one planner's plain route can serve
 PROCESSES = WORKERS + PLANNERS + 1
 USED = "megabytes", "descriptors", "threads"
+REST = 6  # seconds after a wave, in which idle connections and the copies of listening sockets are closed
 PATIENCE = 90  # seconds, for the mesh to start or to come to rest
 
 
@@ -133,8 +134,8 @@ def start_mesh(stack, folder, redis):
     return proxy, planner, lambda port: start_planner(port, *DOOR)
 
 
-def soak(waves, seconds, redis_program="redis-server"):
-    """Yields each wave as it ends."""
+def soak(waves, seconds, redis_program="redis-server", rest=0):
+    """Yields each wave `rest` seconds after its end."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()))
         redis = stack.enter_context(RedisServer(redis_program))
@@ -153,6 +154,7 @@ def soak(waves, seconds, redis_program="redis-server"):
                     done.set()
                 for fault in faults:
                     planner = fault.result() or planner
+            time.sleep(rest)
             goodput = sum(run.summary(stream=tenant).goodput for tenant in TENANTS)
             yield Wave(
                 goodput, run.summary(stream="orders").goodput, run.summary().no_answer, at_rest(folder)
@@ -165,7 +167,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=120, help="of each wave")
     options = parser.parse_args()
     rows, first = [], None
-    for number, wave in enumerate(soak(options.waves, options.seconds), 1):
+    for number, wave in enumerate(soak(options.waves, options.seconds, rest=REST), 1):
         first = first or wave
         states = sorted(wave.states.items(), key=lambda item: (item[1]["role"], item[0]))
         left = [sum(state[key] for _, state in states) for key in ("in_flight", "open_tasks")]

@@ -79,6 +79,20 @@ async def test_when_all_turn_it_away_the_caller_gets_a_refusal_with_its_promise(
     assert response.headers["spillgate-refused"] == "overload" and "retry-after" in response.headers
 
 
+@networked
+async def test_the_upstream_whose_refusal_reached_the_caller_gets_calls_again(net):
+    services, guards = serve_three(net)
+    await net.proxy(*PORTS)
+    with refusing(guards[0]), refusing(guards[1]), refusing(guards[2]):
+        assert (await net.call("POST", data=b"x")).status == 503
+
+    await asyncio.sleep(2)
+    for _ in range(6):
+        await net.call("POST", data=b"x")
+
+    assert [len(each.seen) for each in services] == [2, 2, 2]
+
+
 @pytest.mark.parametrize("sent", [b"HTTP/1.1 503 X\r\nspillgate-refused: overload\r\n\r\n", b""])
 @pytest.mark.parametrize(("method", "attempts"), [("POST", 1), ("GET", 2)])
 @networked

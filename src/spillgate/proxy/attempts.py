@@ -293,7 +293,7 @@ class Attempts:
         reply, need = self._reply, self.need
         is_tied = need.home or (self.seeks and (self.is_an_api or need.holders or reply.status == 404))
         if reply.untouched and self.upstream is not None and not reply.personal:
-            self.upstream.turned_away(reply.retry_after, self.heard_at)
+            self.upstream.turned_away(reply.retry_after, self.clock())
         elif reply is ACCEPTED and not tells_of_failure:
             self.judge(False)
         elif not (is_tied or reply.untouched) or (reply.status or 0) >= 500:
